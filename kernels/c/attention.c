@@ -1,0 +1,168 @@
+{# The three passes of attention. A task holds a block of its own positions across the vector lanes (queries, or keys
+   in the pass for their gradients) and meets the other side's a tile at a time, so softmax needs no work across lanes.
+
+     forward:  s = K q;  p = softmax(s), kept running;               first  += Vᵀ p
+     queries:  s = K q;  dp = V g;  ds = p (dp - delta);             first  += Kᵀ ds
+     keys:     s = Q k;  dp = G v;  ds likewise;  first += Qᵀ ds;    second += Gᵀ p
+#}
+{% extends "c/kernel.c" %}
+
+{# c (+)= a b, for `rows` rows of the own block's width. #}
+{% macro product(rows, depth, a, a_row, a_step, b, c, add) %}
+{
+  int r = 0;
+  for (; r + 4 <= {{ rows }}; r += 4)
+    multiply(4, {{ V }}, {{ depth }}, {{ a }} + r * {{ a_row }}, {{ a_row }}, {{ a_step }}, {{ b }}, {{ V }}, {{ c }} + r * {{ V }}, {{ V }}, {{ add }});
+  for (; r < {{ rows }}; r++)
+    multiply(1, {{ V }}, {{ depth }}, {{ a }} + r * {{ a_row }}, 0, {{ a_step }}, {{ b }}, {{ V }}, {{ c }} + r * {{ V }}, {{ V }}, {{ add }});
+}
+{%- endmacro %}
+
+{# The own block of an operand, with positions across the lanes. #}
+{% macro load_own(name, operand) %}
+{% set d = lanes("dv", operand.width) %}
+for (int v = 0; v < {{ V }}; v++)
+  for (int dv = 0; dv < {{ d.vectors }}; dv++) {
+    {{ d.setup }}
+    vf square[W];
+    UNROLL for (int u = 0; u < W; u++) {
+      const int t = MIN(own0 + v * W + u, {{ own - 1 }});
+      {{ assign("square[u]", operand.value, operand.index(var("t", own), d.index)) | indent(6) }}
+    }
+    transpose(square);
+    UNROLL for (int u = 0; u < W; u++) {{ name }}[(dv * W + u) * {{ V }} + v] = square[u];
+  }
+{%- endmacro %}
+
+{# The other side's tile of an operand as plain rows: where it lies in memory, or else copied. #}
+{% macro load_other(name, operand) %}
+{% set d = lanes("dv", operand.width) %}
+{% set found = rows_in_memory(operand.value, operand.index(var("t", other), var("d", operand.width)), "t", "d") %}
+const float *{{ name }} = (float *){{ name }}_copy;
+{% if found %}
+const long {{ name }}_row = {{ found.index.stride_in("t") }};
+{
+  const int t = t0, d = 0;
+  {{ point(name, found) | indent(2) }}
+}
+{% else %}
+const long {{ name }}_row = {{ d.vectors * W }};
+for (int t = t0; t < t0 + count; t++)
+  for (int dv = 0; dv < {{ d.vectors }}; dv++) {
+    {{ d.setup }}
+    {{ assign("%s_copy[(t - t0) * %d + dv]" % (name, d.vectors), operand.value, operand.index(var("t", other), d.index)) | indent(4) }}
+  }
+{% endif %}
+{% endmacro %}
+
+{% macro write_own(name, result, factor) %}
+{% set d = lanes("dv", result.width) %}
+for (int v = 0; v < live; v++)
+  for (int dv = 0; dv < {{ d.vectors }}; dv++) {
+    {{ d.setup }}
+    vf square[W];
+    UNROLL for (int u = 0; u < W; u++) square[u] = {{ name }}[(dv * W + u) * {{ V }} + v] * {{ factor }};
+    transpose(square);
+    UNROLL for (int u = 0; u < W; u++) {
+      const int t = own0 + v * W + u;
+      if (t < {{ own }}) {{ write(out, result.index(var("t", own), d.index), "square[u]") }}
+    }
+  }
+{%- endmacro %}
+
+{% block body %}
+{% set mine = lanes("ov", own) %}
+{% set query, key = (var("t", other), mine.index) if part == "keys" else (mine.index, var("t", other)) %}
+  const int own0 = task % {{ blocks }} * {{ V }} * W, own_head = task / {{ blocks }} % {{ own_heads }}, b = task / {{ blocks * own_heads }};
+  const int live = MIN({{ V }}, {{ mine.vectors }} - own0 / W);
+{% for name in ["x", "y", "first", "second", "scores", "slopes", "near_copy", "far_copy"] %}
+  vf *const {{ name }} = scratch + {{ loop.index0 * room }};
+{% endfor %}
+  {{ load_own("x", own_near) | indent(2) }}
+{% if part != "forward" %}
+  {{ load_own("y", own_far) | indent(2) }}
+{% endif %}
+  for (int i = 0; i < {{ padded_width * V }}; i++) first[i] = second[i] = splat(0);
+  vf top[{{ V }}], total[{{ V }}];  // each query's running maximum, and its sum of exponentials
+  for (int v = 0; v < {{ V }}; v++) top[v] = splat(-__FLT_MAX__), total[v] = splat(0);
+
+  const int end = MIN(own0 + {{ V }} * W + {{ ahead }}, {{ other }});
+  for (int member = 0; member < {{ members }}; member++)
+    for (int t0 = MAX(own0 - {{ behind }}, 0); t0 < end; t0 += {{ tile }}) {
+      const int count = MIN({{ tile }}, end - t0);
+      {{ load_other("near", other_near) | indent(6) }}
+      {{ load_other("far", other_far) | indent(6) }}
+      {{ product("count", f.width, "near", "near_row", 1, "x", "scores", 0) | indent(6) }}
+{% if part != "forward" %}
+      {{ product("count", f.value_width, "far", "far_row", 1, "y", "slopes", 0) | indent(6) }}
+{% endif %}
+      for (int v = 0; v < live; v++) {
+        const int ov = own0 / W + v;
+        {{ mine.setup }}
+        vf highest = top[v];
+        for (int t = t0; t < t0 + count; t++) {
+          const int at = (t - t0) * {{ V }} + v;
+          const vi lead = t - (ov * W + LANES);
+          vi seen = (lead >= {{ -behind }}) & (lead <= {{ ahead }});
+          vf s = scores[at] * {{ scale }};
+{% if bias is not none %}
+          vf bias;
+          {{ assign("bias", bias, score_index(query, key)) | indent(10) }}
+          seen &= bias != -__builtin_inff();
+          s += bias;
+{% endif %}
+          s = where_f32(seen, s, splat(-__builtin_inff()));
+{% if part == "forward" %}
+          scores[at] = s;
+          highest = where_f32(s > highest, s, highest);
+        }
+        const vf shrink = exp_f32(top[v] - highest);
+        for (int d = 0; d < {{ f.value_width }}; d++) first[d * {{ V }} + v] *= shrink;
+        vf sum = total[v] * shrink;
+        for (int t = t0; t < t0 + count; t++) {
+          const int at = (t - t0) * {{ V }} + v;
+          const vf p = exp_f32(scores[at] - highest);
+          sum += p;
+{% else %}
+          vf lse, delta;
+          {{ assign("lse", stats, stat_index(0, query)) | indent(10) }}
+          {{ assign("delta", stats, stat_index(1, query)) | indent(10) }}
+          const vf p = exp_f32(s - lse);
+{% endif %}
+          vf keep = splat(1);
+{% if keep is not none %}
+          {{ assign("keep", keep, score_index(query, key)) | indent(10) }}
+{% endif %}
+          scores[at] = p * keep;
+{% if part == "forward" %}
+        }
+        top[v] = highest, total[v] = sum;
+{% else %}
+          slopes[at] = p * (slopes[at] * keep - delta);
+        }
+{% endif %}
+      }
+{% if part == "forward" %}
+      {{ product(f.value_width, "count", "far", 1, "far_row", "scores", "first", 1) | indent(6) }}
+{% else %}
+      {{ product(f.width, "count", "near", 1, "near_row", "slopes", "first", 1) | indent(6) }}
+{% endif %}
+{% if part == "keys" %}
+      {{ product(f.value_width, "count", "far", 1, "far_row", "scores", "second", 1) | indent(6) }}
+{% endif %}
+    }
+
+{% if part == "forward" %}
+  for (int v = 0; v < live; v++) {
+    const int ov = own0 / W + v;
+    {{ mine.setup }}
+    const vi blind = total[v] == 0;
+    {{ write(out, results[1].index(mine.index, 0), "where_f32(blind, splat(0), top[v] + log_f32(total[v]))") }}
+    total[v] = where_f32(blind, splat(0), 1.0f / total[v]);
+  }
+{% endif %}
+  {{ write_own("first", results[0], "total[v]" if part == "forward" else scale) | indent(2) }}
+{% if part == "keys" %}
+  {{ write_own("second", results[1], "1.0f") | indent(2) }}
+{% endif %}
+{% endblock %}

@@ -1,0 +1,153 @@
+{# What every C kernel may call. Values are vectors of W lanes; a bool is a lane of all ones or all zeros. #}
+{% import "math.jinja" as math %}
+{% macro fn(name) %}INLINE vf {{ name }}(vf x){% endmacro %}
+{% macro shuffle(a, b, lanes) %}SHUFFLE({{ a }}, {{ b }}, {{ lanes | join(", ") }}){% endmacro %}
+#define W {{ W }}
+#define INLINE static inline __attribute__((always_inline, unused))
+#define OUTLINE static __attribute__((noinline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LANES ((vi){ {{- range(W) | join(", ") -}} })
+#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
+#endif
+
+typedef float vf __attribute__((vector_size(4 * W)));
+typedef int vi __attribute__((vector_size(4 * W)));
+typedef unsigned vu __attribute__((vector_size(4 * W)));
+
+{% for t, v, s, splat in [("f32", "vf", "float", "splat"), ("i32", "vi", "int", "splat_int")] %}
+typedef {{ s }} unaligned_{{ t }} __attribute__((vector_size(4 * W), aligned(4)));
+INLINE {{ v }} {{ splat }}({{ s }} x) { return ({{ v }}){ {{- (["x"] * W) | join(", ") -}} }; }
+// Memory is touched in the first n lanes only.
+INLINE {{ v }} gather_{{ t }}(const {{ s }} *p, vi at, int n) {
+  if (n == W) return ({{ v }}){ {%- for lane in range(W) %}p[at[{{ lane }}]], {% endfor -%} };
+  return ({{ v }}){ {%- for lane in range(W) %}{{ lane }} < n ? p[at[{{ lane }}]] : 0, {% endfor -%} };
+}
+INLINE {{ v }} load_{{ t }}(const {{ s }} *p, int n) {
+  return n == W ? ({{ v }})*(const unaligned_{{ t }} *)p : gather_{{ t }}(p, LANES, n);
+}
+INLINE void store_{{ t }}({{ s }} *p, {{ v }} x, int n) {
+  if (n == W) *(unaligned_{{ t }} *)p = x;
+  else UNROLL for (int lane = 0; lane < W - 1; lane++) if (lane < n) p[lane] = x[lane];
+}
+INLINE {{ v }} where_{{ t }}(vi c, {{ v }} a, {{ v }} b) { return ({{ v }})((c & (vi)a) | (~c & (vi)b)); }
+INLINE {{ v }} sum_{{ t }}({{ v }} a, {{ v }} b) { return a + b; }
+INLINE {{ v }} max_{{ t }}({{ v }} a, {{ v }} b) { return where_{{ t }}((a > b) | (a != a), a, b); }
+INLINE {{ v }} min_{{ t }}({{ v }} a, {{ v }} b) { return where_{{ t }}((a < b) | (a != a), a, b); }
+INLINE vi eq_{{ t }}({{ v }} a, {{ v }} b) { return a == b; }
+INLINE vi to_bool_{{ t }}({{ v }} x) { return x != 0; }
+{% for kind in ["sum", "max", "min"] %}
+INLINE {{ v }} across_{{ kind }}_{{ t }}({{ v }} x) {
+{% for bit in [8, 4, 2, 1] if bit < W %}
+  x = {{ kind }}_{{ t }}(x, SHUFFLE(x, x{% for lane in range(W) %}, {{ lane + bit - 2 * bit * (lane // bit % 2) }}{% endfor %}));
+{% endfor %}
+  return x;
+}
+{% endfor %}
+{% endfor %}
+
+INLINE int clamp_index(int x, int high) { return x < 0 ? 0 : x > high ? high : x; }
+INLINE vi clamp_lanes(vi x, int high) { return min_i32(max_i32(x, splat_int(0)), splat_int(high)); }
+INLINE vi bits_of(vf x) { return (vi)x; }
+INLINE vf from_bits(vi x) { return (vf)x; }
+INLINE vi where_bool(vi c, vi a, vi b) { return where_i32(c, a, b); }
+INLINE vi not_bool(vi x) { return ~x; }
+INLINE vi not_i32(vi x) { return ~x; }
+INLINE vi abs_i32(vi x) { return where_i32(x < 0, -x, x); }
+INLINE vf abs_f32(vf x) { return (vf)((vi)x & 0x7fffffff); }
+INLINE vf with_sign(vf size, vf sign) { return (vf)((vi)abs_f32(size) | ((vi)sign & ~0x7fffffff)); }
+INLINE vi isnan_f32(vf x) { return x != x; }
+INLINE vi isfinite_f32(vf x) { return ((vi)x & 0x7fffffff) < 0x7f800000; }
+INLINE vi to_int32_bool(vi x) { return x & 1; }
+INLINE vf to_float32_bool(vi x) { return (vf)(x & 0x3f800000); }
+INLINE vf to_float32_i32(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vi to_int32_f32(vf x) {
+  const vi fits = abs_f32(x) < 2147483648.0f;
+  const vi limit = ((x > 0) & 0x7fffffff) | ((x < 0) & ~0x7fffffff);
+  return where_i32(fits, __builtin_convertvector((vf)(fits & (vi)x), vi), limit);
+}
+
+INLINE vi hash_i32(vi key, vi index) {
+  vu x = (vu)index, salt = (vu)key;
+  UNROLL for (int round = 0; round < 2; round++, salt = salt * 0x9E3779B9u + 1) {
+    x ^= salt;
+    x = (x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    x ^= x >> 16;
+  }
+  return (vi)x;
+}
+
+// Division rounds down and the remainder has the divisor's sign, as in NumPy.
+INLINE int mod_int(int a, int b) {
+  const int r = b == 0 || b == -1 ? 0 : a % b;
+  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+INLINE int floordiv_int(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+OUTLINE float mod_float(float a, float b) {
+  const float r = __builtin_fmodf(a, b);
+  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+OUTLINE float floordiv_float(float a, float b) {
+  const float r = __builtin_fmodf(a, b);
+  return b == 0 ? a / b : __builtin_rint(((double)a - r) / b) - (r != 0 && (r < 0) != (b < 0));
+}
+OUTLINE int pow_int(int base, int power) {
+  int result = power < 0 && base != 1 && base != -1 ? 0 : 1;
+  for (; power; power /= 2, base *= base) result *= power % 2 ? base : 1;
+  return result;
+}
+
+#define BY_LANE(type, expression) \
+  type y; \
+  for (int i = 0; i < W; i++) y[i] = expression; \
+  return y;
+INLINE vf sqrt_f32(vf x) { BY_LANE(vf, __builtin_sqrtf(x[i])) }
+INLINE vf rsqrt_f32(vf x) { return 1.0f / sqrt_f32(x); }
+OUTLINE vf sin_f32(vf x) { BY_LANE(vf, __builtin_sinf(x[i])) }
+OUTLINE vf cos_f32(vf x) { BY_LANE(vf, __builtin_cosf(x[i])) }
+OUTLINE vf pow_f32(vf a, vf b) { BY_LANE(vf, __builtin_powf(a[i], b[i])) }
+OUTLINE vf mod_f32(vf a, vf b) { BY_LANE(vf, mod_float(a[i], b[i])) }
+OUTLINE vf floordiv_f32(vf a, vf b) { BY_LANE(vf, floordiv_float(a[i], b[i])) }
+OUTLINE vi pow_i32(vi a, vi b) { BY_LANE(vi, pow_int(a[i], b[i])) }
+INLINE vi mod_i32(vi a, vi b) { BY_LANE(vi, mod_int(a[i], b[i])) }
+INLINE vi floordiv_i32(vi a, vi b) { BY_LANE(vi, floordiv_int(a[i], b[i])) }
+
+// Results below the smallest normal float are 0: subnormals are slow on many processors.
+INLINE vf exp_f32(vf x) {
+  const vf rounded = x * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  const vf n = rounded - 12582912.0f;
+  const vf r = x - n * 0.693145752f - n * 1.42860677e-06f;  // log 2 in two parts, the first with few bits
+  const vf y = 1.0f + r * (1.0f + r * {{ math.exp_tail("r") }});
+  const vi scaled = (vi)((vu)y + ((vu)rounded << 23)) & (x > -87.3365f);
+  return where_f32(x < 88.72283f, (vf)scaled, x + __builtin_inff());
+}
+{{ math.functions(fn, "const vf") }}
+// Rows become columns. The first two rounds stay within groups of four lanes, where shuffles are cheapest.
+INLINE void transpose(vf *rows) {
+  vf a, b;
+{% for first, second, low, high in transpose_steps %}
+  a = rows[{{ first }}], b = rows[{{ second }}];
+  rows[{{ first }}] = {{ shuffle("a", "b", low) }}, rows[{{ second }}] = {{ shuffle("a", "b", high) }};
+{% endfor %}
+}
+
+// The register tile of every product: c[r] (+)= sum over k of a[r, k] * b[k], for rows of `vectors` vectors.
+// `rows` and `vectors` are constants wherever this is used.
+INLINE void multiply(int rows, int vectors, int depth, const float *a, long a_row, long a_step, const vf *b, int b_step,
+                     vf *c, int c_row, int add) {
+  vf sums[6][4];
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+  _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, b += b_step) {
+    UNROLL for (int r = 0; r < rows; r++) {
+      const vf x = splat(a[r * a_row]);
+      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += x * b[v];
+    }
+  }
+  if (add) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += c[r * c_row + v];
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) c[r * c_row + v] = sums[r][v];
+}

@@ -1,0 +1,101 @@
+{# What a WGSL kernel may call; a shader gets only the functions that it uses.
+   Drivers assume that no float is NaN or infinite, so those are made and tested by their bits. #}
+{% import "math.jinja" as math %}
+{% macro fn(name) %}fn {{ name }}(x: f32) -> f32{% endmacro %}
+fn splat(x: f32) -> f32 { return x; }
+fn splat_int(x: i32) -> i32 { return x; }
+fn bits_of(x: f32) -> i32 { return bitcast<i32>(x); }
+fn from_bits(x: i32) -> f32 { return bitcast<f32>(x); }
+fn clamp_index(x: i32, high: i32) -> i32 { return clamp(x, 0, high); }
+{% for t in ["f32", "i32", "bool"] %}
+fn where_{{ t }}(c: bool, a: {{ t }}, b: {{ t }}) -> {{ t }} { return select(b, a, c); }
+{% endfor %}
+fn isnan_f32(x: f32) -> bool { return (bits_of(x) & 0x7fffffff) > 0x7f800000; }
+fn isfinite_f32(x: f32) -> bool { return (bits_of(x) & 0x7fffffff) < 0x7f800000; }
+{% for kind in ["max", "min"] %}
+fn {{ kind }}_i32(a: i32, b: i32) -> i32 { return {{ kind }}(a, b); }
+fn {{ kind }}_f32(a: f32, b: f32) -> f32 {
+  return from_bits(select(bits_of({{ kind }}(a, b)), 0x7fc00000, isnan_f32(a) | isnan_f32(b)));
+}
+{% endfor %}
+fn sum_i32(a: i32, b: i32) -> i32 { return a + b; }
+fn sum_f32(a: f32, b: f32) -> f32 { return a + b; }
+fn eq_i32(a: i32, b: i32) -> bool { return a == b; }
+fn eq_f32(a: f32, b: f32) -> bool { return (a == b) & !isnan_f32(a); }
+fn not_bool(x: bool) -> bool { return !x; }
+fn not_i32(x: i32) -> i32 { return ~x; }
+fn abs_i32(x: i32) -> i32 { return abs(x); }
+fn abs_f32(x: f32) -> f32 { return abs(x); }
+fn with_sign(size: f32, sign: f32) -> f32 { return from_bits((bits_of(size) & 0x7fffffff) | (bits_of(sign) & ~0x7fffffff)); }
+fn to_bool_i32(x: i32) -> bool { return x != 0; }
+fn to_bool_f32(x: f32) -> bool { return (bits_of(x) & 0x7fffffff) != 0; }
+fn to_int32_bool(x: bool) -> i32 { return i32(x); }
+fn to_float32_bool(x: bool) -> f32 { return select(0.0, 1.0, x); }
+fn to_float32_i32(x: i32) -> f32 { return f32(x); }
+fn to_int32_f32(x: f32) -> i32 { return select(select(i32(x), 0x7fffffff, x >= 2147483648.0), 0, isnan_f32(x)); }
+fn hash_round(value: u32) -> u32 {
+  let x = (value ^ (value >> 16u)) * 0x85EBCA6Bu;
+  let y = (x ^ (x >> 13u)) * 0xC2B2AE35u;
+  return y ^ (y >> 16u);
+}
+fn hash_i32(key: i32, index: i32) -> i32 {
+  return i32(hash_round(hash_round(u32(index ^ key)) ^ (u32(key) * 0x9E3779B9u + 1u)));
+}
+fn floordiv_i32(a: i32, b: i32) -> i32 {
+  let q = a / b;
+  return select(q - i32((q * b != a) & ((a < 0) != (b < 0))), 0, b == 0);
+}
+fn mod_i32(a: i32, b: i32) -> i32 { return select(a - floordiv_i32(a, b) * b, 0, b == 0); }
+fn floordiv_f32(a: f32, b: f32) -> f32 {
+  if (!isfinite_f32(b) & !isnan_f32(b) & isfinite_f32(a)) { return select(0.0, -1.0, (a != 0.0) & ((a < 0.0) != (b < 0.0))); }
+  // Division is not exact here, so the remainder settles a near miss.
+  let q = floor(a / b);
+  let r = fma(-q, b, a) * sign(b);
+  return select(q + select(0.0, 1.0, r >= abs(b)) - select(0.0, 1.0, r < 0.0), a / b, b == 0.0);
+}
+fn mod_f32(a: f32, b: f32) -> f32 {
+  let q = floordiv_f32(a, b);
+  return select(fma(-q, b, a), a, q == 0.0);
+}
+fn pow_i32(base: i32, power: i32) -> i32 {
+  var result = select(1, 0, (power < 0) & (abs(base) != 1));
+  var square = base;
+  for (var left = u32(abs(power)); left != 0u; left >>= 1u) {
+    result *= select(1, square, (left & 1u) != 0u);
+    square *= square;
+  }
+  return result;
+}
+fn pow_f32(base: f32, power: f32) -> f32 {
+  let whole = floor(power) == power;
+  if (whole & (abs(power) < 32.0) & !isnan_f32(power)) {
+    var result = 1.0;
+    var square = select(base, 1.0 / base, power < 0.0);
+    let n = i32(abs(power));
+{% for bit in [1, 2, 4, 8, 16] %}
+    result *= select(1.0, square, (n & {{ bit }}) != 0);
+    square *= square;
+{% endfor %}
+    return result;
+  }
+  if ((base < 0.0) & !whole & isfinite_f32(base)) { return from_bits(0x7fc00000); }
+  let size = select(exp(power * log_f32(abs(base))), 1.0, eq_f32(abs(base), 1.0));
+  return select(size, -size, (base < 0.0) & whole & (fract(power * 0.5) != 0.0));
+}
+fn exp_f32(x: f32) -> f32 { return exp(x); }
+fn sqrt_f32(x: f32) -> f32 { return sqrt(x); }
+fn rsqrt_f32(x: f32) -> f32 { return inverseSqrt(x); }
+fn sine_after(x: f32, quarters: i32) -> f32 {
+  // The built-in sine is only accurate to 2^-11, and only up to pi. Here pi / 2 is taken off in parts of few bits.
+  let n = round(x * 0.636619772);
+  let r = fma(n, -7.54978995e-08, fma(n, -4.83751297e-04, fma(n, -1.5703125, x)));
+  let z = r * r;
+  let quarter = i32(n) + quarters;
+  let sine = r * {{ math.horner("z", [1.0, -0.166666667, 0.00833333333, -0.000198412698, 2.75573192e-06]) }};
+  let cosine = {{ math.horner("z", [1.0, -0.5, 0.0416666667, -0.00138888889, 2.48015873e-05]) }};
+  let y = select(sine, cosine, (quarter & 1) != 0);
+  return select(select(y, -y, (quarter & 2) != 0), select(cos(x), sin(x), quarters == 0), abs(x) > 1.0e6);
+}
+fn sin_f32(x: f32) -> f32 { return sine_after(x, 0); }
+fn cos_f32(x: f32) -> f32 { return sine_after(x, 1); }
+{{ math.functions(fn, "let") }}

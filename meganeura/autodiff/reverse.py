@@ -1,0 +1,66 @@
+"""The backward sweep."""
+
+from collections.abc import Sequence
+
+from ..ir import Computation, Node, originating, toposort
+from ..ops import Tensor
+from ..ops.core import full
+from .derivatives import DERIVATIVES, SPELLED_OUT
+
+
+def _pull_back(y: Node, seed: Tensor, xs: Sequence[Node]) -> list[Tensor]:
+    """The gradient of Σ seed · y for each of `xs`."""
+    wanted = set(xs)
+    active: dict[Node, None] = {}  # the nodes that depend on some x, in order
+    for node in toposort([y]):
+        flows = node.dtype == "float32" and node.op != "stop_gradient"
+        if node in wanted or (flows and any(child in active for child in node.inputs)):
+            active[node] = None
+
+    gradients = {y: seed}
+    for node in reversed(active):
+        if node not in gradients or node.op == "stop_gradient" or not any(child in active for child in node.inputs):
+            continue
+        with originating(node.source):
+            for child, part in zip(node.inputs, _input_gradients(node, gradients[node])):
+                if part is not None and child in active:
+                    assert part.shape == child.shape, (node, child, part)
+                    gradients[child] = gradients[child] + part if child in gradients else part
+    return [gradients[x] if x in gradients else full(x.shape, 0) for x in xs]
+
+
+def _input_gradients(node: Node, g: Tensor) -> Sequence[Tensor | None]:
+    if node.op in SPELLED_OUT:
+        # Fresh stand-ins for the inputs keep the sweep inside the decomposition, even where one input feeds another.
+        inputs = [Node("stop_gradient", (x,), (), x.shape, x.dtype, x.source, x.owner) for x in node.inputs]
+        spelled = SPELLED_OUT[node.op]([Tensor(x) for x in inputs], *node.attrs)
+        parts = _pull_back(spelled._node, g, inputs)
+        return [Tensor(part) for part in _unwrapped([part._node for part in parts], inputs)]
+    parts = DERIVATIVES[node.op](g, Tensor(node), *map(Tensor, node.inputs), *node.attrs)
+    return [parts] if isinstance(parts, Tensor) else parts
+
+
+def _unwrapped(roots: list[Node], stand_ins: list[Node]) -> list[Node]:
+    """`roots` with the stand-ins replaced by what they stood for, so that higher derivatives flow again."""
+    new = {node: node.inputs[0] for node in stand_ins}
+    for node in toposort(roots, lambda node: () if node in new else node.inputs):
+        if node not in new:
+            new[node] = node.with_inputs([new[child] for child in node.inputs])
+    return [new[root] for root in roots]
+
+
+def differentiate(computation: Computation) -> Computation:
+    """Replaces each `grad` node, innermost first, by the ops that compute it."""
+    sweeps: dict[tuple[Node, ...], list[Tensor]] = {}
+
+    def expand(node: Node) -> Node:
+        if node.op != "grad":
+            return node
+        if node.inputs not in sweeps:
+            y, *xs = node.inputs
+            sweeps[node.inputs] = _pull_back(y, full(y.shape, 1), xs)
+        # A node of its own, even where the gradient is a value that exists already: it may be a later grad's variable.
+        gradient = sweeps[node.inputs][node.attrs[0]]._node
+        return Node("reshape", (gradient,), (node.shape,), node.shape, node.dtype, node.source, node.owner)
+
+    return computation.rebuild(expand)

@@ -1,0 +1,42 @@
+"""Devices. `open_device` finds one by name; a compiled one then loads a plan as an `Executable`."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import Any
+
+from ..errors import UsageError
+from .cpu import Cpu, find_compiler
+from .device import Device, Executable
+from .interpreter import Interpreted, Interpreter
+
+__all__ = ["Device", "Executable", "Interpreted", "Interpreter", "open_device"]
+
+
+@cache
+def _cpu() -> Device[Any] | Interpreter:
+    if compiler := find_compiler():
+        return Cpu(compiler)
+    warnings.warn(
+        "meganeura found no C compiler, so it runs on NumPy, many times slower. For the fast path install gcc or "
+        "clang, name a compiler in $CC, or run `pip install ziglang`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return Interpreter("cpu (NumPy)", "float32")
+
+
+def open_device(name: str | Device[Any]) -> Device[Any] | Interpreter:
+    if isinstance(name, Device):
+        return name
+    if name == "reference":
+        return Interpreter("reference", "float64")
+    if name not in ("auto", "cpu", "gpu"):
+        raise UsageError(f'unknown device {name!r}: the devices are "auto", "cpu", "gpu" and "reference"')
+    if name != "cpu":
+        from . import gpu  # importing wgpu loads the graphics drivers
+
+        if name == "gpu" or gpu.has_hardware():
+            return gpu.default_gpu()
+    return _cpu()

@@ -1,0 +1,166 @@
+"""What each archetype's template must know of a kernel, whichever the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...ir.index import Index, ravel
+from ...ir.kernel import Flash, Product
+from ...ir.types import INT_MAX, INT_MIN
+from ...resources import resource
+from .expressions import SUFFIX, Known, Writer
+
+if TYPE_CHECKING:
+    import jinja2
+
+Context = dict[str, Any]
+
+
+class Reducer(NamedTuple):
+    name: str
+    operand: int
+    type: str
+    suffix: str
+    combine: str
+    neutral: str
+
+
+class Rows(NamedTuple):
+    """An operand or a result of attention: for the current batch and head, a row of `width` at each position."""
+
+    value: int | None
+    width: int
+    index: Callable[[Index, Index | int], Index]  # type: ignore[assignment]
+
+
+def _reducer(writer: Writer, position: int) -> Reducer:
+    value = writer.kernel.values[position]
+    kind, suffix = value.attrs[0].kind, SUFFIX[value.dtype]
+    low, high = (-math.inf, math.inf) if value.dtype == "float32" else (INT_MIN, INT_MAX)
+    neutral = writer.literal({"sum": 0, "max": low, "min": high}[kind], value.dtype)
+    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", neutral)
+
+
+def _reductions(writer: Writer) -> Context:
+    """Reductions that do not depend on each other make a round, which takes one pass."""
+    kernel = writer.kernel
+    depth: list[int] = []
+    for value in kernel.values:
+        depth.append(max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce"))
+    reducers = {position: _reducer(writer, position) for position in kernel.anchors}
+    rounds = [[r for position, r in reducers.items() if depth[position] == level + 1] for level in range(max(depth))]
+    _, outer, length, inner = kernel.values[kernel.anchors[0]].attrs[0]
+
+    def terms(round: Sequence[Reducer], index: Index, known: Known | None = None) -> str:
+        return writer.assign_all([(f"{r.name}_term", r.operand) for r in round], index, known)
+
+    shape = {"rows": outer, "rounds": rounds} if inner == 1 else {"outer": outer, "inner": inner, "r": rounds[0][0]}
+    return {**shape, "length": length, "terms": terms, "known": {position: r.name for position, r in reducers.items()}}
+
+
+def _matmul(writer: Writer) -> Context:
+    [anchor] = writer.kernel.anchors
+    value = writer.kernel.values[anchor]
+    p: Product = value.attrs[0]
+
+    def indexer(rows: int, columns: int, flipped: bool) -> Callable[[Index, Index, Index], Index]:
+        return lambda b, r, c: b * (rows * columns) + (c * rows + r if flipped else r * columns + c)
+
+    return {
+        "p": p,
+        "left": value.args[0],
+        "right": value.args[1],
+        "left_index": indexer(p.m, p.k, p.flip_a),
+        "right_index": indexer(p.k, p.n, p.flip_b),
+        "known": {anchor: "product"},
+    }
+
+
+def _scatter(writer: Writer) -> Context:
+    value = writer.kernel.values[-1]
+    start = writer.kernel.values[value.args[0]]
+    in_place = start.op == "load" and start.attrs[0] == writer.kernel.stores[0][1]
+    return {"t": value.attrs[0], "in_place": in_place, **dict(zip(("table", "indices", "values"), value.args))}
+
+
+def _attention(writer: Writer) -> Context:
+    """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
+    value = writer.kernel.values[-1]
+    f: Flash = value.attrs[0]
+    given = iter(value.args[3:])
+    bias, keep = (next(given) if present else None for present in (f.form.biased, f.form.dropped))
+    gradient, stats = next(given, None), next(given, None)
+    by_keys, group = f.part == "keys", f.heads // f.kv_heads
+    own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
+    b, own_head = Index.var("b", f.batch), Index.var("own_head", own_heads)
+    head = own_head * members + Index.var("member", members)
+
+    def per_query(value: int | None, width: int, start: int = 0) -> Rows:
+        return Rows(value, width, lambda t, d: ravel([b, head, t, d], [f.batch, f.heads, f.queries, width]) + start)
+
+    def per_key(value: int | None, width: int, start: int = 0) -> Rows:
+        shape = [f.batch, f.kv_heads, f.keys, width]
+        return Rows(value, width, lambda t, d: ravel([b, head // group, t, d], shape) + start)
+
+    query_rows, key_rows = f.batch * f.heads * f.queries, f.batch * f.kv_heads * f.keys
+    queries = per_query(value.args[0], f.width), per_query(gradient, f.value_width)
+    keys = per_key(value.args[1], f.width), per_key(value.args[2], f.value_width)
+    results = {
+        "forward": [per_query(None, f.value_width), per_query(None, 1, query_rows * f.value_width)],
+        "queries": [per_query(None, f.width)],
+        "keys": [per_key(None, f.width), per_key(None, f.value_width, key_rows * f.width)],
+    }
+    roles = ("own_near", "own_far", "other_near", "other_far")
+    return {
+        **dict(zip(roles, (*keys, *queries) if by_keys else (*queries, *keys))),
+        "f": f,
+        "part": f.part,
+        "own": f.keys if by_keys else f.queries,
+        "other": f.queries if by_keys else f.keys,
+        # An own position sees the other side's from `behind` before it to `ahead` after it.
+        "behind": -f.form.nearest if by_keys else f.form.farthest,
+        "ahead": f.form.farthest if by_keys else -f.form.nearest,
+        "own_heads": own_heads,
+        "members": members,
+        "results": results[f.part],
+        "scale": writer.literal(f.form.scale),
+        "bias": bias,
+        "keep": keep,
+        "stats": stats,
+        "score_index": per_query(None, f.keys).index,
+        "stat_index": lambda which, t: per_query(None, 1, which * query_rows).index(t, 0),
+    }
+
+
+_DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {
+    "map": lambda writer: {},
+    "rows": _reductions,
+    "columns": _reductions,
+    "matmul": _matmul,
+    "scatter": _scatter,
+    "attention": _attention,
+}
+
+
+def describe(writer: Writer) -> Context:
+    """The variables of the kernel's template that do not depend on the device."""
+    kernel = writer.kernel
+    result, out = kernel.stores[0]
+    calls = {name: getattr(writer, name) for name in ("assign", "store", "read", "write")}
+    common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
+    return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    import jinja2
+
+    loader = jinja2.FileSystemLoader(resource("kernels"))
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, auto_reload=False)
+
+
+def render(template: str, context: Context) -> str:
+    return _environment().get_template(template).render(context)

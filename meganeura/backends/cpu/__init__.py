@@ -1,0 +1,6 @@
+"""The CPU: generated C, built for this processor and run with one native call."""
+
+from .backend import Cpu
+from .compiler import find_compiler
+
+__all__ = ["Cpu", "find_compiler"]

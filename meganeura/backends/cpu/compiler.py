@@ -1,0 +1,95 @@
+"""Finding a C compiler, building libraries with it, and keeping them on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ...errors import CompileError
+from ...resources import cache_dir
+
+# No -ffast-math: NaN and infinity must behave. Integers wrap, as they do on GPUs.
+_FLAGS = [
+    "-O2",
+    "-std=gnu11",
+    "-fPIC",
+    "-fwrapv",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=fast",
+    "-ftree-vectorize",
+    "-w",
+]
+
+
+def _run(command: list[str], source: str) -> str:
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise CompileError(f"cannot run the C compiler `{command[0]}`: {error.strerror}") from None
+    if done.returncode:
+        raise CompileError(f"the C compiler failed (`{shlex.join(command)}`):\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    macros: str  # its predefined macros, which name its version and the instruction set
+
+    @property
+    def vector_width(self) -> int:
+        return 16 if "__AVX512F__" in self.macros else 8 if "__AVX2__" in self.macros else 4
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if "__AVX512F__" in self.macros or "__aarch64__" in self.macros else 16
+
+    def library(self, source: str) -> ctypes.CDLL:
+        """Loads the source's library, building it unless the cache has it."""
+        key = hashlib.sha256("\0".join([*self.command, self.macros, source]).encode()).hexdigest()[:32]
+        path = cache_dir() / "c" / f"{key}.so"
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError:
+            pass  # not built yet, or not a library
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                built = Path(folder, path.name)
+                _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
+                with built.open("rb") as file:
+                    os.fsync(file.fileno())
+                built.replace(path)  # whole or not at all, whatever other processes do
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise CompileError(
+                f"cannot use the kernel cache ({error}); set MEGANEURA_CACHE to another folder"
+            ) from None
+
+
+@cache
+def find_compiler() -> Compiler | None:
+    """`$CC`, a compiler on the path, or the one in the ziglang package."""
+    command = (
+        shlex.split(os.environ.get("CC", "")) or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
+    )
+    if not command and importlib.util.find_spec("ziglang"):
+        command = [sys.executable, "-m", "ziglang", "cc"]
+    if not command or not shutil.which(command[0]):
+        return None
+    if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
+        command.append("-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native")
+    command += _FLAGS
+    return Compiler(tuple(command), _run([*command, "-dM", "-E", "-x", "c", "-"], ""))

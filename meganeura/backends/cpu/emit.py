@@ -1,0 +1,221 @@
+"""A kernel as C: its loops, its blocking, and how it is cut into tasks. No cut changes the order of a sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from ...ir.index import Index
+from ...ir.kernel import Kernel
+from ...ir.shapes import ELEMENTWISE
+from ..codegen import describe, render
+from .writer import CWriter
+
+Context = dict[str, Any]
+
+_TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
+_TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
+_STRETCH = 256  # of k, so that a panel and a band of a product stay in the first-level cache
+_BLOCK_COLUMNS = 256  # so that the panels stay in the second
+
+
+class Machine(NamedTuple):
+    width: int  # floats in a vector
+    registers: int
+    threads: int
+
+
+class CKernel(NamedTuple):
+    source: str  # with NAME for its name
+    tasks: int
+    scratch_bytes: int
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _task_count(kernel: Kernel, elements: int, machine: Machine) -> int:
+    work = elements // machine.width * (1 + sum(ELEMENTWISE.get(value.op, 1) for value in kernel.values))
+    tasks = min(work // _TASK_WORK, machine.threads * _TASKS_PER_THREAD)
+    return max(1, tasks if tasks < machine.threads else tasks // machine.threads * machine.threads)
+
+
+def _cut(outer: int, inner: int, tasks: int) -> tuple[int, int, int, int]:
+    """Tasks over outer × inner, whole rows if there are enough: their count, rows each, blocks a row, block length."""
+    rows = _ceil(outer, min(outer, tasks))
+    block = _ceil(inner, min(inner, _ceil(tasks, outer)))
+    return _ceil(outer, rows) * _ceil(inner, block), rows, _ceil(inner, block), block
+
+
+def _effort(code: str) -> int:
+    """A rough count of a block's instructions, to choose between ways of walking the same data."""
+    return code.count("\n") + 24 * code.count("gather_") + 4 * code.count("LANES")
+
+
+def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
+    kernel = writer.kernel
+    lengths = {kernel.size}
+    for value in kernel.values:
+        if value.op in ("view", "pad"):
+            shape = value.attrs[0].shape if value.op == "view" else value.attrs[0]
+            lengths.update(math.prod(shape[axis:]) for axis in range(len(shape)))
+        elif value.op in ("concat", "gather"):
+            lengths.add(sum(value.attrs[1:]) if value.op == "concat" else value.attrs[0].width)
+
+    def effort(columns: int) -> tuple[int, int]:
+        rows, column = kernel.size // columns, writer.lanes("j", columns)
+        code = writer.store(Index.var("row", rows) * columns + column.index)
+        partial = 8 * len(kernel.slots) if columns % machine.width else 0
+        return rows * (column.vectors * (_effort(code) + 2 * code.count("const int")) + partial + 4), columns
+
+    columns = min((length for length in lengths if kernel.size % length == 0), key=effort)
+    rows = kernel.size // columns
+    tasks, task_rows, segments, vectors = _cut(
+        rows, _ceil(columns, machine.width), _task_count(kernel, kernel.size, machine)
+    )
+    return {
+        "tasks": tasks,
+        "rows": rows,
+        "columns": columns,
+        "task_rows": task_rows,
+        "segments": segments,
+        "task_vectors": vectors,
+    }
+
+
+def _rows(writer: CWriter, c: Context, machine: Machine) -> Context:
+    tasks, task_rows, _, _ = _cut(c["rows"], 1, _task_count(writer.kernel, c["rows"] * c["length"], machine))
+    # Several running sums hide the latency of an addition, where the work on each term does not.
+    light = sum(ELEMENTWISE.get(value.op, 0) for value in writer.kernel.values) < 24
+    return {"tasks": tasks, "task_rows": task_rows, "chains": 4 if light and c["length"] >= 8 * machine.width else 1}
+
+
+def _columns(writer: CWriter, c: Context, machine: Machine) -> Context:
+    vectors = _ceil(c["inner"], machine.width)
+    wanted = _task_count(writer.kernel, c["outer"] * c["length"] * c["inner"], machine)
+    tasks, task_outer, blocks, block = _cut(c["outer"], vectors, min(wanted, max(c["outer"], machine.threads)))
+    block = min(block, 64)  # the totals stay on the stack
+    tasks, blocks = tasks // blocks * _ceil(vectors, block), _ceil(vectors, block)
+    return {"tasks": tasks, "task_outer": task_outer, "blocks": blocks, "block": block}
+
+
+def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
+    p, width = c["p"], machine.width
+    b, i, j, k = (Index.var(name, size) for name, size in zip("bijk", p))
+    ks = writer.lanes("kv", p.k)
+
+    def effort(side: str, *coordinates: Index) -> int:
+        return _effort(writer.assign("x", c[side], c[f"{side}_index"](b, *coordinates)))
+
+    # Each operand is packed along whichever of its axes reads better.
+    ivs, jvs = writer.lanes("iv", p.m), writer.lanes("jv", p.n)
+    address = writer.rows_in_memory(c["left"], c["left_index"](b, i, k), "i", "k")
+    left_by_k = effort("left", i, ks.index) * ks.vectors * p.m <= effort("left", ivs.index, k) * ivs.vectors * p.k
+    right_by_k = (effort("right", ks.index, j) + 4) * ks.vectors * p.n < effort(
+        "right", k, jvs.index
+    ) * jvs.vectors * p.k
+
+    panel, band = min(2 if machine.registers < 32 else 4, jvs.vectors), max(24, 3 * width)
+    stretch = _ceil(_ceil(p.k, _ceil(p.k, _STRETCH)), width) * width
+    panels, bands = _ceil(jvs.vectors, panel), _ceil(p.m, band)
+
+    def time(cut: tuple[int, int]) -> float:
+        """In cycles for each k: the busiest thread's tasks, each with its multiplying, its packing and its start."""
+        rows, vectors = min(p.m, _ceil(bands, cut[0]) * band), _ceil(panels, cut[1]) * panel
+        tasks = p.batch * _ceil(p.m, rows) * _ceil(jvs.vectors, vectors)
+        packing = vectors * (4 if right_by_k else 2) + rows / width * (1 if address else 3)
+        return _ceil(tasks, machine.threads) * (rows * vectors / 2 + packing + 1000 / p.k) + 4000 / p.k * (tasks > 1)
+
+    fewest_rows = _ceil(
+        bands, 32 if stretch < p.k else 512
+    )  # sums that wait for another stretch must stay in the cache
+    fewest_columns = _ceil(panels, max(1, _BLOCK_COLUMNS // (panel * width)))
+    spare = 2 * machine.threads
+    cuts = [(fewest_rows + r, fewest_columns + s) for r in range(spare) for s in range(spare)]
+    row_cuts, column_cuts = min(cuts, key=time)
+    block_rows, block_vectors = _ceil(bands, row_cuts) * band, _ceil(panels, column_cuts) * panel
+    row_blocks, column_blocks = _ceil(p.m, block_rows), _ceil(jvs.vectors, block_vectors)
+    return {
+        "tasks": p.batch * row_blocks * column_blocks,
+        "scratch": (stretch + (block_rows if stretch < p.k else band)) * block_vectors + band * stretch // width,
+        "left_along": "memory" if address else "k" if left_by_k else "i",
+        "left_address": address,
+        "right_along": "k" if right_by_k else "j",
+        "panel_vectors": panel,
+        "band_rows": band,
+        "stretch": stretch,
+        "block_rows": block_rows,
+        "block_vectors": block_vectors,
+        "row_blocks": row_blocks,
+        "column_blocks": column_blocks,
+    }
+
+
+def _scatter(writer: CWriter, c: Context, machine: Machine) -> Context:
+    t = c["t"]
+    wanted = _task_count(writer.kernel, t.batch * (t.picks + (0 if c["in_place"] else t.rows)) * t.width, machine)
+    # A block is a whole number of vectors, however wide the rows are.
+    tasks, task_batch, blocks, block = _cut(t.batch, _ceil(t.rows, machine.width), wanted)
+    return {"tasks": tasks, "task_batch": task_batch, "blocks": blocks, "block_rows": block * machine.width}
+
+
+def _attention(writer: CWriter, c: Context, machine: Machine) -> Context:
+    f, tile = c["f"], 64
+    vectors = min(2 if machine.registers < 32 else 4, _ceil(c["own"], machine.width))
+    padded = _ceil(max(f.width, f.value_width), machine.width) * machine.width
+    room = max(padded * vectors, tile * vectors, tile * padded // machine.width)  # for each of eight arrays
+    blocks = _ceil(c["own"], vectors * machine.width)
+    tasks = f.batch * c["own_heads"] * blocks
+    return {
+        "tasks": tasks,
+        "scratch": 8 * room,
+        "V": vectors,
+        "tile": tile,
+        "room": room,
+        "padded_width": padded,
+        "blocks": blocks,
+    }
+
+
+_BLOCKING: dict[str, Callable[[CWriter, Context, Machine], Context]] = {
+    "map": _map,
+    "rows": _rows,
+    "columns": _columns,
+    "matmul": _matmul,
+    "scatter": _scatter,
+    "attention": _attention,
+}
+
+
+@lru_cache(maxsize=1024)
+def emit(kernel: Kernel, machine: Machine) -> CKernel:
+    writer = CWriter(kernel, machine.width)
+    context = describe(writer)
+    context |= {
+        "W": machine.width,
+        "lanes": writer.lanes,
+        "rows_in_memory": writer.rows_in_memory,
+        "point": writer.point,
+    }
+    context |= _BLOCKING[kernel.archetype](writer, context, machine)
+    source = render(f"c/{kernel.archetype}.c", context)
+    return CKernel(source, context["tasks"], context.get("scratch", 0) * machine.width * 4)
+
+
+@cache
+def prelude(width: int) -> str:
+    # A transpose in rounds of pairs of rows: each round exchanges one bit of the row number with one of the lane's.
+    steps = []
+    for bit in (b for b in (1, 2, 4, 8) if b < width):
+        for row in (r for r in range(width) if not r & bit):
+            if bit == 4 or bit == 8:
+                low = [lane if not lane & bit else width + lane - bit for lane in range(width)]
+                steps.append((row, row + bit, low, [lane + bit for lane in low]))
+            else:  # interleaving, which every instruction set has; with rows two apart first it comes out in order
+                first = row // 4 * 4 + (row % 4 // 2 if bit == 1 else 2 * (row % 2))
+                low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * width for lane in range(width)]
+                steps.append((first, first + 3 - bit, low, [lane + 2 for lane in low]))
+    return render("c/prelude.c", {"W": width, "transpose_steps": steps})

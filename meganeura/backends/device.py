@@ -1,0 +1,118 @@
+"""What the compiled devices share: the store that holds variables, and the memory of a loaded plan."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+
+from ..ir import DType, Shape, Target, Variable
+from ..ir.kernel import Kernel
+from ..ir.types import STORAGE
+from ..schedule import Plan, Region
+from ..schedule.memory import Arena
+
+
+class Memory(ABC):
+    """One allocation on a device. Data goes in and out as bytes."""
+
+    @abstractmethod
+    def read(self, offset: int, nbytes: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def write(self, offset: int, data: np.ndarray) -> None: ...
+
+
+M = TypeVar("M", bound=Memory)
+
+
+def _typed(data: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+    return data.view(STORAGE[dtype]).reshape(shape).astype(dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A variable's room in a chunk of the store. The chunk is freed with the last of its variables."""
+
+    memory: Memory
+    region: Region
+    shape: Shape
+    dtype: DType
+
+    def read(self) -> np.ndarray:
+        return _typed(self.memory.read(self.region.offset, self.region.nbytes), self.shape, self.dtype)
+
+    def write(self, value: np.ndarray) -> None:
+        self.memory.write(
+            self.region.offset, np.ascontiguousarray(value, STORAGE[self.dtype]).reshape(-1).view(np.uint8)
+        )
+
+
+class Device(ABC, Generic[M]):
+    name: str
+    target: Target
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> M: ...
+
+    @abstractmethod
+    def source(self, kernel: Kernel, name: str) -> str:
+        """The kernel's code, without the prelude."""
+
+    @abstractmethod
+    def load(self, plan: Plan) -> Executable: ...
+
+    def house(self, variables: Sequence[Variable]) -> None:
+        """Gives the variables that are new here a place in the store, where every program on this device finds them."""
+        arena = Arena(self.target)
+        regions = {variable: arena.take(variable.nbytes) for variable in variables if self not in variable.places}
+        chunks = [self.allocate(size) for size in arena.sizes]
+        for variable, region in regions.items():
+            variable.places[self] = _Place(chunks[region.chunk], region, variable.shape, variable.dtype)
+
+
+class Executable(ABC):
+    """A plan with its memory and its code."""
+
+    scratch_bytes = 0
+
+    def __init__(self, device: Device[Any], plan: Plan) -> None:
+        self.device, self.plan = device, plan
+        written = {variable for group in plan.computation.updates for variable in group}
+        self._variables = [(variable, variable in written) for variable in plan.variables]
+        self._version = -1
+        device.house(plan.variables)
+        self.chunks = [device.allocate(size) for size in plan.chunks]
+
+    @abstractmethod
+    def launch(self, inputs: Sequence[np.ndarray]) -> None: ...
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        """Copies the inputs and starts the plan. It may return before the device is done."""
+        if self._version != Variable.version:
+            for variable, writing in self._variables:
+                variable.bring_to(self.device, writing)
+            self._version = Variable.version
+        self.launch(inputs)
+
+    def read(self, name: str) -> np.ndarray:
+        """A copy of an output of the last run."""
+        (chunk, offset, nbytes), node = self.plan.outputs[name], self.plan.computation.outputs[name]
+        return _typed(self.chunks[chunk].read(offset, nbytes), node.shape, node.dtype)
+
+    def locate(self, slot: Region | Variable) -> tuple[Any, int, int]:
+        """The memory, offset and length of a kernel's slot."""
+        if isinstance(slot, Region):
+            return self.chunks[slot.chunk], slot.offset, slot.nbytes
+        place = cast(_Place, slot.places[self.device])
+        return place.memory, place.region.offset, place.region.nbytes
+
+    def input_arrays(self, chunks: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """A typed view for each input, into bytes that are laid out like the arena."""
+        return [
+            chunks[chunk][offset : offset + nbytes].view(STORAGE[node.dtype]).reshape(node.shape)
+            for node, (chunk, offset, nbytes) in zip(self.plan.computation.inputs, self.plan.inputs)
+        ]

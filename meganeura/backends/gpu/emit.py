@@ -1,0 +1,193 @@
+"""A kernel as WGSL: its tiles and its workgroups. Everything fits WebGPU's default limits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from ...ir.index import Index
+from ...ir.kernel import Kernel
+from ..codegen import describe, render
+from .writer import WgslWriter
+
+Context = dict[str, Any]
+
+_THREADS = 256
+_MOST_GROUPS = 65535  # along one axis
+# What it takes to fill a large GPU. On a small one the same choices cost a few percent.
+_BUSY_GROUPS = 132
+_BUSY_THREADS = 2**17
+
+
+class Shader(NamedTuple):
+    code: str  # without the prelude
+    grid: tuple[int, int]
+    longest_loop: int  # iterations of one thread, where only the shapes bound them
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    row_squares: int  # of 4 × 4, for each thread
+    column_squares: int
+    cost: float  # for each element, next to the largest tile's
+
+
+_TILES = [
+    Tile(128, 128, 16, 2, 2, 1.0),
+    Tile(128, 128, 8, 2, 2, 1.05),
+    Tile(128, 64, 16, 2, 1, 1.2),
+    Tile(64, 64, 16, 1, 1, 1.45),
+    Tile(128, 32, 16, 2, 1, 1.5),
+    Tile(32, 32, 32, 1, 1, 1.9),
+]
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(n: int) -> int:
+    """The largest that is at most `n`, and at least 1."""
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    return {"groups": _ceil(writer.kernel.size, _THREADS)}
+
+
+def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    terms = 8 if c["rows"] * c["length"] >= 8 * _BUSY_THREADS else 2  # for each thread
+    team = min(_THREADS, _power_of_two(max(c["length"] // terms, min(c["length"], 8))))
+    threads = _THREADS if c["rows"] * team >= _BUSY_GROUPS * _THREADS else max(team, 64)
+    while threads > 1 and 4 * threads * len(c["known"]) > shared_bytes:
+        threads //= 2
+    team = min(team, threads)
+    return {"groups": _ceil(c["rows"], threads // team), "threads": threads, "team": team}
+
+
+def _columns(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    results = c["outer"] * c["inner"]
+    team = _power_of_two(min(32, c["length"] // 4, _BUSY_THREADS // results))
+    return {"groups": _ceil(results, _THREADS // team), "team": team}
+
+
+def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -> Context:
+    """How an operand is fetched: in fours, along lines that run the way it is contiguous."""
+    p, left = c["p"], name == "left"
+    extent, span, squares = (p.m, tile.rows, tile.row_squares) if left else (p.n, tile.columns, tile.column_squares)
+    b = Index.var("b", p.batch)
+
+    def direction(along_k: bool) -> Context:
+        lines, length = (extent, p.k) if along_k else (p.k, extent)
+
+        def index(b: Index, line: Index, at: Index) -> Index:
+            return c[f"{name}_index"](b, *((line, at) if along_k == left else (at, line)))
+
+        line, four = Index.var("line", lines), Index.var("quad", _ceil(length, 4)) * 4 + Index.var("lane", 4)
+        wide = writer.four_in_memory(c[name], index(b, line, four)) if length % 4 == 0 else None
+        found = writer.address(c[name], index(b, line, Index.var("at", length)))
+        contiguous = bool(found and found.index.stride_in("at") == 1)
+        lines_a_turn = threads * 4 // (tile.depth if along_k else span)
+        return {
+            "rank": (bool(wide), contiguous, along_k == (left != (p.flip_a if left else p.flip_b))),
+            "along_k": along_k,
+            "lines": lines,
+            "length": length,
+            "index": index,
+            "wide": wide,
+            "lines_a_turn": lines_a_turn,
+            "pitch": span + 4 * along_k,  # the padding spreads a transposing write over the banks
+        }
+
+    return {
+        **max(direction(True), direction(False), key=lambda way: way["rank"]),
+        "name": name,
+        "value": c[name],
+        "ragged": bool(extent % span or p.k % tile.depth),
+        "tiles": _ceil(extent, span),
+        "turns": span * tile.depth // (4 * threads),
+        "squares": squares,
+        "spacing": span // squares,
+    }
+
+
+def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    p = c["p"]
+
+    def groups(tile: Tile) -> int:
+        return p.batch * _ceil(p.m, tile.rows) * _ceil(p.n, tile.columns)
+
+    def time(tile: Tile) -> float:
+        return (
+            _ceil(groups(tile), _BUSY_GROUPS)
+            * tile.rows
+            * tile.columns
+            * _ceil(p.k, tile.depth)
+            * tile.depth
+            * tile.cost
+        )
+
+    tile = min((t for t in _TILES if 4 * t.depth * (t.rows + t.columns + 8) <= shared_bytes), key=time)
+    threads = tile.rows * tile.columns // (16 * tile.row_squares * tile.column_squares)
+    wide_result = p.n % 4 == 0 and writer.kernel.slots[c["out"]] == "float32"
+    if wide_result:
+        writer.wide.add(c["out"])
+    sides = [_side(writer, c, name, tile, threads) for name in ("left", "right")]
+    return {"groups": groups(tile), "threads": threads, "tile": tile, "sides": sides, "wide_result": wide_result}
+
+
+def _scatter(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    t = c["t"]
+    block_rows = min(t.rows, 4096, _ceil(writer.kernel.size, _BUSY_THREADS))
+    blocks = _ceil(t.rows, block_rows)
+    return {"groups": _ceil(t.batch * blocks * t.width, _THREADS), "blocks": blocks, "block_rows": block_rows}
+
+
+def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    f = c["f"]
+    heads, width = f.batch * c["own_heads"], max(f.width, f.value_width)
+    roomy = shared_bytes >= 32768 and heads * (c["own"] // 64) >= _BUSY_GROUPS and 32 < width <= 128
+    side, step = (64, 16) if roomy else (32, 32)
+    blocks, seen = _ceil(c["own"], side), min(c["other"], side + c["behind"] + c["ahead"])
+    loop = c["members"] * _ceil(seen, side) * (2 + 4 * (_ceil(width, side) + 1) * (side // step + 1))
+    return {"groups": heads * blocks, "blocks": blocks, "R": side // 16, "step": step, "longest_loop": loop}
+
+
+_TILING: dict[str, Callable[[WgslWriter, Context, int], Context]] = {
+    "map": _map,
+    "rows": _rows,
+    "columns": _columns,
+    "matmul": _matmul,
+    "scatter": _scatter,
+    "attention": _attention,
+}
+
+
+@lru_cache(maxsize=1024)
+def emit(kernel: Kernel, shared_bytes: int) -> Shader:
+    writer = WgslWriter(kernel)
+    context = describe(writer) | {"threads": _THREADS, "assign_four": writer.assign_four}
+    context |= _TILING[kernel.archetype](writer, context, shared_bytes)
+    layers = _ceil(context["groups"], _MOST_GROUPS)
+    grid = _ceil(context["groups"], layers), layers
+    body = render(f"wgsl/{kernel.archetype}.wgsl", context | {"grid": grid})
+    bindings = render("wgsl/bindings.wgsl", {"kernel": kernel, "wide": writer.wide})
+    return Shader(bindings + body, grid, context.get("longest_loop", 0))
+
+
+@cache
+def _prelude() -> dict[str, str]:
+    functions = re.split(r"^(?=fn )", render("wgsl/prelude.wgsl", {}), flags=re.MULTILINE)[1:]
+    return {text[3 : text.index("(")]: text for text in functions}
+
+
+def with_prelude(code: str) -> str:
+    """The code with the prelude's functions that it calls. Parsing all of them would slow every shader's start."""
+    parts, unused = [code], dict(_prelude())
+    for part in parts:
+        parts += [unused.pop(name) for name in re.findall(r"(\w+)\(", part) if name in unused]
+    return "\n".join(parts)

@@ -1,0 +1,63 @@
+"""Running a graph op by op in NumPy: the float64 oracle, and the CPU of a machine with no C compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ir import Computation, Node, Variable
+from ..ops.reference import evaluate
+from .cpu.backend import CPU_TARGET
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    name: str
+    precision: str
+    target = CPU_TARGET  # only for dumps and reports
+
+
+class _Held:
+    """A variable's value at the interpreter's precision."""
+
+    value: np.ndarray
+
+    def read(self) -> np.ndarray:
+        return self.value.copy()
+
+    def write(self, value: np.ndarray) -> None:
+        self.value = value
+
+
+class Interpreted:
+    """Stands in for an `Executable`."""
+
+    scratch_bytes = 0
+
+    def __init__(self, device: Interpreter, computation: Computation) -> None:
+        self._device, self._computation = device, computation
+        self._outputs: dict[str, np.ndarray] = {}
+
+    def _place(self, variable: Variable, writing: bool) -> _Held:
+        place = variable.places.setdefault(self._device, _Held())
+        variable.bring_to(self._device, writing)
+        assert isinstance(place, _Held)
+        return place
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        computation = self._computation
+        given = dict(zip(computation.inputs, inputs))
+
+        def leaf(node: Node) -> np.ndarray:
+            return given[node] if node.op == "input" else self._place(node.attrs[0], writing=False).value
+
+        values = (np.array(value) for value in evaluate(computation.roots, leaf, self._device.precision))
+        self._outputs = {name: next(values) for name in computation.outputs}
+        for group in computation.updates:
+            for variable in group:
+                self._place(variable, writing=True).write(next(values))
+
+    def read(self, name: str) -> np.ndarray:
+        return self._outputs[name].copy()

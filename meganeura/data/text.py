@@ -1,0 +1,54 @@
+"""Text for character-level language models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import UsageError
+from ..ir.types import as_numeric
+from ..ops.core import integer
+
+
+def read_text(path: str | os.PathLike[str], encoding: str = "utf-8-sig") -> str:
+    """A text file's content, without a byte-order mark and with \\n for every kind of line end."""
+    try:
+        return Path(path).read_text(encoding=encoding)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8") from None
+
+
+class Characters:
+    """Numbers the characters that a text uses, in their sorted order."""
+
+    def __init__(self, text: str) -> None:
+        self.symbols = "".join(sorted(set(text)))
+        self._ids = {symbol: i for i, symbol in enumerate(self.symbols)}
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, text: str) -> np.ndarray:
+        try:
+            return np.fromiter(map(self._ids.__getitem__, text), np.int32, len(text))
+        except KeyError as error:
+            raise UsageError(f"the character {error} is not in the text that the vocabulary was made from") from None
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.symbols[i] for i in ids)
+
+
+def windows(tokens: Any, length: int, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Every `stride`-th run of `length` tokens, and the same runs one token later. They are views, not copies."""
+    ids = as_numeric(tokens, "tokens")
+    if ids.ndim != 1 or len(ids) <= integer("windows", "length", length, 1):
+        raise UsageError(f"windows of {length} need a row of at least {length + 1} tokens, but got shape {ids.shape}")
+    runs = sliding_window_view(ids, length + 1)[:: integer("windows", "stride", stride, 1)]
+    return runs[:, :-1], runs[:, 1:]

@@ -1,0 +1,107 @@
+"""A computation as flat tensors, and the kernels that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ..ir import Computation, Node, Variable, toposort
+from ..ir.kernel import Fused, Kernel, Value, flat_form, is_alias
+from ..ir.shapes import STRIDED
+
+GIVEN = ("input", "state")
+GENERATED = ("const", "iota")
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class KernelGraph:
+    """Kernels, each after those that it reads from, and which of their tensors the computation asked for."""
+
+    computation: Computation
+    kernels: tuple[Fused, ...]
+    outputs: Mapping[str, Node]
+    updates: Mapping[Variable, Node]
+
+
+class FlatGraph:
+    """The tensors of a computation with reshapes seen through. Each of `roots` needs a kernel."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.computation = computation
+        self.inputs: dict[Node, tuple[Node, ...]] = {}
+        self.forms: dict[Node, tuple[str, tuple[Any, ...]]] = {}
+        self._source: dict[Node, Node] = {}
+        for node in toposort(computation.roots):
+            self._add(node)
+        self.outputs = {name: self._root([node]) for name, node in computation.outputs.items()}
+        groups = [(group, self._root(list(group.values()))) for group in computation.updates]
+        self.roots = list(dict.fromkeys([*self.outputs.values(), *(root for _, root in groups)]))
+        # A kernel with several results writes tensors of its own, even if another kernel stores the same values.
+        self.writes = {
+            root: tuple(map(replace, root.inputs))
+            for root in self.roots
+            if len(root.inputs) > 1 and root.op == "together"
+        }
+        self.updates = {
+            variable: node for group, root in groups for variable, node in zip(group, self.writes.get(root, [root]))
+        }
+        self.nodes = list(self.inputs)
+
+    def _add(self, node: Node) -> None:
+        if is_alias(node):
+            self._source[node] = self._source[node.inputs[0]]
+        else:
+            self._source[node] = node
+            self.inputs[node] = tuple(self._source[child] for child in node.inputs)
+            self.forms[node] = flat_form(node)
+
+    def _root(self, nodes: Sequence[Node]) -> Node:
+        first = nodes[0]
+        if len(nodes) == 1 and self._source[first].op not in GIVEN:
+            return self._source[first]
+        self._add(root := Node("together", tuple(nodes), (), first.shape, first.dtype, first.source, None))
+        return root
+
+    def kernel(self, root: Key, resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
+        """Builds a kernel from its result down. `resolve` gives a key's tensor and operands; None means a load."""
+        values: dict[Value, int] = {}
+        position: dict[Key, int] = {}
+        reads: dict[Node, int] = {}
+        for key in toposort([root], lambda key: resolve(key)[1] or ()):
+            node, operands = resolve(key)
+            if node.op == "together":
+                break
+            op, attrs = ("load", (reads.setdefault(node, len(reads)),)) if operands is None else self.forms[node]
+            value = Value(op, tuple(position[operand] for operand in operands or ()), attrs, node.dtype, node.size)
+            position[key] = values.setdefault(value, len(values))
+        node, operands = resolve(root)
+        results = operands if node.op == "together" and operands else [root]
+        writes = self.writes.get(node, (node,))
+        stores = tuple((position[key], len(reads) + i) for i, key in enumerate(results))
+        return Fused(Kernel(tuple(values), stores, tuple(x.dtype for x in (*reads, *writes))), tuple(reads), writes)
+
+    def finish(self, kernels: Sequence[Fused]) -> KernelGraph:
+        return KernelGraph(self.computation, tuple(kernels), self.outputs, self.updates)
+
+
+def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
+    """The bias and dropout operands of an attention pass, which are as large as its scores."""
+    if node.op != "flash":
+        return ()
+    return graph.inputs[node][3 : 3 + node.attrs[0].biased + node.attrs[0].dropped]
+
+
+def unfused(computation: Computation) -> KernelGraph:
+    """A kernel for every op. Views and constants stay index maps and literals of the kernel that reads them."""
+    graph = FlatGraph(computation)
+    stored = {node for node in graph.nodes if node.op not in STRIDED and node.op not in GENERATED}
+    stored |= {*graph.roots, *(graph.inputs[node][0] for node in graph.nodes if node.op == "gather")}
+
+    def kernel(root: Node) -> Fused:
+        return graph.kernel(
+            root, lambda node: (node, None if node in stored and node is not root else graph.inputs[node])
+        )
+
+    return graph.finish([kernel(node) for node in graph.nodes if node in stored and node.op not in GIVEN])

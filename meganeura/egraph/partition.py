@@ -1,0 +1,85 @@
+"""Cuts long sums into parts that run side by side, and a second sum over the parts.
+
+That fills a device when there are few results, keeps float32 sums accurate, and bounds the loop of any one thread,
+which GPU drivers limit. The cuts depend on shapes and the device alone, so results do not depend on thread counts.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..ir import Computation, Node, Target
+from ..ir.types import INT_MAX, INT_MIN
+from ..ops import Tensor, layout
+from ..ops.core import apply, full
+
+_LONGEST = 16384  # terms that one thread adds up in a product or a scatter
+_NEUTRAL = {
+    "float32": {"sum": 0, "max": -math.inf, "min": math.inf},
+    "int32": {"sum": 0, "max": INT_MIN, "min": INT_MAX},
+}
+
+
+def _part_length(n: int, most: int) -> int:
+    """A length of at most `most` that leaves no remainder if one is near, best a multiple of the vector widths."""
+    for unit in (16, 1):
+        for length in range(most // unit * unit, most // 2, -unit):
+            if n % length == 0:
+                return length
+    return most // 16 * 16
+
+
+def _in_parts(x: Tensor, axis: int, length: int, fill: float = 0) -> Tensor:
+    """`axis` as two: the parts, and the place in a part."""
+    x = layout.pad_axis(x, axis, 0, -x.shape[axis] % length, value=fill)
+    return x.reshape(*x.shape[:axis], -1, length, *x.shape[axis + 1 :])
+
+
+def _reduce(x: Tensor, axis: int, kind: str) -> Tensor:
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    longest, part = (1024, 512) if inner > 1 else (2**17 if outer >= 32 else 8192, 4096)
+    while (n := x.shape[axis]) > longest:
+        parts = _in_parts(x, axis, _part_length(n, part), _NEUTRAL[x.dtype][kind])
+        x = apply("reduce", [parts], axis + 1, kind).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return apply("reduce", [x], axis, kind)
+
+
+def _matmul(node: Node, target: Target) -> Node:
+    a, b = map(Tensor, node.inputs)
+    flip_a, flip_b = node.attrs
+    axis_a, axis_b = a.ndim - 1 - flip_a, b.ndim - 2 + flip_b
+    k = a.shape[axis_a]
+    most = min(_LONGEST, max(256, k // max(1, target.parallel_results // node.size)))
+    if k <= _LONGEST and k < 2 * most:
+        return node
+    length, batch = _part_length(k, most), a.ndim - 2
+    a = layout.moveaxis(_in_parts(a, axis_a, length), axis_a, batch)
+    b = layout.moveaxis(_in_parts(b, axis_b, length), axis_b, batch)
+    return _reduce(apply("matmul", [a, b], flip_a, flip_b), batch, "sum").reshape(node.shape)._node
+
+
+def _scatter(node: Node, target: Target) -> Node:
+    table, indices, values = map(Tensor, node.inputs)
+    (batch, rows, width), picks = table.shape, indices.shape[1]
+    most = max(128, picks // max(1, target.parallel_results // node.size))
+    if node.attrs == ("add",) and picks >= 2 * most:  # a small table: one for each part
+        length = _part_length(picks, min(most, _LONGEST))
+        indices = _in_parts(indices, 1, length).reshape(-1, length)
+        values = _in_parts(values, 1, length).reshape(-1, length, width)
+        tables = apply("scatter", [full((indices.shape[0], rows, width), 0), indices, values], "add")
+        return (table + _reduce(tables.reshape(batch, -1, rows, width), 1, "sum").reshape(table.shape))._node
+    for start in range(0, picks, _LONGEST):
+        part = slice(start, start + _LONGEST)
+        table = apply("scatter", [table, indices[:, part], values[:, part]], *node.attrs)
+    return table._node
+
+
+def partition(computation: Computation, target: Target) -> Computation:
+    def visit(node: Node) -> Node:
+        if node.op == "reduce":
+            return _reduce(Tensor(node.inputs[0]), *node.attrs)._node
+        if node.op == "matmul":
+            return _matmul(node, target)
+        return _scatter(node, target) if node.op == "scatter" else node
+
+    return computation.rebuild(visit)

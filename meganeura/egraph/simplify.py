@@ -1,0 +1,153 @@
+"""Algebra and layout: the graph goes into egglog, and the cheapest equal graph comes out."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ..ir import Computation, Node, make, originating, toposort
+from ..ir.shapes import ELEMENTWISE, STRIDED
+from .engine import Numbering, Saturated
+from .extract import Option, acyclic, extract
+
+FILES = ["language.egg", "identities.egg", "constants.egg", "layout.egg", "matmul.egg"]
+# The rules saturate, mostly within ten rounds. The bound stops a view that sinks down a very long chain, one op a round.
+_SCHEDULE = "(run load 1) (run simplify 64)"
+# Which of each constructor's arguments are tensors.
+_OPERANDS = {
+    "Const": slice(0, 0),
+    "Unary": slice(1, 2),
+    "Binary": slice(1, 3),
+    "Where": slice(0, 3),
+    "Reshape": slice(0, 1),
+    "Broadcast": slice(0, 1),
+    "Transpose": slice(0, 1),
+    "Matmul": slice(0, 2),
+    "ScatterAdd": slice(0, 3),
+}
+
+
+def _is_plain_number(value: float) -> bool:
+    """egglog takes −0 for 0 and NaN for a number, so such constants stay opaque."""
+    return math.isfinite(value) and (value != 0 or math.copysign(1, value) > 0)
+
+
+class _Encoding:
+    """A graph as the rows of language.egg, and the way back."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.shapes, self.orders, self.kinds = Numbering(), Numbering(), Numbering()
+        self.examples: dict[int, Node] = {}
+        self.facts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self.ids = {node: t for t, node in enumerate(nodes)}
+        for node in nodes:
+            self._add(node)
+        self._relate_orders()
+
+    def _add(self, node: Node) -> None:
+        t, inputs, shape = self.ids[node], [self.ids[child] for child in node.inputs], self.shapes[node.shape]
+        self.facts["node"].append((t, shape))
+        if node.op == "const" and _is_plain_number(node.attrs[0]):
+            self.facts["const"].append((t, float(node.attrs[0]), shape, node.dtype))
+        elif node.op == "where":
+            self.facts["where"].append((t, *inputs))
+        elif node.op in ELEMENTWISE:
+            self.facts["unary" if len(inputs) == 1 else "binary"].append((t, node.op, *inputs))
+        elif node.op in ("reshape", "broadcast"):
+            self.facts[node.op].append((t, *inputs, shape))
+        elif node.op == "transpose":
+            self.facts["transpose"].append((t, *inputs, self.orders[node.attrs[0]]))
+        elif node.op == "matmul":
+            self.facts["matmul"].append((t, *inputs, *map(int, node.attrs)))
+        elif node.op == "scatter" and node.attrs == ("add",):
+            self.facts["scatter-add"].append((t, *inputs))
+        else:
+            kind = self.kinds[node.op, node.shape, repr(node.attrs) if node.op in ("const", "pad") else node.attrs]
+            self.examples[kind] = node
+            self.facts["other"].append((t, kind, len(inputs)))
+            self.facts["arg"] += [(t, i, child) for i, child in enumerate(inputs)]
+            if node.op in STRIDED:
+                self.facts["rearranges"].append((kind,))
+
+    def _relate_orders(self) -> None:
+        """Products of two of the graph's permutations; longer runs fold when their parts are in the table too."""
+        for p, q in product(list[Any](self.orders), repeat=2):
+            if len(p) == len(q):
+                self.facts["compose"].append((self.orders[p], self.orders[q], self.orders[tuple(p[i] for i in q)]))
+        for order, number in list[Any](self.orders.items()):
+            n = len(order)
+            if order == tuple(range(n)):
+                self.facts["identity"].append((number,))
+            elif order == (*range(n - 2), n - 1, n - 2):
+                self.facts["matrix-swap"].append((number,))
+
+
+def _options(egraph: Saturated, sizes: dict[Hashable, int], examples: dict[int, Node]) -> dict[Hashable, list[Option]]:
+    """Each class's e-nodes, priced in elementwise instructions. Labels are (constructor, other arguments…)."""
+    classes: dict[Hashable, list[Option]] = defaultdict(list)
+    for name, span in _OPERANDS.items():
+        for *arguments, key in egraph.rows(name):
+            children = tuple(arguments[span])
+            del arguments[span]
+            weight = ELEMENTWISE[arguments[0]] if name in ("Unary", "Binary") else 1
+            cost = 1 if name in ("Const", "Reshape", "Broadcast") else 1 + weight * sizes[key]
+            classes[key].append(Option(cost, children, (name, *arguments)))
+    lists = {key: (head, tail) for head, tail, key in egraph.rows("Arg")}
+    for kind, rest, key in egraph.rows("Other"):
+        operands = []
+        while rest in lists:
+            head, rest = lists[rest]
+            operands.append(head)
+        cost = 1 if examples[kind].op in STRIDED or not operands else 1 + sizes[key]
+        classes[key].append(Option(cost, tuple(operands), ("Other", kind)))
+    return classes
+
+
+def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
+    """The simplified computation, and how often each rule matched."""
+    nodes = toposort(computation.roots)
+    encoding = _Encoding(nodes)
+    egraph = Saturated(FILES, encoding.facts, _SCHEDULE)
+    shapes: list[Any] = list(encoding.shapes)
+    orders = list(encoding.orders)
+    sizes = {key: math.prod(shapes[shape]) for key, shape in egraph.rows("shape")}
+    sizes |= {key: math.prod(shapes[shape]) for _, shape, _, key in egraph.rows("Const")}
+    classes, number = acyclic(_options(egraph, sizes, encoding.examples))
+    class_of = {t: number[key] for t, key in egraph.rows("Node")}
+    roots = [class_of[encoding.ids[root]] for root in computation.roots]
+    chosen = extract(classes, roots, [0] * len(classes))
+
+    # A node that a rule made gets the source line of its first reader.
+    sources = {class_of[t]: nodes[t].source for t in reversed(range(len(nodes)))}
+    for c, option in reversed(list(enumerate(chosen))):
+        for child in option.children if option else ():
+            sources.setdefault(child, sources[c])
+
+    def decode(inputs: list[Node], name: str, *arguments: Any) -> Node:
+        if name == "Other":
+            example = encoding.examples[arguments[0]]
+            return make(example.op, inputs, *example.attrs) if inputs else example
+        if name == "Const":
+            value, shape, dtype = arguments
+            return make("const", (), np.dtype(dtype).type(value).item(), shapes[shape], dtype)
+        if name in ("Unary", "Binary"):
+            return make(arguments[0], inputs)
+        if name in ("Reshape", "Broadcast", "Transpose"):
+            return make(name.lower(), inputs, (orders if name == "Transpose" else shapes)[arguments[0]])
+        return (
+            make("scatter", inputs, "add")
+            if name == "ScatterAdd"
+            else make(name.lower(), inputs, *map(bool, arguments))
+        )
+
+    built: dict[int, Node] = {}
+    for c, option in enumerate(chosen):
+        if option:
+            with originating(sources[c]):
+                built[c] = decode([built[child] for child in option.children], *option.label)
+    return computation.with_roots([built[root] for root in roots]), egraph.rules_fired

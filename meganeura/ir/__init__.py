@@ -1,0 +1,9 @@
+"""The records that the stages hand to each other: graphs of nodes, fused kernels, and a device's description."""
+
+from .computation import Computation
+from .node import Node, make, originating, rebuild, toposort
+from .target import Target
+from .types import DType, Shape
+from .variable import Variable
+
+__all__ = ["Computation", "DType", "Node", "Shape", "Target", "Variable", "make", "originating", "rebuild", "toposort"]

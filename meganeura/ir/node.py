@@ -1,0 +1,117 @@
+"""Graph nodes, and the loops that walk and rebuild a graph."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from operator import attrgetter
+from types import FrameType
+from typing import Any, TypeVar
+
+from ..errors import ShapeError, UsageError
+from .shapes import infer
+from .types import INT_MAX, STORAGE, DType, Shape
+
+T = TypeVar("T")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_origin: ContextVar[str | None] = ContextVar("origin", default=None)
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One op applied to other nodes. Nodes compare by identity; `shapes.py` lists the ops and their attributes."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: tuple[Any, ...]
+    shape: Shape
+    dtype: DType
+    source: str  # the user's "file:line"
+    owner: Any  # the Graph whose inputs this depends on, or None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * STORAGE[self.dtype].itemsize
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        if all(new is old for new, old in zip(inputs, self.inputs)):
+            return self
+        return Node(self.op, tuple(inputs), self.attrs, self.shape, self.dtype, self.source, self.owner)
+
+
+def user_line() -> str:
+    """Where the node being built comes from: the innermost caller outside this package."""
+    if (origin := _origin.get()) is not None:
+        return origin
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+@contextmanager
+def originating(source: str) -> Iterator[None]:
+    """Nodes built inside carry `source`, so a derivative or a lowering points at the line of its op."""
+    token = _origin.set(source)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def make(op: str, inputs: Sequence[Node] = (), *attrs: Any, owner: Any = None) -> Node:
+    """Builds a node and infers its type."""
+    shape, dtype = infer(op, inputs, attrs)
+    source = user_line()
+    if not 0 < math.prod(shape) <= INT_MAX:
+        raise ShapeError(f"{op}: the result would have shape {shape}; a tensor holds 1 to 2³¹−1 elements (at {source})")
+    for node in inputs:
+        if owner is None:
+            owner = node.owner
+        elif node.owner is not None and node.owner is not owner:
+            raise UsageError(
+                f"{op}: the operands belong to two different graphs (at {source}). A tensor lives only in the graph "
+                "or trace that made it; to share weights use an nn.Parameter, to carry state an nn.Buffer"
+            )
+    return Node(op, tuple(inputs), attrs, shape, dtype, source, owner)
+
+
+def toposort(roots: Iterable[T], inputs: Callable[[T], Sequence[T]] = attrgetter("inputs")) -> list[T]:
+    """Every node that `roots` depend on, each after its inputs."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(inputs(node)))
+    return order
+
+
+def rebuild(roots: Sequence[Node], visit: Callable[[Node], Node]) -> list[Node]:
+    """The graph with each node replaced by `visit(node)`, which sees the node with its inputs already replaced."""
+    new: dict[Node, Node] = {}
+    for node in toposort(roots):
+        with originating(node.source):
+            new[node] = visit(node.with_inputs([new[child] for child in node.inputs]))
+    return [new[root] for root in roots]

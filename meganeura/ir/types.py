@@ -1,0 +1,64 @@
+"""Element types, and how arrays from outside become one of them."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ..errors import DTypeError, UsageError
+
+DType = Literal["float32", "int32", "bool"]
+Shape = tuple[int, ...]
+
+# How each type lies in device memory. WGSL has no one-byte loads, so a bool takes a word.
+STORAGE: dict[DType, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "int32": np.dtype(np.int32),
+    "bool": np.dtype(np.int32),
+}
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+_BY_KIND: dict[str, DType] = {"f": "float32", "i": "int32", "u": "int32", "b": "bool"}
+_WIDTH: list[DType] = ["bool", "int32", "float32"]
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The element type that stands for a name, a NumPy type or a Python type."""
+    try:
+        return _BY_KIND[np.dtype(dtype).kind]
+    except (KeyError, TypeError):
+        raise DTypeError(f"unsupported type {dtype!r}: the types are float32, int32 and bool") from None
+
+
+def promote(*dtypes: DType) -> DType:
+    return max(dtypes, key=_WIDTH.index)
+
+
+def as_numeric(value: Any, what: str) -> np.ndarray:
+    """`value` as an array of numbers, with no cast or copy."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise UsageError(f"{what} is not a rectangular array: {error}") from None
+    if array.dtype.kind not in _BY_KIND:
+        raise DTypeError(f"{what} must hold floats, integers or bools, but holds {array.dtype}")
+    return array
+
+
+def as_array(value: Any, what: str, dtype: DType | None = None) -> np.ndarray:
+    """`value` as an array of `dtype` (by default its natural one). A cast that would lose values is an error."""
+    array = as_numeric(value, what)
+    natural = _BY_KIND[array.dtype.kind]
+    dtype = dtype or natural
+    if array.dtype == dtype:
+        return array
+    if natural == "float32" and dtype != "float32":
+        raise DTypeError(f"{what} must be {dtype}, but holds {array.dtype}; floats are never cast to {dtype}")
+    if dtype == "int32" and array.size and not np.can_cast(array.dtype, np.int32):
+        for extreme in (int(array.min()), int(array.max())):
+            if not INT_MIN <= extreme <= INT_MAX:
+                raise UsageError(f"{what} holds {extreme}, which does not fit in int32")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise UsageError(f"{what} holds a value of size {largest:g}, which does not fit in float32") from None

@@ -1,0 +1,5 @@
+"""Ready models, written on the public interface."""
+
+from .gpt import GPT
+
+__all__ = ["GPT"]

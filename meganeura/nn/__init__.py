@@ -1,0 +1,36 @@
+"""Layers. Their arguments, parameter names and weight layouts are PyTorch's."""
+
+from ..ops.state import Buffer, Parameter
+from .blocks import Attention, SwiGLU
+from .convolution import AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d
+from .layers import GELU, Dropout, Embedding, Flatten, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
+from .module import Module, Sequential
+from .normalization import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+
+__all__ = [
+    "GELU",
+    "Attention",
+    "AvgPool2d",
+    "BatchNorm2d",
+    "Buffer",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GroupNorm",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "MaxPool2d",
+    "Module",
+    "Parameter",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SwiGLU",
+    "Tanh",
+]

@@ -1,0 +1,67 @@
+"""The two halves of a transformer block."""
+
+from __future__ import annotations
+
+from ..ops import Tensor, layout
+from ..ops.attention import attention, rope
+from ..ops.core import Operand, argument_error, shape_error, tensor
+from ..ops.elementwise import silu
+from .layers import Linear
+from .module import Module
+
+
+class Attention(Module):
+    """Multi-head attention on (batch, time, width): `qkv`, then `mn.attention`, then `proj`.
+
+    `kv_heads` fewer than `heads` share keys and values. `rope_base` turns rotary positions on. With a `context`,
+    (batch, other time, width), the keys and values come from it.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int | None = None,
+        causal: bool = False,
+        window: int | None = None,
+        rope_base: float | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        kv_heads = heads if kv_heads is None else kv_heads
+        if min(heads, kv_heads) < 1 or width % heads or heads % kv_heads:
+            raise argument_error("Attention", f"heads={heads} must divide width={width}, and kv_heads={kv_heads} heads")
+        self.head_width, self.causal, self.window = width // heads, causal, window
+        self.rope_base, self.dropout = rope_base, dropout
+        self.qkv = Linear(width, width + 2 * kv_heads * self.head_width, bias)
+        self.proj = Linear(width, width, bias)
+
+    def forward(self, x: Operand, context: Operand = None, mask: Operand = None) -> Tensor:
+        if (x := tensor(x)).ndim != 3:
+            raise shape_error("Attention", "needs (batch, time, width)", x)
+        width = self.proj.in_features
+        if context is None:
+            q, kv = layout.split(self.qkv(x), [width], -1)
+        else:
+            q, kv = self._project(x, slice(width)), self._project(tensor(context), slice(width, None))
+        # (batch, heads, time, head width)
+        q, k, v = (t.reshape(*t.shape[:2], -1, self.head_width).swapaxes(1, 2) for t in (q, *layout.split(kv, 2, -1)))
+        if self.rope_base is not None:
+            q, k = rope(q, base=self.rope_base), rope(k, base=self.rope_base)
+        y = attention(q, k, v, causal=self.causal, mask=mask, window=self.window, dropout=self.dropout)
+        return self.proj(y.swapaxes(1, 2).reshape(x.shape))
+
+    def _project(self, x: Tensor, rows: slice) -> Tensor:
+        y = x @ self.qkv.weight[rows].T
+        return y if self.qkv.bias is None else y + self.qkv.bias[rows]
+
+
+class SwiGLU(Module):
+    """down_proj(silu(gate_proj(x)) · up_proj(x)), Llama's feed-forward block."""
+
+    def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
+        self.gate_proj, self.up_proj = Linear(width, hidden, bias), Linear(width, hidden, bias)
+        self.down_proj = Linear(hidden, width, bias)
+
+    def forward(self, x: Operand) -> Tensor:
+        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))

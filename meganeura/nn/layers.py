@@ -1,0 +1,106 @@
+"""Dense layers, embeddings and activations."""
+
+from __future__ import annotations
+
+from ..ops import Tensor, elementwise, random
+from ..ops.core import Operand, axis_of, shape_error, tensor
+from ..ops.indexing import Bounds, checked, pick
+from . import init
+from .module import Module
+
+
+class Linear(Module):
+    """x @ weight.T + bias, with weight (out_features, in_features)."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight, self.bias = init.weight_and_bias((out_features, in_features), out_features if bias else None)
+
+    def forward(self, x: Operand) -> Tensor:
+        if (x := tensor(x)).shape[-1:] != self.weight.shape[1:]:
+            raise shape_error(
+                "Linear", f"the input's last axis must have {self.weight.shape[1]} features", x, self.weight
+            )
+        y = x @ self.weight.T
+        return y if self.bias is None else y + self.bias
+
+
+class Embedding(Module):
+    """The rows of weight (num_embeddings, embedding_dim) at integer ids."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.weight = init.normal((num_embeddings, embedding_dim))
+
+    def forward(self, ids: Operand) -> Tensor:
+        return pick(self.weight, checked(ids, Bounds("Embedding", 0, self.weight.shape[0])), 0)
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Operand) -> Tensor:
+        x = tensor(x)
+        first, last = axis_of("Flatten", x, self.start_dim), axis_of("Flatten", x, self.end_dim)
+        return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
+
+
+class Dropout(Module):
+    """See `mn.dropout`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = p
+
+    def forward(self, x: Operand) -> Tensor:
+        return random.dropout(x, self.p)
+
+
+class ReLU(Module):
+    """max(x, 0)."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.relu(x)
+
+
+class LeakyReLU(Module):
+    """x where it is positive, else negative_slope · x."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = negative_slope
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.leaky_relu(x, self.negative_slope)
+
+
+class GELU(Module):
+    """See `mn.gelu`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.gelu(x, self.approximate)
+
+
+class SiLU(Module):
+    """x · sigmoid(x)."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.silu(x)
+
+
+class Sigmoid(Module):
+    """1 / (1 + e⁻ˣ)."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.sigmoid(x)
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def forward(self, x: Operand) -> Tensor:
+        return elementwise.tanh(x)

@@ -1,0 +1,103 @@
+"""The base of all layers and models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ops.state import Parameter, State, load_values
+
+
+def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State]]:
+    if isinstance(value, State):
+        yield path, value
+    elif isinstance(value, Module | list | tuple | dict) and id(value) not in above:  # a child may point at its parent
+        items = (
+            value._children()
+            if isinstance(value, Module)
+            else value.items()
+            if isinstance(value, dict)
+            else enumerate(value)
+        )
+        for key, item in items:
+            yield from _walk(item, f"{path}.{key}" if path else str(key), (*above, id(value)))
+
+
+class Module:
+    """Subclass it and write `forward`.
+
+    Attributes that are parameters, buffers, modules, or lists or dicts of them are found and named by their path,
+    such as `blocks.0.qkv.weight`. Calling a module builds graph; `mn.compile(module)` gives a function of arrays.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def _children(self) -> Iterable[tuple[Any, Any]]:
+        return vars(self).items()
+
+    def _named_state(self) -> dict[str, State]:
+        return dict(_walk(self, "", ()))
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each parameter once, under its first name."""
+        first: dict[int, tuple[str, Parameter]] = {}
+        for name, state in self._named_state().items():
+            if isinstance(state, Parameter):
+                first.setdefault(id(state), (name, state))
+        return list(first.values())
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the current values of all parameters and buffers. A tied weight stands under each of its names."""
+        return {name: state.numpy() for name, state in self._named_state().items()}
+
+    def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
+        """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
+        load_values({name: state._variable for name, state in self._named_state().items()}, values, strict)
+
+    def freeze(self) -> Self:
+        """Keeps training from changing the parameters."""
+        for parameter in self.parameters():
+            parameter.freeze()
+        return self
+
+    def unfreeze(self) -> Self:
+        for parameter in self.parameters():
+            parameter.unfreeze()
+        return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({sum(parameter.size for parameter in self.parameters()):,} parameters)"
+
+
+class Sequential(Module):
+    """Applies layers, or plain functions, one after another."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        for layer in layers:
+            if not callable(layer) or isinstance(layer, type):
+                raise UsageError(f"Sequential takes layers or functions as separate arguments, not {layer!r}")
+        self._layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+    def _children(self) -> Iterable[tuple[Any, Any]]:
+        return [*enumerate(self._layers), *(item for item in vars(self).items() if item[0] != "_layers")]
+
+    def __getitem__(self, key: int | slice) -> Any:
+        return Sequential(*self._layers[key]) if isinstance(key, slice) else self._layers[key]
+
+    def __len__(self) -> int:
+        return len(self._layers)

@@ -1,0 +1,97 @@
+"""Normalisation layers. Their gains and biases are exempt from weight decay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ops import Tensor, norms
+from ..ops.conv import channels_first, channels_last
+from ..ops.core import Operand, floats, integers, shape_error
+from ..ops.elementwise import rsqrt
+from ..ops.random import if_training
+from ..ops.state import Buffer, Parameter
+from .module import Module
+
+
+def _filled(shape: int | Sequence[int], value: float, wanted: bool) -> Parameter | None:
+    return Parameter(np.full(shape, value), decay=False) if wanted else None
+
+
+class _LastAxes(Module):
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float, elementwise_affine: bool) -> None:
+        self.normalized_shape = integers(type(self).__name__, "normalized_shape", normalized_shape, 1)
+        self.eps, self.weight = eps, _filled(self.normalized_shape, 1, elementwise_affine)
+
+    def _gain(self) -> Operand:
+        """Without a weight, ones say which axes to normalise."""
+        return np.ones(self.normalized_shape) if self.weight is None else self.weight
+
+
+class LayerNorm(_LastAxes):
+    """(x − mean) / √(variance + eps) · weight + bias over the last axes."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine)
+        self.bias = _filled(self.normalized_shape, 0, elementwise_affine and bias)
+
+    def forward(self, x: Operand) -> Tensor:
+        return norms.layer_norm(x, self._gain(), self.bias, self.eps)
+
+
+class RMSNorm(_LastAxes):
+    """x / √(mean(x²) + eps) · weight over the last axes."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float = 1e-6, elementwise_affine: bool = True
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine)
+
+    def forward(self, x: Operand) -> Tensor:
+        return norms.rms_norm(x, self._gain(), self.eps)
+
+
+class GroupNorm(Module):
+    """See `mn.group_norm`."""
+
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        self.num_groups, self.eps = num_groups, eps
+        self.weight, self.bias = _filled(num_channels, 1, affine), _filled(num_channels, 0, affine)
+
+    def forward(self, x: Operand) -> Tensor:
+        return norms.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class BatchNorm2d(Module):
+    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
+        self.eps, self.momentum = eps, momentum
+        self.weight, self.bias = _filled(num_features, 1, affine), _filled(num_features, 0, affine)
+        self.running_mean, self.running_var = Buffer(np.zeros(num_features)), Buffer(np.ones(num_features))
+        self.num_batches_tracked = Buffer(0)
+
+    def forward(self, x: Operand) -> Tensor:
+        if (x := floats(x)).ndim != 4 or x.shape[1] != self.running_mean.size:
+            raise shape_error("BatchNorm2d", f"needs (batch, {self.running_mean.size}, height, width)", x)
+        x = channels_last(x)
+        count, mean = x.size // x.shape[3], x.mean((0, 1, 2))
+        centered = x - mean
+        variance = (centered * centered).mean((0, 1, 2))
+        # A layer that is applied twice in one call takes in both batches, in turn.
+        for buffer, seen in ((self.running_mean, mean), (self.running_var, variance * (count / max(count - 1, 1)))):
+            old = buffer._pending(x)
+            buffer._assign(if_training(old + (seen - old) * self.momentum, old), x)
+        batches = self.num_batches_tracked._pending(x)
+        self.num_batches_tracked._assign(if_training(batches + 1, batches), x)
+
+        scale = rsqrt(if_training(variance, self.running_var) + self.eps)
+        y = if_training(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
+        return channels_first(y if self.bias is None else y + self.bias)

@@ -1,0 +1,175 @@
+"""Convolution and pooling.
+
+Users' tensors have channels first. Each function works with channels last, where they fill a vector or a matmul's
+columns, between two transposes; the rewrite rules cancel those between neighbouring layers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir.shapes import window_count
+from . import layout, reductions
+from .core import Operand, apply, argument_error, expand, floats, integer, integers, shape_error, tensor
+from .tensor import Tensor
+
+Pair = int | Sequence[int]
+
+
+class Conv(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+def pair(op: str, name: str, value: Pair, least: int) -> tuple[int, ...]:
+    """A setting for height and width, given as one number or as two."""
+    values = integers(op, name, value, least)
+    if len(values) not in (1, 2):
+        raise argument_error(op, f"{name} must be one integer or two, not {value!r}")
+    return values * (2 // len(values))
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return layout.moveaxis(x, 1, -1)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return layout.moveaxis(x, -1, 1)
+
+
+def patches(x: Tensor, size: Sequence[int], form: Conv, fill: float = 0) -> Tensor:
+    """(batch, H, W, C) as (batch, H′, W′, size[0], size[1], C): the window of each output position."""
+    x = layout.padded(x, [(0, 0, 1), *((p, p, 1) for p in form.padding), (0, 0, 1)], fill)
+    for i in (1, 0):
+        x = layout.windows(x, 1 + i, size[i], form.stride[i], form.dilation[i])
+    return layout.transpose(x, (0, 1, 3, 2, 4, 5))
+
+
+def _form(op: str, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Conv:
+    steps = pair(op, "stride", stride, 1), pair(op, "padding", padding, 0), pair(op, "dilation", dilation, 1)
+    return Conv(*steps, integer(op, "groups", groups, 1))
+
+
+def _check_window(op: str, x: Tensor, size: Sequence[int], form: Conv, *shown: Tensor) -> None:
+    for i in range(2):
+        if window_count(x.shape[2 + i] + 2 * form.padding[i], size[i], form.stride[i], form.dilation[i]) < 1:
+            raise shape_error(op, "the window is larger than the padded input", *shown)
+
+
+def _with_bias(op: str, y: Tensor, bias: Operand) -> Tensor:
+    if bias is not None:
+        if (bias := floats(bias)).shape != y.shape[-1:]:
+            raise shape_error(op, f"the bias must have shape {y.shape[-1:]}", bias)
+        y = y + bias
+    return channels_first(y)
+
+
+def _convolve(op: str, x: Tensor, w: Tensor, bias: Operand, form: Conv, *shown: Tensor) -> Tensor:
+    if x.shape[1] != w.shape[1] * form.groups or w.shape[0] % form.groups:
+        problem = f"with groups={form.groups} the weight must be (a multiple of groups, {x.shape[1]} / groups, …)"
+        raise shape_error(op, problem, *shown)
+    _check_window(op, x, w.shape[2:], form, *shown)
+    return _with_bias(op, apply("conv", [channels_last(x), w], form), bias)
+
+
+def conv2d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The cross-correlation of x (batch, in, H, W) with weight (out, in / groups, kH, kW)."""
+    x, weight = floats(x), floats(weight)
+    if x.ndim != 4 or weight.ndim != 4:
+        raise shape_error("conv2d", "needs (batch, in, height, width) and (out, in / groups, height, width)", x, weight)
+    return _convolve("conv2d", x, weight, bias, _form("conv2d", stride, padding, dilation, groups), x, weight)
+
+
+def conv1d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The cross-correlation of x (batch, in, length) with weight (out, in / groups, size)."""
+    x, weight = floats(x), floats(weight)
+    if x.ndim != 3 or weight.ndim != 3:
+        raise shape_error("conv1d", "needs (batch, in, length) and (out, in / groups, size)", x, weight)
+    form = _form("conv1d", stride, padding, dilation, groups)
+    form = form._replace(padding=(0, form.padding[1]))
+    return _convolve("conv1d", x[:, :, None], weight[:, :, None], bias, form, x, weight)[:, :, 0]
+
+
+def conv_transpose2d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    output_padding: Pair = 0,
+) -> Tensor:
+    """The adjoint of `conv2d`, of x (batch, in, H, W) with weight (in, out / groups, kH, kW)."""
+    op = "conv_transpose2d"
+    x, weight, form = floats(x), floats(weight), _form(op, stride, padding, dilation, groups)
+    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[0] or x.shape[1] % form.groups:
+        raise shape_error(op, "needs (batch, in, height, width) and (in, out / groups, height, width)", x, weight)
+    extra = pair(op, "output_padding", output_padding, 0)
+    if any(e >= s for e, s in zip(extra, form.stride)):
+        raise argument_error(op, f"output_padding {extra} must be less than the stride {form.stride}")
+    sizes = [
+        (n - 1) * step - 2 * p + d * (k - 1) + 1 + e
+        for n, k, step, p, d, e in zip(x.shape[2:], weight.shape[2:], *form[:3], extra)
+    ]
+    if min(sizes) < 1:
+        raise shape_error(op, f"padding {form.padding} leaves nothing of the result", x, weight)
+    shape = (x.shape[0], *sizes, weight.shape[1] * form.groups)
+    return _with_bias(op, apply("conv_input", [channels_last(x), weight], form, shape), bias)
+
+
+def _pool_windows(op: str, x: Operand, size: Pair, stride: Pair | None, padding: Pair, fill: float) -> Tensor:
+    """(batch, H′, W′, elements of a window, C)."""
+    x, window = floats(x), pair(op, "size", size, 1)
+    form = _form(op, window if stride is None else stride, padding, 1, 1)
+    if x.ndim != 4:
+        raise shape_error(op, "needs (batch, channels, height, width)", x)
+    if any(2 * p > n for p, n in zip(form.padding, window)):
+        raise argument_error(op, f"padding {form.padding} must be at most half the window {window}")
+    _check_window(op, x, window, form, x)
+    x = patches(channels_last(x), window, form, fill)
+    return x.reshape(*x.shape[:3], -1, x.shape[-1])
+
+
+def max_pool2d(x: Operand, size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+    """The maximum of each window of (batch, channels, H, W). The gradient goes to the first maximum."""
+    x = _pool_windows("max_pool2d", x, size, stride, padding, -math.inf)
+    return channels_first(apply("first_max", [x], 3).reshape(*x.shape[:3], -1))
+
+
+def avg_pool2d(x: Operand, size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+    """The mean of each window of (batch, channels, H, W). Padding counts as zeros."""
+    return channels_first(reductions.mean(_pool_windows("avg_pool2d", x, size, stride, padding, 0), 3))
+
+
+def upsample(x: Operand, factor: Pair) -> Tensor:
+    """Each element repeated `factor` times along every axis after batch and channels."""
+    x, factors = tensor(x), integers("upsample", "factor", factor, 1)
+    if x.ndim < 3 or len(factors) not in (1, x.ndim - 2):
+        raise shape_error("upsample", "needs (batch, channels, …) and one factor, or one for each further axis", x)
+    x = channels_last(x)
+    batch, *sizes, channels = x.shape
+    pairs = list(zip(sizes, factors * (len(sizes) // len(factors))))
+    x = x.reshape(batch, *(k for n in sizes for k in (n, 1)), channels)
+    x = expand(x, (batch, *(k for both in pairs for k in both), channels))
+    return channels_first(x.reshape(batch, *(n * f for n, f in pairs), channels))

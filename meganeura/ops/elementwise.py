@@ -1,0 +1,172 @@
+"""Functions of each element. Operands broadcast as in NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..ir import DType
+from ..ir.types import as_dtype, promote
+from .core import Operand, apply, argument_error, cast, expand, floats, joint_shape, tensor, type_error
+from .tensor import Tensor
+
+
+def arithmetic(op: str, *operands: Operand, least: DType = "int32") -> Tensor:
+    """Applies `op` at the operands' joint shape and widest type. Bools count as integers."""
+    dtype = promote(least, *(x.dtype for x in operands if isinstance(x, Tensor)))
+    # A Python integer beside a float tensor is a float, whatever its size.
+    xs = [tensor(float(x) if isinstance(x, int) and dtype == "float32" else x) for x in operands]
+    shape, dtype = joint_shape(op, *xs), promote(dtype, *(x.dtype for x in xs))
+    if op == "pow" and dtype == "int32" and xs[1]._node.op == "const" and xs[1]._node.attrs[0] < 0:
+        raise type_error("pow", "an integer has no negative integer power; make one of them a float", *xs)
+    return apply(op, [expand(cast(x, dtype), shape) for x in xs])
+
+
+def bitwise(op: str, *operands: Operand) -> Tensor:
+    xs = [tensor(x) for x in operands]
+    if any(x.dtype == "float32" for x in xs):
+        raise type_error(op, "&, | and ~ need bools or integers; comparisons need parentheses: (a > 0) & (b > 0)", *xs)
+    return arithmetic(op, *xs, least="bool")
+
+
+def abs(x: Operand) -> Tensor:
+    """|x|. The gradient at 0 is 0."""
+    return arithmetic("abs", x)
+
+
+def exp(x: Operand) -> Tensor:
+    """eˣ."""
+    return apply("exp", [floats(x)])
+
+
+def expm1(x: Operand) -> Tensor:
+    """eˣ − 1, accurate near 0."""
+    return apply("expm1", [floats(x)])
+
+
+def log(x: Operand) -> Tensor:
+    """The natural logarithm."""
+    return apply("log", [floats(x)])
+
+
+def log1p(x: Operand) -> Tensor:
+    """log(1 + x), accurate near 0."""
+    return apply("log1p", [floats(x)])
+
+
+def sqrt(x: Operand) -> Tensor:
+    """√x."""
+    return apply("sqrt", [floats(x)])
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """1 / √x."""
+    return apply("rsqrt", [floats(x)])
+
+
+def reciprocal(x: Operand) -> Tensor:
+    """1 / x."""
+    return 1.0 / floats(x)
+
+
+def sin(x: Operand) -> Tensor:
+    """The sine of radians."""
+    return apply("sin", [floats(x)])
+
+
+def cos(x: Operand) -> Tensor:
+    """The cosine of radians."""
+    return apply("cos", [floats(x)])
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", [floats(x)])
+
+
+def erf(x: Operand) -> Tensor:
+    """The error function."""
+    return apply("erf", [floats(x)])
+
+
+def _extreme(op: str, a: Operand, b: Operand) -> Tensor:
+    a, b = tensor(a), tensor(b)
+    return cast(arithmetic(op, a, b), promote(a.dtype, b.dtype))
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of each pair; NaN if either is. A tie splits the gradient."""
+    return _extreme("max", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of each pair; NaN if either is. A tie splits the gradient."""
+    return _extreme("min", a, b)
+
+
+def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
+    """`x` limited to the range. NaN passes, and so does the gradient at the bounds themselves."""
+    x = tensor(x)
+    if min is not None:
+        x = where(x < min, min, x)
+    return x if max is None else where(x > max, max, x)
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, else `b`."""
+    condition, a, b = tensor(condition), tensor(a), tensor(b)
+    shape, dtype = joint_shape("where", condition, a, b), promote(a.dtype, b.dtype)
+    return apply("where", [expand(x, shape) for x in (cast(condition, "bool"), cast(a, dtype), cast(b, dtype))])
+
+
+def isnan(x: Operand) -> Tensor:
+    """Whether each element is NaN."""
+    return apply("isnan", [floats(x)])
+
+
+def isfinite(x: Operand) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
+    return apply("isfinite", [floats(x)])
+
+
+def astype(x: Operand, dtype: Any) -> Tensor:
+    """`x` as another type. Floats become integers by rounding toward zero, saturating; NaN becomes 0."""
+    return cast(tensor(x), as_dtype(dtype))
+
+
+def stop_gradient(x: Operand) -> Tensor:
+    """`x`, with no gradient flowing back through it."""
+    return apply("stop_gradient", [tensor(x)])
+
+
+def relu(x: Operand) -> Tensor:
+    """max(x, 0). The gradient at 0 is 0."""
+    x = tensor(x)
+    return apply("relu", [x]) if x.dtype == "float32" else maximum(x, 0)
+
+
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, else negative_slope · x."""
+    x = floats(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """1 / (1 + e⁻ˣ)."""
+    return apply("sigmoid", [floats(x)])
+
+
+def silu(x: Operand) -> Tensor:
+    """x · sigmoid(x)."""
+    return apply("silu", [floats(x)])
+
+
+def softplus(x: Operand) -> Tensor:
+    """log(1 + eˣ), without overflow."""
+    return apply("softplus", [floats(x)])
+
+
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """x · Φ(x), or with `approximate="tanh"` GPT-2's approximation of it."""
+    if approximate not in ("none", "tanh"):
+        raise argument_error("gelu", f'approximate must be "none" or "tanh", not {approximate!r}')
+    return apply("gelu" if approximate == "none" else "gelu_tanh", [floats(x)])

@@ -1,0 +1,105 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..ir.types import promote
+from . import layout, reductions
+from .core import Operand, apply, argument_error, cast, expand, shape_error, tensor
+from .tensor import Tensor
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """The matrix product over the last two axes, as in NumPy: leading axes broadcast, and vectors are accepted."""
+    a, b = tensor(a), tensor(b)
+    if not a.ndim or not b.ndim:
+        raise shape_error("matmul", "a scalar is no matrix; use *", a, b)
+    left, right = (a.reshape(1, -1) if a.ndim == 1 else a), (b.reshape(-1, 1) if b.ndim == 1 else b)
+    (m, k), (rows, n) = left.shape[-2:], right.shape[-2:]
+    if k != rows:
+        raise shape_error("matmul", f"the inner sizes {k} and {rows} differ", a, b)
+    try:
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        raise shape_error("matmul", "the leading axes do not broadcast", a, b) from None
+    dtype = promote(a.dtype, b.dtype)
+    left, right = cast(left, dtype), cast(right, dtype)
+    if dtype != "float32":
+        result = cast(reductions.sum(left[..., None] * right[..., None, :, :], -2), dtype)
+    elif right.size == k * n:  # one tall product, so the weight's gradient needs no sum over the batch
+        result = apply("matmul", [left.reshape(-1, k), right.reshape(k, n)], False, False)
+    else:
+        result = apply("matmul", [expand(left, (*batch, m, k)), expand(right, (*batch, k, n))], False, False)
+    return result.reshape(*batch, *[m][: a.ndim - 1], *[n][: b.ndim - 1])
+
+
+def _parse(equation: str, xs: list[Tensor]) -> tuple[list[str], str]:
+    """A label for every axis of every operand and of the result. Axes under `...` get labels past ASCII."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", term) for term in [*terms, right]):
+        raise argument_error("einsum", f"cannot read the equation {equation!r}")
+    spare = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, xs)]
+    if len(terms) != len(xs) or any(n < 0 or (n and "..." not in term) for n, term in zip(spare, terms)):
+        raise shape_error("einsum", f"{equation!r} does not name the operands' axes", *xs)
+    dots = "".join(chr(0x100 + i) for i in range(max(spare)))
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms = [term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, spare)]
+    result = right.replace("...", dots)
+    if len(set(result)) < len(result) or not set(dots) <= set(result) <= set("".join(terms)):
+        raise argument_error("einsum", f"the result of {equation!r} repeats a label, has a new one, or lacks ...")
+    return terms, result
+
+
+def _arranged(x: Tensor, labels: str, order: Iterable[str]) -> Tensor:
+    return layout.transpose(x, [labels.index(c) for c in order])
+
+
+def _only(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
+    """Takes the diagonal of repeated labels, and sums over those that are not needed."""
+    for c in dict.fromkeys(labels):
+        while labels.count(c) > 1:
+            first, last = labels.index(c), labels.rindex(c)
+            n, others = x.shape[first], [i for i in range(x.ndim) if i not in (first, last)]
+            square = layout.transpose(x, [*others, first, last])
+            x = layout.narrow(square.reshape(*square.shape[:-2], n * n), -1, 0, n, n + 1)
+            labels = "".join(labels[i] for i in others) + c
+    if dropped := [i for i, c in enumerate(labels) if c not in needed]:
+        x = reductions.sum(x, dropped)
+    return x, "".join(c for c in labels if c in needed)
+
+
+def einsum(equation: str, *operands: Operand) -> Tensor:
+    """NumPy's `einsum`. Operands are contracted from left to right, each pair as one matrix product."""
+    xs = [tensor(x) for x in operands]
+    terms, result = _parse(equation, xs)
+    sizes: dict[str, int] = {}
+    for term, x in zip(terms, xs):
+        for c, n in zip(term, x.shape):
+            if n != sizes.setdefault(c, n) and 1 not in (n, sizes[c]):
+                name = repr(c) if c.isascii() else "an axis under ..."
+                raise shape_error("einsum", f"in {equation!r}, {name} is both {sizes[c]} and {n}", *xs)
+            sizes[c] = max(n, sizes[c])
+    xs = [expand(x, tuple(sizes[c] for c in term)) for term, x in zip(terms, xs)]
+
+    def grouped(x: Tensor, labels: str, *groups: list[str]) -> Tensor:
+        order = [c for group in groups for c in group]
+        return _arranged(x, labels, order).reshape([math.prod(sizes[c] for c in group) for group in groups])
+
+    a, own = _only(xs[0], terms[0], result + "".join(terms[1:]))
+    for i in range(1, len(xs)):
+        later = result + "".join(terms[i + 1 :])
+        b, other = _only(xs[i], terms[i], later + own)
+        batch = [c for c in own if c in other and c in later]
+        inner = [c for c in own if c in other and c not in later]
+        rows, columns = [c for c in own if c not in other], [c for c in other if c not in own]
+        a, b = grouped(a, own, batch, rows, inner), grouped(b, other, batch, inner, columns)
+        own = "".join(batch + rows + columns)
+        a = (matmul(a, b) if inner else a * b).reshape([sizes[c] for c in own])
+    return _arranged(a, own, result)

@@ -1,0 +1,48 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+from .core import Operand, apply, floats, integer, shape_error
+from .tensor import Tensor
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _normalize(op: str, x: Operand, weight: Operand, bias: Operand, eps: float, center: bool) -> Tensor:
+    """Normalises the last axis, or as many as the weight or bias has."""
+    x = floats(x)
+    weight, bias = (None if t is None else floats(t) for t in (weight, bias))
+    given = [t for t in (weight, bias) if t is not None]
+    axes = max([1, *(t.ndim for t in given)])
+    if x.ndim < axes or any(t.shape != x.shape[-axes:] for t in given):
+        raise shape_error(op, "the weight and bias must have the shape of the last axes", x, *given)
+    rows = x.reshape(*x.shape[:-axes], -1)
+    return _affine(apply("normalize", [rows], float(eps), center).reshape(x.shape), weight, bias)
+
+
+def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
+    """(x − mean) / √(variance + eps) · weight + bias over the last axis, or over as many axes as `weight` has."""
+    return _normalize("layer_norm", x, weight, bias, eps, center=True)
+
+
+def rms_norm(x: Operand, weight: Operand = None, eps: float = 1e-6) -> Tensor:
+    """x / √(mean(x²) + eps) · weight over the last axis, or over as many axes as `weight` has."""
+    return _normalize("rms_norm", x, weight, None, eps, center=False)
+
+
+def group_norm(x: Operand, groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
+    """Layer norm of each group of channels of (batch, channels, …), then a weight and a bias for each channel."""
+    x, groups = floats(x), integer("group_norm", "groups", groups, 1)
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise shape_error("group_norm", f"needs (batch, channels, …) with channels divisible by {groups}", x)
+
+    def per_channel(t: Operand) -> Tensor | None:
+        if t is not None and (t := floats(t)).shape != x.shape[1:2]:
+            raise shape_error("group_norm", f"the weight and bias must have shape {x.shape[1:2]}", x, t)
+        return None if t is None else t.reshape(-1, *[1] * (x.ndim - 2))
+
+    normal = layer_norm(x.reshape(x.shape[0], groups, -1), eps=eps).reshape(x.shape)
+    return _affine(normal, per_channel(weight), per_channel(bias))

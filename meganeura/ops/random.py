@@ -1,0 +1,56 @@
+"""Random draws. Each is a pure hash of the call's key, its place in the code and the element's index."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from . import elementwise
+from .core import Operand, apply, arange, argument_error, cast, expand, floats, integers
+from .tensor import Tensor
+
+__all__ = ["normal", "uniform"]
+
+# Only the order of the numbers counts: a program numbers its own draws from 0.
+_serials = itertools.count()
+
+
+def _bits(op: str, shape: int | Iterable[int]) -> Tensor:
+    """24 random bits for each element: as many as a float32 holds exactly."""
+    sizes = integers(op, "a size", shape, 0)
+    n = math.prod(sizes)
+    key = apply("random_key", (), next(_serials))
+    return (apply("hash", [expand(key, (n,)), arange(n)]) & 0xFFFFFF).reshape(sizes)
+
+
+def uniform(shape: int | Iterable[int] = ()) -> Tensor:
+    """Numbers in [0, 1), fresh at each call of the program."""
+    return cast(_bits("random.uniform", shape), "float32") * 2.0**-24
+
+
+def normal(shape: int | Iterable[int] = ()) -> Tensor:
+    """Standard normal numbers, fresh at each call of the program."""
+    radius = elementwise.sqrt(-2 * elementwise.log(1 - uniform(shape)))
+    return radius * elementwise.cos(2 * math.pi * uniform(radius.shape))
+
+
+def if_training(training: Tensor, otherwise: Tensor) -> Tensor:
+    """Chosen when a program is built, so that one hand-built graph serves training and evaluation."""
+    return apply("if_training", [training, otherwise])
+
+
+def kept(op: str, shape: Iterable[int], p: float) -> tuple[Tensor, float]:
+    """Which elements dropout keeps, and by what it scales them."""
+    if not 0 <= p <= 1:
+        raise argument_error(op, f"the dropout probability must be from 0 to 1, not {p}")
+    return _bits(op, shape) >= round(p * 2**24), 1 / (1 - p) if p < 1 else 0.0
+
+
+def dropout(x: Operand, p: float = 0.5) -> Tensor:
+    """In training, zeroes each element with probability `p` and scales the rest by 1 / (1 − p). Otherwise `x`."""
+    x = floats(x)
+    if p == 0:
+        return x
+    keep, scale = kept("dropout", x.shape, p)
+    return if_training(x * elementwise.where(keep, scale, 0.0), x)

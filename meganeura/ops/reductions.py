@@ -1,0 +1,146 @@
+"""Functions along axes. `axis` and `keepdims` are NumPy's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+from ..ir.shapes import replaced
+from ..ir.types import promote
+from . import elementwise, layout
+from .core import Operand, apply, arange, axes_of, axis_of, cast, floats, shape_error, tensor
+from .tensor import Tensor
+
+Axes = int | Iterable[int] | None
+
+
+def _along(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Reduces each run of neighbouring axes as one, with `reduce`, which keeps its axis."""
+    axes, shape = axes_of(op, x, axis), x.shape
+    for last in sorted((a for a in axes if a + 1 not in axes), reverse=True):
+        first = last
+        while first - 1 in axes:
+            first -= 1
+        x = reduce(layout.reshape(x, (*x.shape[:first], -1, *x.shape[last + 1 :])), first)
+    return layout.reshape(x, [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes])
+
+
+def _counted(x: Operand) -> Tensor:
+    x = tensor(x)
+    return cast(x, promote(x.dtype, "int32"))
+
+
+def _reduce(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+    return _along(kind, _counted(x), axis, keepdims, lambda x, axis: apply("reduce", [x], axis, kind))
+
+
+def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = axes_of(kind, x, axis)
+    kept = [i for i in range(x.ndim) if i not in axes]
+    if axes and sorted(axes) != list(range(sorted(axes)[0], sorted(axes)[-1] + 1)):
+        # One reduction, not one for each run of axes, so that all ties get an equal share of the gradient.
+        result = _reduce(kind, layout.transpose(x, [*kept, *axes]), range(len(kept), x.ndim), False)
+        result = layout.reshape(result, [n if i in kept else 1 for i, n in enumerate(x.shape) if keepdims or i in kept])
+    else:
+        result = _reduce(kind, x, axes, keepdims)
+    return cast(result, x.dtype)
+
+
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum. Bools are counted."""
+    return _reduce("sum", x, axis, keepdims)
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The average."""
+    x = floats(x)
+    total = _reduce("sum", x, axes_of("mean", x, axis), keepdims)
+    return total / (x.size // total.size)
+
+
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product."""
+
+    # A tree of multiplications, whose derivatives of every order are right at zeros too.
+    def halve(x: Tensor, axis: int) -> Tensor:
+        while (n := x.shape[axis]) > 1:
+            x, half = layout.pad_axis(x, axis, 0, n % 2, value=1), (n + 1) // 2
+            x = layout.narrow(x, axis, 0, half) * layout.narrow(x, axis, half, half)
+        return x
+
+    return _along("prod", _counted(x), axis, keepdims, halve)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element; NaN if there is one. Ties share the gradient."""
+    return _extreme("max", tensor(x), axis, keepdims)
+
+
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element; NaN if there is one. Ties share the gradient."""
+    return _extreme("min", tensor(x), axis, keepdims)
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is true."""
+    return max(cast(tensor(x), "bool"), axis, keepdims)
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true."""
+    return min(cast(tensor(x), "bool"), axis, keepdims)
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each element's position along `axis`, in a shape that broadcasts against `x`."""
+    return layout.reshape(arange(x.shape[axis]), replaced((1,) * x.ndim, axis, -1))
+
+
+def first_position(x: Tensor, extreme: Tensor, axis: int) -> Tensor:
+    """Where along `axis` its maximum or minimum first stands. The axis is kept."""
+    found = (x == extreme) | elementwise.isnan(x) if x.dtype == "float32" else x == extreme
+    return min(elementwise.where(found, positions(x, axis), x.shape[axis] - 1), axis, keepdims=True)
+
+
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The position of the first maximum, or of the first NaN."""
+    x = tensor(x)
+    if axis is None:
+        return layout.reshape(argmax(layout.reshape(x, -1), 0), (1,) * x.ndim if keepdims else ())
+    axis = axis_of("argmax", x, axis)
+    return _along("argmax", x, axis, keepdims, lambda x, axis: first_position(x, max(x, axis, True), axis))
+
+
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+    """The variance: the sum of squared deviations from the mean, over the count less `ddof`."""
+    x = floats(x)
+    axes = axes_of("var", x, axis)
+    if (count := math.prod(x.shape[a] for a in axes)) <= ddof:
+        raise shape_error("var", f"ddof={ddof} needs more than {count} elements", x)
+    deviation = x - mean(x, axes, keepdims=True)
+    return sum(deviation * deviation, axes, keepdims) / (count - ddof)
+
+
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Running sums along `axis`; by default of the flattened tensor."""
+    x = _counted(x)
+    if axis is None:
+        x, axis = layout.reshape(x, -1), 0
+    return apply("cumsum", [x], axis_of("cumsum", x, axis))
+
+
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log Σ eˣ, without overflow."""
+    return _along("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply("logsumexp", [x], axis))
+
+
+def softmax(x: Operand, axis: int = -1) -> Tensor:
+    """eˣ / Σ eˣ along `axis`, without overflow."""
+    x = floats(x)
+    return apply("softmax", [x], axis_of("softmax", x, axis))
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """x − logsumexp(x) along `axis`."""
+    x = floats(x)
+    return apply("log_softmax", [x], axis_of("log_softmax", x, axis))

@@ -1,0 +1,104 @@
+"""Tensors whose values outlive a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir import Variable, make
+from ..ir.types import as_array
+from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
+from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+tracing: ContextVar[Graph | None] = ContextVar("tracing", default=None)
+
+
+class State(Tensor):
+    def __init__(self, variable: Variable) -> None:
+        self._variable = variable
+        super().__init__(make("state", (), variable))
+
+    def _owned_by(self, graph: Graph) -> Self:
+        self._node = make("state", (), self._variable, owner=graph)
+        return self
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the current value."""
+        return self._variable.read()
+
+
+class Parameter(State):
+    """A trained value, usable as a tensor in any traced function. `decay=False` exempts it from weight decay."""
+
+    def __init__(self, value: Any, decay: bool = True) -> None:
+        super().__init__(Variable(as_array(value, "a parameter's value", "float32"), "parameter", decay))
+
+    @property
+    def frozen(self) -> bool:
+        """Whether training leaves it alone."""
+        return self._variable.frozen
+
+    def freeze(self) -> Self:
+        self._variable.frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        self._variable.frozen = False
+        return self
+
+
+class Buffer(State):
+    """State that is not trained. It stays on the device and is saved with the model."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(Variable(as_array(value, "a buffer's value"), "buffer"))
+
+    def assign(self, value: Operand) -> None:
+        """Gives the buffer a new value when the call ends. Until then it reads as before; the last assignment wins."""
+        value = tensor(value)
+        if not broadcasts_to(value.shape, self.shape):
+            raise shape_error("assign", "the value must broadcast to the buffer's shape", self, value)
+        if value.dtype == "float32" and self.dtype != "float32":
+            raise type_error("assign", f"floats cannot be assigned to a buffer of {self.dtype}", self, value)
+        if self._graph(value) is None:
+            raise argument_error("assign", "it works in a traced function or a graph; elsewhere use load_state_dict")
+        self._assign(expand(cast(value, self.dtype), self.shape), value)
+
+    def _graph(self, beside: Tensor) -> Graph | None:
+        return tracing.get() or self._node.owner or beside._node.owner
+
+    def _assign(self, value: Tensor, beside: Tensor) -> None:
+        if graph := self._graph(beside):
+            graph._assign(self, value)
+
+    def _pending(self, beside: Tensor) -> Tensor:
+        """What it has been assigned so far in the graph of `beside`, or else itself."""
+        graph = self._graph(beside)
+        return Tensor(graph._assigned.get(self._variable, self._node)) if graph else self
+
+
+def load_values(variables: Mapping[str, Variable], values: Mapping[str, Any], strict: bool = True) -> None:
+    """Writes `values` by name: all of them, or after an error none. A tied weight needs only one of its names."""
+    arrays = {name: as_array(values[name], repr(name), v.dtype) for name, v in variables.items() if name in values}
+    given: dict[Variable, str] = {}
+    problems = []
+    for name, array in arrays.items():
+        twin = given.setdefault(variables[name], name)
+        if array.shape != variables[name].shape:
+            problems.append(f"{name!r} has shape {array.shape}, not {variables[name].shape}")
+        elif twin != name and not np.array_equal(array, arrays[twin], equal_nan=True):
+            problems.append(f"{name!r} and {twin!r} are one tied weight but differ")
+    if strict:
+        problems += [f"{name!r} is missing" for name, variable in variables.items() if variable not in given]
+        problems += [f"{name!r} is unexpected" for name in values if name not in variables]
+    if problems:
+        raise UsageError("cannot load the weights: " + "; ".join(problems))
+    for variable, name in given.items():
+        variable.write(arrays[name])

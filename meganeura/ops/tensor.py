@@ -1,0 +1,192 @@
+"""The symbolic array that users compute with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from ..errors import DTypeError
+from ..ir import DType, Node, Shape
+from ..ir.node import user_line
+
+
+class Tensor:
+    """A value in a graph. It has a shape and a type, but no numbers until a program runs."""
+
+    __array_ufunc__ = None  # makes `array + tensor` come here
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._node.size
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    @property
+    def T(self) -> Tensor:
+        """The axes reversed, as in NumPy."""
+        return layout.transpose(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return layout.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return layout.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        return layout.swapaxes(self, first, second)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return elementwise.astype(self, dtype)
+
+    def sum(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
+        return reductions.sum(self, axis, keepdims)
+
+    def mean(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
+        return reductions.mean(self, axis, keepdims)
+
+    def max(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
+        return reductions.max(self, axis, keepdims)
+
+    def min(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
+        return reductions.min(self, axis, keepdims)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.subscript(self, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError(f"a scalar tensor has no length (at {user_line()})")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dtype}, shape={self.shape})"
+
+    def __add__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("add", self, other)
+
+    def __radd__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("add", other, self)
+
+    def __sub__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("sub", other, self)
+
+    def __mul__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("div", self, other, least="float32")
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("div", other, self, least="float32")
+
+    def __floordiv__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("floordiv", other, self)
+
+    def __mod__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("mod", self, other)
+
+    def __rmod__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("mod", other, self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("pow", self, other)
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("pow", other, self)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return linalg.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return linalg.matmul(other, self)
+
+    def __neg__(self) -> Tensor:
+        return elementwise.arithmetic("neg", self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return elementwise.abs(self)
+
+    def __lt__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("lt", self, other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("le", self, other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("lt", other, self)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return elementwise.arithmetic("le", other, self)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return elementwise.arithmetic("eq", self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return ~(self == other)
+
+    __hash__ = object.__hash__
+
+    def __and__(self, other: Any) -> Tensor:
+        return elementwise.bitwise("and", self, other)
+
+    def __or__(self, other: Any) -> Tensor:
+        return elementwise.bitwise("or", self, other)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> Tensor:
+        return elementwise.bitwise("not", self)
+
+    def __bool__(self) -> NoReturn:
+        raise DTypeError(
+            f"a tensor has no value while the graph is built, so `if`, `while`, `and`, `or` and `not` cannot test it "
+            f"(at {user_line()}). Choose with mn.where(condition, a, b), and combine conditions with &, | and ~"
+        )
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise DTypeError(
+            f"a tensor has no value while the graph is built, so it cannot become a number or an array "
+            f"(at {user_line()}). Use the mn functions on it (mn.stack for a list of tensors), "
+            "and get numbers by running it: mn.compile(model)(x)"
+        )
+
+    def __float__(self) -> float:
+        return float(self.__array__())
+
+    def __int__(self) -> int:
+        return int(self.__array__())
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise DTypeError(f"tensors cannot be changed (at {user_line()}); mn.put and mn.where give a new one")
+
+
+from . import elementwise, indexing, layout, linalg, reductions  # noqa: E402  (they need Tensor)

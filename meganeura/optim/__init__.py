@@ -1,0 +1,6 @@
+"""Optimizers and learning-rate schedules. An update is graph code, so it needs no kernel of its own on any device."""
+
+from .optimizers import SGD, Adam, AdamW, Optimizer
+from .schedules import warmup_cosine
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "warmup_cosine"]

@@ -1,0 +1,21 @@
+"""Learning rates as functions of the steps already taken."""
+
+import math
+from collections.abc import Callable
+
+from ..errors import UsageError
+
+
+def warmup_cosine(peak: float, warmup: int, total: int, floor: float = 0.0) -> Callable[[int], float]:
+    """Rises in `warmup` equal steps to `peak`, falls as a half cosine to `floor` at step `total`, and stays there."""
+    if not 0 <= warmup <= total:
+        raise UsageError(f"warmup_cosine: warmup must be from 0 to total={total}, not {warmup}")
+
+    def rate(step: int) -> float:
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        if step >= total:
+            return floor
+        return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+    return rate

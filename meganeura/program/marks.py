@@ -1,0 +1,102 @@
+"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+
+import numpy as np
+
+from ..errors import RangeError
+from ..ir import Computation, DType, Node, Variable, make, toposort
+from ..ir.shapes import STRIDED
+from ..ir.types import INT_MIN
+from ..ops import Tensor
+from ..ops.core import apply, full
+from ..ops.elementwise import where
+from ..ops.indexing import Bounds
+from ..ops.reference import evaluate, hash_bits
+
+
+class Feed(Enum):
+    """Scalars that the host supplies at each call. They are inputs that no user's name can collide with."""
+
+    KEY = "random key"
+    RATE = "learning rate"
+    SLOT = "log position"
+
+    def __str__(self) -> str:
+        return f"<{self.value}>"
+
+    def tensor(self, dtype: DType) -> Tensor:
+        return Tensor(make("input", (), self, (), dtype))
+
+
+def _origin(node: Node) -> Node:
+    while node.op in STRIDED:
+        node = node.inputs[0]
+    return node
+
+
+def _unchanged(group: Mapping[Variable, Node]) -> bool:
+    def source(node: Node) -> Node:
+        while node.op == "reshape":
+            node = node.inputs[0]
+        return node
+
+    return all(source(node).op == "state" and source(node).attrs[0] is variable for variable, node in group.items())
+
+
+class Resolved:
+    """A computation with its marks taken out, and what must be done at each call in their place."""
+
+    def __init__(self, traced: Computation, training: bool) -> None:
+        def choose(node: Node) -> Node:
+            # The result stays a node of its own, because it may be the variable of a gradient.
+            return make("reshape", [node.inputs[not training]], node.shape) if node.op == "if_training" else node
+
+        chosen = traced.rebuild(choose)
+        # An assignment that is only for training may have become the buffer's own value.
+        chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
+        serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
+        places = {serial: place for place, serial in enumerate(serials)}
+        key = Feed.KEY.tensor("int32")
+        self._draws = bool(serials)
+        self._on_host: list[tuple[Node, Bounds, str]] = []
+        self._on_device: list[tuple[Node, Bounds, str]] = []
+
+        def resolve(node: Node) -> Node:
+            if node.op == "random_key":
+                return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
+            if node.op == "checked":
+                checks = self._on_host if _origin(node.inputs[0]).op == "input" else self._on_device
+                checks.append((node.inputs[0], node.attrs[0], node.source))
+                return node.inputs[0]
+            return node
+
+        self.traced = traced
+        self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
+
+    def feed(self, arrays: Sequence[np.ndarray], seed: int, calls: int) -> list[np.ndarray]:
+        """The computation's inputs for one call, once the indices among the arrays are known to be in range."""
+        given: Mapping[Node, np.ndarray] = dict(zip(self.traced.inputs, arrays))
+        for node, bounds, source in self._on_host:
+            values = given[node] if node in given else evaluate([node], given.__getitem__)[0]
+            bounds.verify(values, f"input {_origin(node).attrs[0]!r}", source)
+        return [*arrays, hash_bits(hash_bits(seed >> 32, seed), calls)] if self._draws else list(arrays)
+
+    def fault(self) -> tuple[Tensor, Tensor] | None:
+        """For indices that are computed: the number of a check that fails (0 if none), and an offending value."""
+        number, value = full((), 0, "int32"), full((), 0, "int32")
+        for i, (node, bounds, _) in reversed(list(enumerate(self._on_device, 1))):
+            indices = Tensor(node)
+            bad = (indices < bounds.low) | (indices >= bounds.high)
+            bad = bad if bounds.ignored is None else bad & (indices != bounds.ignored)
+            failed = bad.max()
+            number, value = where(failed, i, number), where(failed, where(bad, indices, INT_MIN).max(), value)
+        return (number, value) if self._on_device else None
+
+    def error(self, number: int, value: int) -> RangeError:
+        _, bounds, source = self._on_device[number - 1]
+        return bounds.error("a computed index", value, source)

@@ -1,0 +1,101 @@
+"""`compile`, and the programs that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir import Computation
+from ..ops import Tensor
+from ..ops.elementwise import where
+from ..ops.graph import Graph
+from ..ops.layout import stack
+from ..ops.state import Buffer, State
+from .marks import Resolved
+from .pipeline import Compiled, Inspectable, Settings
+from .tracing import function_arguments, graph_arguments, map_structure, record
+
+
+def only_if(condition: Tensor, computation: Computation) -> Computation:
+    """The computation, changing its variables only where the condition holds."""
+    updates = tuple(
+        {variable: where(condition, Tensor(node), State(variable))._node for variable, node in group.items()}
+        for group in computation.updates
+    )
+    return replace(computation, updates=updates)
+
+
+class Callee:
+    """A computation that is run for its outputs."""
+
+    def __init__(self, traced: Computation, training: bool, settings: Settings) -> None:
+        if not traced.roots:
+            raise UsageError("there is nothing to compute: name a result with Graph.output, or return a tensor")
+        self._resolved, self._seed = Resolved(traced, training), settings.seed
+        self._fault: Buffer | None = None
+        whole = self._resolved.computation
+        if fault := self._resolved.fault():
+            self._fault = Buffer(np.zeros(2, np.int32))
+            whole = only_if(fault[0] == 0, whole)
+            whole = replace(whole, updates=(*whole.updates, {self._fault._variable: stack(fault)._node}))
+        self.compiled = Compiled(traced, whole, settings)
+
+    def __call__(self, arrays: Sequence[np.ndarray], calls: int) -> dict[str, np.ndarray]:
+        executable = self.compiled.executable
+        executable.run(self._resolved.feed(arrays, self._seed, calls))
+        if self._fault is not None and (fault := self._fault.numpy())[0]:
+            raise self._resolved.error(*fault)
+        return {name: executable.read(name) for name in self._resolved.traced.outputs}
+
+
+class Program(Inspectable):
+    """A compiled graph, function or module. Each call sees the current parameters and returns new arrays."""
+
+    def __init__(self, target: Graph | Callable[..., Any], training: bool, settings: Settings) -> None:
+        self._target, self._training, self._settings = target, training, settings
+        self._variants: dict[Hashable, tuple[Callee, Any]] = {}
+        self._calls = 0
+        if isinstance(target, Graph):
+            self._variant(target._edits, lambda: (target, {name: name for name in target._outputs}))
+        elif not callable(target):
+            raise UsageError(f"expected a Graph, a module or a function, not {type(target).__name__}")
+
+    def _variant(self, key: Hashable, build: Callable[[], tuple[Graph, Any]]) -> tuple[Callee, Any]:
+        if key not in self._variants:
+            graph, structure = build()
+            self._variants[key] = Callee(graph._computation(), self._training, self._settings), structure
+        self._last = self._variants[key][0].compiled
+        return self._variants[key]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(graph := self._target, Graph):
+            arguments = graph_arguments(graph._inputs, args, kwargs)
+            callee, structure = self._variant(graph._edits, lambda: (graph, {name: name for name in graph._outputs}))
+        else:
+            function, arguments = graph, function_arguments(args, kwargs)
+            callee, structure = self._variant(arguments.signature, lambda: record(function, arguments, self._training))
+        outputs = callee(arguments.arrays, self._calls)
+        self._calls += 1
+        return map_structure(lambda name, _: outputs[name], structure)
+
+
+def compile(
+    target: Graph | Callable[..., Any],
+    device: str = "auto",
+    optimize: bool = True,
+    on_cpu: Iterable[str] = (),
+    training: bool = False,
+    seed: int = 0,
+) -> Program:
+    """Compiles a graph, or a function or module once for each set of shapes that it is called with.
+
+    A graph's program takes its inputs by name and returns a dict. A function's takes arrays and returns arrays in the
+    structure that the function returned. `device` is "gpu", "cpu", "reference" (NumPy in float64) or "auto": a
+    hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `training` turns
+    dropout and batch statistics on, and `seed` sets the random draws.
+    """
+    return Program(target, training, Settings.of(device, optimize, on_cpu, seed))

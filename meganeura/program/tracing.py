@@ -1,0 +1,120 @@
+"""Calling a Python function on symbolic inputs to get its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ShapeError, UsageError
+from ..ir import Node, Variable
+from ..ir.types import as_array
+from ..ops import Tensor
+from ..ops.graph import Graph
+from ..ops.state import State, tracing
+
+
+class Arguments(NamedTuple):
+    """A call's arrays. The last `len(keywords)` were given by name."""
+
+    arrays: list[np.ndarray]
+    keywords: tuple[str, ...] = ()
+
+    @property
+    def signature(self) -> Hashable:
+        return self.keywords, *((array.shape, array.dtype) for array in self.arrays)
+
+
+def _value(x: Any) -> Any:
+    return x.numpy() if isinstance(x, State) else x
+
+
+def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    arrays = [as_array(_value(x), f"argument {i}") for i, x in enumerate(args)]
+    return Arguments([*arrays, *(as_array(_value(x), repr(name)) for name, x in kwargs.items())], tuple(kwargs))
+
+
+def graph_arguments(inputs: Mapping[str, Node], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """The arrays for a graph's inputs, in their order and of their types."""
+    given = {**dict(zip(inputs, args)), **kwargs}
+    if given.keys() != inputs.keys() or len(args) + len(kwargs) != len(inputs):
+        got = ", ".join([*[f"{len(args)} by position"][: len(args)], *map(repr, kwargs)]) or "none"
+        raise UsageError(f"the graph's inputs are {', '.join(map(repr, inputs)) or 'none'}, but it got {got}")
+    arrays = [as_array(_value(given[name]), f"input {name!r}", node.dtype) for name, node in inputs.items()]
+    for (name, node), array in zip(inputs.items(), arrays):
+        if array.shape != node.shape:
+            raise ShapeError(
+                f"input {name!r} must have shape {node.shape}, not {array.shape}; a graph's shapes are fixed"
+            )
+    return Arguments(arrays)
+
+
+def named_state(function: Any) -> dict[str, Variable]:
+    """The parameters and buffers of a module, or of the module that a method belongs to."""
+    named = getattr(getattr(function, "__self__", function), "_named_state", dict)()
+    return {name: state._variable for name, state in named.items()}
+
+
+def _parameter_names(function: Any) -> Sequence[str]:
+    function = getattr(function, "forward", function)
+    code = getattr(function, "__code__", None)
+    return code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+
+
+@contextmanager
+def recording(function: Any, arguments: Arguments, training: bool) -> Iterator[tuple[Graph, list[Tensor]]]:
+    """A new graph with an input for each array, which is the current trace inside the block."""
+    if not callable(function):
+        raise UsageError(f"expected a Graph, a module or a function, not {type(function).__name__}")
+    graph = Graph()
+    graph._training = training
+    declared, count = _parameter_names(function), len(arguments.arrays) - len(arguments.keywords)
+    names = [declared[i] if i < len(declared) else f"argument {i}" for i in range(count)]
+    inputs = [graph.input(name, x.shape, x.dtype) for name, x in zip([*names, *arguments.keywords], arguments.arrays)]
+    graph._variables.update(named_state(function))
+    token = tracing.set(graph)
+    try:
+        yield graph, inputs
+    finally:
+        tracing.reset(token)
+
+
+def call(function: Callable[..., Any], inputs: Sequence[Tensor], keywords: Sequence[str]) -> Any:
+    count = len(inputs) - len(keywords)
+    return function(*inputs[:count], **dict(zip(keywords, inputs[count:])))
+
+
+def map_structure(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
+    """Applies `function` to each leaf of nested tuples, lists and dicts, and to its path."""
+
+    def inner(key: Any, item: Any) -> Any:
+        return map_structure(function, item, f"{path}.{key}" if path else str(key))
+
+    if isinstance(value, Mapping):
+        return {key: inner(key, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [inner(i, item) for i, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    return None if value is None else function(value, path or "output")
+
+
+def record(function: Callable[..., Any], arguments: Arguments, training: bool) -> tuple[Graph, Any]:
+    """The function's graph, and its result with the names of outputs in place of tensors."""
+    with recording(function, arguments, training) as (graph, inputs):
+
+        def output(value: Any, path: str) -> str:
+            graph.output(path, value)
+            return path
+
+        return graph, map_structure(output, call(function, inputs, arguments.keywords))
+
+
+def trace(fn_or_module: Callable[..., Any], /, *example_arrays: Any, training: bool = False, **named: Any) -> Graph:
+    """The graph that the call builds. Only the arrays' shapes and types matter.
+
+    Inputs are named after the function's parameters. The output is "output", or one for each position or key of a
+    tuple or dict.
+    """
+    return record(fn_or_module, function_arguments(example_arrays, named), training)[0]

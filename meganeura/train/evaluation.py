@@ -1,0 +1,82 @@
+"""Validation: the loss and metrics over a whole data set, with every example counted once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..errors import UsageError
+from ..ops import Tensor
+from ..ops.core import full, shape_error, tensor
+from ..ops.layout import stack
+from ..ops.losses import binary_cross_entropy, class_labels
+from ..ops.reductions import argmax
+from ..program.pipeline import Settings
+from ..program.program import Callee
+from ..program.tracing import Arguments
+from .batches import Batch
+from .objective import Objective
+
+Metric = str | Callable[[Tensor, Tensor], Any]
+
+
+def _accuracy(logits: Tensor, labels: Tensor, binary: bool) -> tuple[Tensor, Tensor]:
+    """How many are right, and how many count. Negative labels are the ignored ones."""
+    if binary or logits.ndim < 2 or logits.shape[-1] == 1:
+        if logits.size != labels.size:
+            raise shape_error("accuracy", "there must be one label for each logit", logits, labels)
+        return ((logits > 0) == (labels.reshape(logits.shape) > 0.5)).sum(), full((), labels.size)
+    labels = argmax(labels, -1) if labels.shape == logits.shape else class_labels("accuracy", logits, labels)
+    return (argmax(logits, -1) == labels).sum(), (labels >= 0).sum()
+
+
+class Evaluator:
+    def __init__(self, objective: Objective, metrics: Iterable[Metric], settings: Settings) -> None:
+        self._objective, self._settings = objective, settings
+        self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
+        self._variants: dict[Hashable, tuple[Callee, list[str]]] = {}
+
+    def prepare(self, batch: Batch) -> tuple[Arguments, Callee, list[str]]:
+        arguments, key = self._objective.arguments(*batch)
+        if key not in self._variants:
+            self._variants[key] = self._build(arguments)
+        return arguments, *self._variants[key]
+
+    def _build(self, arguments: Arguments) -> tuple[Callee, list[str]]:
+        """A program with one output, which holds a (total, weight) pair for each figure."""
+        computation, prediction, target = self._objective.trace(arguments, training=False)
+        examples = full((), next((len(array) for array in arguments.arrays if array.ndim), 1))
+        scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
+        figures = {name: (value * examples, examples) for name, value in scalars.items()}
+        for metric in self._metrics:
+            if isinstance(metric, str) and metric in figures:
+                continue
+            if isinstance(metric, str) and metric != "accuracy":
+                raise UsageError(f'unknown metric {metric!r}: give "accuracy", a scalar output\'s name, or a function')
+            if prediction is None or target is None:
+                raise UsageError(
+                    'a metric compares a prediction with the last input: pass loss=, or add an output "logits"'
+                )
+            if isinstance(metric, str):
+                figures[metric] = _accuracy(prediction, target, self._objective.loss is binary_cross_entropy)
+            else:
+                name = getattr(metric, "__name__", "metric")
+                while name in figures:
+                    name += "'"
+                figures[name] = tensor(metric(prediction, target)).mean() * examples, examples
+        output = stack([stack(pair) for pair in figures.values()])
+        # Validation leaves no trace: what the model assigns to buffers is dropped.
+        computation = replace(computation, outputs={"figures": output._node}, updates=())
+        return Callee(computation, False, self._settings), list(figures)
+
+    def __call__(self, batches: Iterable[Batch]) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        weights: Counter[str] = Counter()
+        for number, batch in enumerate(batches):
+            arguments, callee, names = self.prepare(batch)
+            for name, (total, weight) in zip(names, callee(arguments.arrays, number)["figures"].tolist()):
+                totals[name] += total
+                weights[name] += weight
+        return {name: total / (weights[name] or 1) for name, total in totals.items()}

@@ -1,0 +1,102 @@
+"""A model and its loss as one graph, whichever way they were given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..errors import ShapeError, UsageError
+from ..ir import Computation, make
+from ..ops import Tensor
+from ..ops.core import tensor
+from ..ops.graph import Graph
+from ..program.tracing import Arguments, call, function_arguments, graph_arguments, map_structure, recording
+
+Model = Graph | Callable[..., Any]
+Loss = Callable[[Any, Tensor], Any]
+
+
+class Traced(NamedTuple):
+    computation: Computation  # with a scalar output "loss"
+    prediction: Tensor | None
+    target: Tensor | None
+
+
+def _outputs(result: Any) -> dict[str, Tensor]:
+    """The loss, and whatever a dict holds beside it."""
+    outputs: dict[str, Tensor] = {}
+    if isinstance(result, Mapping):
+        map_structure(lambda value, path: outputs.setdefault(path, tensor(value)), result)
+    elif isinstance(result, Tensor):
+        outputs["loss"] = result
+    if "loss" not in outputs:
+        got = f"outputs {', '.join(map(repr, outputs))}" if outputs else type(result).__name__
+        raise UsageError(
+            f'training needs a loss, but got {got}: pass loss=, or return a scalar tensor or an output "loss"'
+        )
+    if (loss := outputs["loss"]).size != 1 or loss.dtype != "float32":
+        raise ShapeError(f"the loss must be one float, not {loss.dtype} {loss.shape}: average it, or pass loss=")
+    return {**outputs, "loss": loss.reshape(())}
+
+
+class Objective:
+    def __init__(self, model: Model, loss: Loss | None) -> None:
+        if not isinstance(model, Graph) and not callable(model):
+            raise UsageError(f"the model must be a Graph, a module or a function, not {type(model).__name__}")
+        if loss is not None and not callable(loss):
+            raise UsageError(
+                f"loss must be a function of prediction and target, such as mn.cross_entropy, not {loss!r}"
+            )
+        self.model, self.loss = model, loss
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, Hashable]:
+        """A batch's arrays, and a key that is equal for batches with the same graph."""
+        if self.loss and not args and not kwargs:
+            raise UsageError("with loss=, the last array of a batch is the target, but the batch is empty")
+        if not isinstance(self.model, Graph):
+            arguments = function_arguments(args, kwargs)
+            return arguments, arguments.signature
+        if not self.loss:
+            return graph_arguments(self.model._inputs, args, kwargs), self.model._edits
+        named = dict(kwargs)
+        target = function_arguments([named.popitem()[1] if named else args[-1]], {})
+        arrays = graph_arguments(self.model._inputs, args if kwargs else args[:-1], named).arrays
+        return Arguments([*arrays, *target.arrays]), (self.model._edits, target.signature)
+
+    def trace(self, arguments: Arguments, training: bool) -> Traced:
+        if isinstance(self.model, Graph):
+            return self._of_graph(self.model, arguments)
+        with recording(self.model, arguments, training) as (graph, inputs):
+            if self.loss:
+                prediction = call(self.model, inputs[:-1], arguments.keywords[:-1])
+                outputs = _outputs(self.loss(prediction, inputs[-1]))
+            else:
+                outputs = _outputs(call(self.model, inputs, arguments.keywords))
+                prediction = outputs
+            for name, value in outputs.items():
+                graph.output(name, value)
+        return _traced(graph._computation(), prediction)
+
+    def _of_graph(self, graph: Graph, arguments: Arguments) -> Traced:
+        computation = graph._computation()
+        prediction: Any = {name: Tensor(node) for name, node in computation.outputs.items()}
+        result = prediction
+        if self.loss:
+            prediction = next(iter(prediction.values())) if len(prediction) == 1 else prediction
+            name, array = "target", arguments.arrays[-1]
+            while name in graph._inputs:
+                name += "'"
+            target = make("input", (), name, array.shape, array.dtype.name, owner=graph)
+            computation = replace(computation, inputs=(*computation.inputs, target))
+            result = self.loss(prediction, Tensor(target))
+        return _traced(
+            replace(computation, outputs={name: x._node for name, x in _outputs(result).items()}), prediction
+        )
+
+
+def _traced(computation: Computation, prediction: Any) -> Traced:
+    """For metrics, the prediction is the model's result or its entry "logits", and the target the last input."""
+    prediction = prediction.get("logits") if isinstance(prediction, Mapping) else prediction
+    target = Tensor(computation.inputs[-1]) if computation.inputs else None
+    return Traced(computation, prediction if isinstance(prediction, Tensor) else None, target)

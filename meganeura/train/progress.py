@@ -1,0 +1,52 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from .log import StepLoss
+
+
+class Progress:
+    """Shows the steps and the recent loss on a terminal, and each validation as a line."""
+
+    def __init__(self, steps: int | None, wanted: bool | None) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._shown = self._console.is_terminal if wanted is None else wanted
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}"
+        times = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
+        self._bar = progress.Progress(
+            *columns, *times, console=self._console, auto_refresh=False, redirect_stdout=False
+        )
+        self._task = self._bar.add_task("compiling", total=steps)
+        self._drawn_at, self._drawn_steps = 0.0, 0
+
+    def __enter__(self) -> Self:
+        if self._shown:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            self._bar.stop()
+
+    def step(self, losses: Sequence[StepLoss], now: bool = False) -> None:
+        """Redraws a few times a second: reading a loss waits for the device."""
+        if self._shown and (now or time.monotonic() > self._drawn_at + 0.25) and len(losses) > self._drawn_steps:
+            recent = [float(loss) for loss in losses[self._drawn_steps :]]
+            description = f"loss {sum(recent) / len(recent):.4f}"
+            self._bar.update(self._task, completed=len(losses), description=description, refresh=True)
+            self._drawn_at, self._drawn_steps = time.monotonic(), len(losses)
+
+    def validation(self, figures: Mapping[str, float]) -> None:
+        if self._shown:
+            texts = (
+                f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}"
+                for name, value in figures.items()
+            )
+            self._console.print("validation: " + "  ".join(texts))
