@@ -71,13 +71,11 @@ for (var d0 = 0; d0 < {{ width }}; d0 += {{ step }}) {
   }
 {% endfor %}
   workgroupBarrier();
-{% for d in range([step, width] | min) %}
-  {
-    let x = {{ own_lanes("mine[y * %d + %d + #]" % (R, d * pitch)) }};
-    {% for c in range(R) %}{{ name }}{{ c }} += x * theirs[column + {{ d * pitch + c }}]; {% endfor %}
+  for (var d = 0; d < {{ [step, width] | min }}; d++) {
+    let x = {{ own_lanes("mine[d * %d + y * %d + #]" % (pitch, R)) }};
+    {% for c in range(R) %}{{ name }}{{ c }} += x * theirs[d * {{ pitch }} + column + {{ c }}]; {% endfor %}
 
   }
-{% endfor %}
   workgroupBarrier();
 }
 {% endmacro %}
@@ -97,13 +95,11 @@ for (var t1 = 0; t1 < {{ B }}; t1 += {{ step }}) {
   }
 {% endfor %}
   workgroupBarrier();
-{% for t in range(step) %}
-  {
-    let w = weights[(t1 + {{ t }}) * 17 + y];
-    {% for c in range(R) %}{{ total }}{{ band * R + c }} += w * theirs[column + {{ t * pitch + c }}]; {% endfor %}
+  for (var t = 0; t < {{ step }}; t++) {
+    let w = weights[(t1 + t) * 17 + y];
+    {% for c in range(R) %}{{ total }}{{ band * R + c }} += w * theirs[t * {{ pitch }} + column + {{ c }}]; {% endfor %}
 
   }
-{% endfor %}
   workgroupBarrier();
 }
 {% endfor %}

@@ -62,7 +62,7 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% endmacro %}
 
 {% macro four(side, start) %}
-vec4({% for lane in range(4) %}{{ side.name }}_tile[{{ side.name }}_mine + {{ start + lane }}], {% endfor %})
+vec4({% for lane in range(4) %}{{ side.name }}_tile[k * {{ side.pitch }} + {{ side.name }}_mine + {{ start + lane }}], {% endfor %})
 {%- endmacro %}
 
 {% block body %}
@@ -98,11 +98,10 @@ vec4({% for lane in range(4) %}{{ side.name }}_tile[{{ side.name }}_mine + {{ st
     if (k0 + {{ tile.depth }} < {{ p.k }}) {
       {{ fetch("k0 + %d" % tile.depth) | indent(6) }}
     }
-{% for k in range(tile.depth) %}
-    {
+    for (var k = 0; k < {{ tile.depth }}; k++) {
 {% for side in sides %}
 {% for square in range(side.squares) %}
-      let {{ side.name[0] }}{{ square }} = {{ four(side, k * side.pitch + square * side.spacing) }};
+      let {{ side.name[0] }}{{ square }} = {{ four(side, square * side.spacing) }};
 {% endfor %}
 {% endfor %}
 {% for r in range(left.squares * 4) %}
@@ -110,7 +109,6 @@ vec4({% for lane in range(4) %}{{ side.name }}_tile[{{ side.name }}_mine + {{ st
 
 {% endfor %}
     }
-{% endfor %}
     workgroupBarrier();
   }
 

@@ -1,0 +1,33 @@
+import os
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests neither use nor fill the user's cache, unless they are told of one."""
+    os.environ.setdefault("MEGANEURA_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    mn.seed(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """Both compiled devices. A machine with no adapter fails the GPU's tests; it does not skip them."""
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["optimized", "plain"])
+def optimize(request):
+    return request.param
