@@ -34,8 +34,8 @@ def _input_gradients(node: Node, g: Tensor) -> Sequence[Tensor | None]:
         # Fresh stand-ins for the inputs keep the sweep inside the decomposition, even where one input feeds another.
         inputs = [Node("stop_gradient", (x,), (), x.shape, x.dtype, x.source, x.owner) for x in node.inputs]
         spelled = SPELLED_OUT[node.op]([Tensor(x) for x in inputs], *node.attrs)
-        parts = _pull_back(spelled._node, g, inputs)
-        return [Tensor(part) for part in _unwrapped([part._node for part in parts], inputs)]
+        gradients = _pull_back(spelled._node, g, inputs)
+        return [Tensor(part) for part in _unwrapped([gradient._node for gradient in gradients], inputs)]
     parts = DERIVATIVES[node.op](g, Tensor(node), *map(Tensor, node.inputs), *node.attrs)
     return [parts] if isinstance(parts, Tensor) else parts
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ops import Tensor, conv
-from ..ops.conv import Pair, pair
+from ..ops.conv import Pair, pair, single
 from ..ops.core import Operand, argument_error, integer
 from . import init
 from .module import Module
@@ -30,7 +30,7 @@ class _Convolution(Module):
         bias: bool = True,
     ) -> None:
         op = type(self).__name__
-        size = pair(op, "kernel_size", kernel_size, 1)[: self._axes]
+        size = (single if self._axes == 1 else pair)(op, "kernel_size", kernel_size, 1)
         if isinstance(padding, str):
             reach = [d * (k - 1) for d, k in zip(pair(op, "dilation", dilation, 1), size)]
             if padding != "valid" and (

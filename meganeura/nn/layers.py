@@ -45,6 +45,8 @@ class Flatten(Module):
     def forward(self, x: Operand) -> Tensor:
         x = tensor(x)
         first, last = axis_of("Flatten", x, self.start_dim), axis_of("Flatten", x, self.end_dim)
+        if first > last:
+            raise shape_error("Flatten", f"start_dim={self.start_dim} comes after end_dim={self.end_dim}", x)
         return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
 
 

@@ -70,9 +70,12 @@ class GroupNorm(Module):
 
 
 class BatchNorm2d(Module):
-    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics."""
+    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics.
 
-    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
+    With `momentum=None` those are the plain average of all batches so far.
+    """
+
+    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True) -> None:
         self.eps, self.momentum = eps, momentum
         self.weight, self.bias = _filled(num_features, 1, affine), _filled(num_features, 0, affine)
         self.running_mean, self.running_var = Buffer(np.zeros(num_features)), Buffer(np.ones(num_features))
@@ -86,11 +89,12 @@ class BatchNorm2d(Module):
         centered = x - mean
         variance = (centered * centered).mean((0, 1, 2))
         # A layer that is applied twice in one call takes in both batches, in turn.
-        for buffer, seen in ((self.running_mean, mean), (self.running_var, variance * (count / max(count - 1, 1)))):
-            old = buffer._pending(x)
-            buffer._assign(if_training(old + (seen - old) * self.momentum, old), x)
         batches = self.num_batches_tracked._pending(x)
         self.num_batches_tracked._assign(if_training(batches + 1, batches), x)
+        momentum = 1 / (batches + 1) if self.momentum is None else self.momentum
+        for buffer, seen in ((self.running_mean, mean), (self.running_var, variance * (count / max(count - 1, 1)))):
+            old = buffer._pending(x)
+            buffer._assign(if_training(old + (seen - old) * momentum, old), x)
 
         scale = rsqrt(if_training(variance, self.running_var) + self.eps)
         y = if_training(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)

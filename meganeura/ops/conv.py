@@ -33,6 +33,13 @@ def pair(op: str, name: str, value: Pair, least: int) -> tuple[int, ...]:
     return values * (2 // len(values))
 
 
+def single(op: str, name: str, value: Pair, least: int) -> tuple[int, ...]:
+    """A setting for one axis, given as a number or as a sequence of one."""
+    if len(values := integers(op, name, value, least)) != 1:
+        raise argument_error(op, f"{name} must be one integer, not {value!r}")
+    return values
+
+
 def channels_last(x: Tensor) -> Tensor:
     return layout.moveaxis(x, 1, -1)
 
@@ -105,6 +112,8 @@ def conv1d(
     x, weight = floats(x), floats(weight)
     if x.ndim != 3 or weight.ndim != 3:
         raise shape_error("conv1d", "needs (batch, in, length) and (out, in / groups, size)", x, weight)
+    for name, value in (("stride", stride), ("padding", padding), ("dilation", dilation)):
+        single("conv1d", name, value, 0)
     form = _form("conv1d", stride, padding, dilation, groups)
     form = form._replace(padding=(0, form.padding[1]))
     return _convolve("conv1d", x[:, :, None], weight[:, :, None], bias, form, x, weight)[:, :, 0]

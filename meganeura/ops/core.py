@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DTypeError, ShapeError, UsageError
 from ..ir import DType, Shape, Variable, make
 from ..ir.node import user_line
-from ..ir.types import as_array
+from ..ir.types import as_array, as_dtype
 from .tensor import Tensor
 
 Operand = Any  # a Tensor, a number, or anything np.asarray accepts
@@ -67,10 +67,20 @@ def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def is_several(values: Any) -> bool:
+    return isinstance(values, Iterable) and not isinstance(values, Tensor | str) and getattr(values, "ndim", 1) > 0
+
+
 def integers(op: str, name: str, values: Any, least: int | None = None) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
-    several = isinstance(values, Iterable) and not isinstance(values, Tensor | str)
-    return tuple(integer(op, name, value, least) for value in (values if several else [values]))
+    return tuple(integer(op, name, value, least) for value in (values if is_several(values) else [values]))
+
+
+def dtype_of(op: str, dtype: Any) -> DType:
+    try:
+        return as_dtype(dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{op}: {error} (at {user_line()})") from None
 
 
 def axis_of(op: str, x: Tensor, axis: int, ndim: int | None = None) -> int:

@@ -5,20 +5,37 @@ from __future__ import annotations
 from typing import Any
 
 from ..ir import DType
-from ..ir.types import as_dtype, promote
-from .core import Operand, apply, argument_error, cast, expand, floats, joint_shape, tensor, type_error
+from ..ir.types import promote
+from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, joint_shape, tensor, type_error
 from .tensor import Tensor
+
+
+def _promoted(*operands: Operand, least: DType = "bool") -> tuple[list[Tensor], DType]:
+    """The operands as tensors, and their widest type."""
+    dtype = promote(least, *(x.dtype for x in operands if isinstance(x, Tensor)))
+    # A Python integer beside a float tensor is a float, whatever its size.
+    xs = [tensor(float(x) if isinstance(x, int) and dtype == "float32" else x) for x in operands]
+    return xs, promote(dtype, *(x.dtype for x in xs))
+
+
+def _aligned(name: str, *operands: Operand, least: DType) -> list[Tensor]:
+    """The operands at their joint shape and widest type. `name` is what the user called."""
+    xs, dtype = _promoted(*operands, least=least)
+    shape = joint_shape(name, *xs)
+    if name == "pow" and dtype == "int32" and xs[1]._node.op == "const" and xs[1]._node.attrs[0] < 0:
+        raise type_error("pow", "an integer has no negative integer power; make one of them a float", *xs)
+    return [expand(cast(x, dtype), shape) for x in xs]
 
 
 def arithmetic(op: str, *operands: Operand, least: DType = "int32") -> Tensor:
     """Applies `op` at the operands' joint shape and widest type. Bools count as integers."""
-    dtype = promote(least, *(x.dtype for x in operands if isinstance(x, Tensor)))
-    # A Python integer beside a float tensor is a float, whatever its size.
-    xs = [tensor(float(x) if isinstance(x, int) and dtype == "float32" else x) for x in operands]
-    shape, dtype = joint_shape(op, *xs), promote(dtype, *(x.dtype for x in xs))
-    if op == "pow" and dtype == "int32" and xs[1]._node.op == "const" and xs[1]._node.attrs[0] < 0:
-        raise type_error("pow", "an integer has no negative integer power; make one of them a float", *xs)
-    return apply(op, [expand(cast(x, dtype), shape) for x in xs])
+    return apply(op, _aligned(op, *operands, least=least))
+
+
+def compare(name: str, a: Operand, b: Operand) -> Tensor:
+    """The comparisons that are no primitives: "gt", "ge" and "ne"."""
+    a, b = _aligned(name, a, b, least="int32")
+    return ~(a == b) if name == "ne" else b < a if name == "gt" else b <= a
 
 
 def bitwise(op: str, *operands: Operand) -> Tensor:
@@ -88,24 +105,25 @@ def erf(x: Operand) -> Tensor:
     return apply("erf", [floats(x)])
 
 
-def _extreme(op: str, a: Operand, b: Operand) -> Tensor:
-    a, b = tensor(a), tensor(b)
-    return cast(arithmetic(op, a, b), promote(a.dtype, b.dtype))
+def _extreme(name: str, op: str, a: Operand, b: Operand) -> Tensor:
+    a, b = _aligned(name, a, b, least="bool")
+    return cast(arithmetic(op, a, b), a.dtype)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
     """The larger of each pair; NaN if either is. A tie splits the gradient."""
-    return _extreme("max", a, b)
+    return _extreme("maximum", "max", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of each pair; NaN if either is. A tie splits the gradient."""
-    return _extreme("min", a, b)
+    return _extreme("minimum", "min", a, b)
 
 
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
     """`x` limited to the range. NaN passes, and so does the gradient at the bounds themselves."""
     x = tensor(x)
+    joint_shape("clip", *_promoted(*(given for given in (x, min, max) if given is not None))[0])
     if min is not None:
         x = where(x < min, min, x)
     return x if max is None else where(x > max, max, x)
@@ -113,8 +131,8 @@ def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """`a` where the condition holds, else `b`."""
-    condition, a, b = tensor(condition), tensor(a), tensor(b)
-    shape, dtype = joint_shape("where", condition, a, b), promote(a.dtype, b.dtype)
+    condition, ((a, b), dtype) = tensor(condition), _promoted(a, b)
+    shape = joint_shape("where", condition, a, b)
     return apply("where", [expand(x, shape) for x in (cast(condition, "bool"), cast(a, dtype), cast(b, dtype))])
 
 
@@ -130,7 +148,7 @@ def isfinite(x: Operand) -> Tensor:
 
 def astype(x: Operand, dtype: Any) -> Tensor:
     """`x` as another type. Floats become integers by rounding toward zero, saturating; NaN becomes 0."""
-    return cast(tensor(x), as_dtype(dtype))
+    return cast(tensor(x), dtype_of("astype", dtype))
 
 
 def stop_gradient(x: Operand) -> Tensor:

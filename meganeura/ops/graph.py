@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import Computation, Node, Variable, make, toposort
-from ..ir.types import as_dtype
-from .core import Operand, apply, argument_error, integers, shape_error, tensor, type_error
+from .core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
 from .state import Buffer, Parameter, load_values, tracing
 from .tensor import Tensor
 
@@ -28,7 +27,8 @@ class Graph:
     def input(self, name: str, shape: int | Iterable[int], dtype: Any = "float32") -> Tensor:
         """A tensor that each call supplies under `name`."""
         self._claim("input", name, self._inputs, self._variables)
-        self._inputs[name] = make("input", (), name, integers("input", "a size", shape, 0), as_dtype(dtype), owner=self)
+        sizes = integers("input", "a size", shape, 0)
+        self._inputs[name] = make("input", (), name, sizes, dtype_of("input", dtype), owner=self)
         return Tensor(self._inputs[name])
 
     def parameter(self, name: str, value: Any, decay: bool = True) -> Parameter:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.node import user_line
 from ..ir.shapes import replaced
 from ..ir.types import as_array, promote
 from .core import (
@@ -22,6 +23,7 @@ from .core import (
     expand,
     integer,
     integers,
+    is_several,
     shape_error,
     tensor,
 )
@@ -93,11 +95,13 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, step: int = 1, value
 def pad(x: Operand, widths: Any, value: float = 0) -> Tensor:
     """`x` with `value` around it. `widths` is a number, a (before, after) pair, or a pair for each axis."""
     x = tensor(x)
-    given = as_array(widths, "pad's widths", "int32")
+    given = as_array(widths, f"pad's widths (at {user_line()})", "int32")
     if not broadcasts_to(given.shape, (x.ndim, 2)) or (given < 0).any():
         raise shape_error("pad", f"widths {widths} must give a (before, after) pair, both ≥ 0, for each axis", x)
     spans = [(before, after, 1) for before, after in np.broadcast_to(given, (x.ndim, 2)).tolist()]
-    return padded(x, spans, as_array(value, "pad's value", x.dtype if value else None).item())
+    if is_several(value):
+        raise argument_error("pad", f"the value must be one number, not {value!r}")
+    return padded(x, spans, as_array(value, f"pad's value (at {user_line()})", x.dtype if value else None).item())
 
 
 def flip(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
@@ -142,7 +146,7 @@ def split(x: Operand, sections_or_indices: int | Sequence[int], axis: int = 0) -
     x = tensor(x)
     axis = axis_of("split", x, axis)
     length = x.shape[axis]
-    if isinstance(sections_or_indices, Iterable):
+    if is_several(sections_or_indices):
         cuts = list(integers("split", "a position", sections_or_indices))
     else:
         sections = integer("split", "the number of sections", sections_or_indices, 1)

@@ -41,6 +41,8 @@ def cross_entropy(
     """
     op = "cross_entropy"
     logits, target = floats(logits), tensor(labels)
+    if not logits.ndim:
+        raise shape_error(op, "the logits need an axis of classes", logits, target)
     if not 0 <= label_smoothing <= 1:
         raise argument_error(op, f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     log_p = reductions.log_softmax(logits)

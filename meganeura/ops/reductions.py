@@ -30,31 +30,29 @@ def _counted(x: Operand) -> Tensor:
     return cast(x, promote(x.dtype, "int32"))
 
 
-def _reduce(kind: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
-    return _along(kind, _counted(x), axis, keepdims, lambda x, axis: apply("reduce", [x], axis, kind))
+def _at_once(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """`_along` as one reduction, not one for each run of axes, for ops whose gradient would differ in stages."""
+    axes = sorted(axes_of(op, x, axis))
+    if not axes or axes[-1] - axes[0] < len(axes):
+        return _along(op, x, axes, keepdims, reduce)
+    kept = [i for i in range(x.ndim) if i not in axes]
+    result = _along(op, layout.transpose(x, [*kept, *axes]), range(len(kept), x.ndim), False, reduce)
+    return layout.reshape(result, [n if i in kept else 1 for i, n in enumerate(x.shape) if keepdims or i in kept])
 
 
 def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = axes_of(kind, x, axis)
-    kept = [i for i in range(x.ndim) if i not in axes]
-    if axes and sorted(axes) != list(range(sorted(axes)[0], sorted(axes)[-1] + 1)):
-        # One reduction, not one for each run of axes, so that all ties get an equal share of the gradient.
-        result = _reduce(kind, layout.transpose(x, [*kept, *axes]), range(len(kept), x.ndim), False)
-        result = layout.reshape(result, [n if i in kept else 1 for i, n in enumerate(x.shape) if keepdims or i in kept])
-    else:
-        result = _reduce(kind, x, axes, keepdims)
-    return cast(result, x.dtype)
+    return cast(_at_once(kind, x, axis, keepdims, lambda x, axis: apply("reduce", [_counted(x)], axis, kind)), x.dtype)
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools are counted."""
-    return _reduce("sum", x, axis, keepdims)
+    return _along("sum", _counted(x), axis, keepdims, lambda x, axis: apply("reduce", [x], axis, "sum"))
 
 
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The average."""
     x = floats(x)
-    total = _reduce("sum", x, axes_of("mean", x, axis), keepdims)
+    total = sum(x, axes_of("mean", x, axis), keepdims)
     return total / (x.size // total.size)
 
 
@@ -83,12 +81,14 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
-    return max(cast(tensor(x), "bool"), axis, keepdims)
+    x = tensor(x)
+    return max(cast(x, "bool"), axes_of("any", x, axis), keepdims)
 
 
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
-    return min(cast(tensor(x), "bool"), axis, keepdims)
+    x = tensor(x)
+    return min(cast(x, "bool"), axes_of("all", x, axis), keepdims)
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
@@ -131,7 +131,7 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
 
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log Σ eˣ, without overflow."""
-    return _along("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply("logsumexp", [x], axis))
+    return _at_once("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply("logsumexp", [x], axis))
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:

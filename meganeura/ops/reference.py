@@ -20,7 +20,8 @@ Array = np.ndarray
 
 def hash_bits(key: Any, index: Any) -> Array:
     """Two rounds of multiply and shift, keyed before each. kernels/*/prelude do the same."""
-    secret, x = np.asarray(key).astype(np.uint32), np.asarray(index).astype(np.uint32)
+    secret = np.asarray(key).astype(np.uint32)
+    x: Array = np.asarray(index).astype(np.uint32)
     with np.errstate(over="ignore"):
         for salt in (secret, secret * np.uint32(0x9E3779B9) + np.uint32(1)):
             x = x ^ salt

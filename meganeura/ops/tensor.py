@@ -141,16 +141,16 @@ class Tensor:
         return elementwise.arithmetic("le", self, other)
 
     def __gt__(self, other: Any) -> Tensor:
-        return elementwise.arithmetic("lt", other, self)
+        return elementwise.compare("gt", self, other)
 
     def __ge__(self, other: Any) -> Tensor:
-        return elementwise.arithmetic("le", other, self)
+        return elementwise.compare("ge", self, other)
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return elementwise.arithmetic("eq", self, other)
 
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return ~(self == other)
+        return elementwise.compare("ne", self, other)
 
     __hash__ = object.__hash__
 
