@@ -36,7 +36,9 @@ def torch_step(workload, model, device, compiled):
 
     def step(x, y):
         optimizer.zero_grad()
-        loss = loss_of(torch.from_numpy(x).to(device, non_blocking=True), torch.from_numpy(y).to(device, non_blocking=True))
+        loss = loss_of(
+            torch.from_numpy(x).to(device, non_blocking=True), torch.from_numpy(y).to(device, non_blocking=True)
+        )
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -58,7 +60,9 @@ def measure(name, device, peers, seconds):
     model, batches = workload.ours(), [workload.batch(rng) for _ in range(8)]
     trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(), device=device)
     sides = {"meganeura": trainer.step}
-    sides |= {peer: torch_step(workload, model, "cuda" if device == "gpu" else "cpu", peer == "compile") for peer in peers}
+    sides |= {
+        peer: torch_step(workload, model, "cuda" if device == "gpu" else "cpu", peer == "compile") for peer in peers
+    }
 
     first, losses, counts = {}, {}, {}
     for side, step in sides.items():
@@ -75,7 +79,11 @@ def measure(name, device, peers, seconds):
     ours, report = statistics.median(runs["meganeura"]), trainer.report
     cells = [name, f"{ours * 1e3:.3g}"]
     cells += [f"{(t := statistics.median(runs[peer])) * 1e3:.4g} ({t / ours:.2f}×)" for peer in peers]
-    cells += [" / ".join(f"{t:.1f}" for t in first.values()), str(report.dispatches), f"{report.peak_bytes / 2**20:.0f}"]
+    cells += [
+        " / ".join(f"{t:.1f}" for t in first.values()),
+        str(report.dispatches),
+        f"{report.peak_bytes / 2**20:.0f}",
+    ]
     return cells, report.device
 
 
@@ -93,7 +101,14 @@ def main():
         parser.error("PyTorch finds no CUDA device; give --peers with nothing after it to time meganeura alone")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    heads = ["workload", "meganeura, ms", *(f"PyTorch {peer}, ms" for peer in peers), "first step, s", "dispatches", "MiB"]
+    heads = [
+        "workload",
+        "meganeura, ms",
+        *(f"PyTorch {peer}, ms" for peer in peers),
+        "first step, s",
+        "dispatches",
+        "MiB",
+    ]
     print("| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
     for name in args.workloads or DEFAULTS[args.device]:
         cells, device = measure(name, args.device, peers, args.seconds)

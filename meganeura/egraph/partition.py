@@ -14,7 +14,7 @@ from ..ops import Tensor, layout
 from ..ops.core import apply, full
 
 _LONGEST = 16384  # terms that one thread adds up in a product or a scatter
-_NEUTRAL = {
+_NEUTRAL: dict[str, dict[str, float]] = {
     "float32": {"sum": 0, "max": -math.inf, "min": math.inf},
     "int32": {"sum": 0, "max": INT_MIN, "min": INT_MAX},
 }
@@ -49,7 +49,8 @@ def _matmul(node: Node, target: Target) -> Node:
     flip_a, flip_b = node.attrs
     axis_a, axis_b = a.ndim - 1 - flip_a, b.ndim - 2 + flip_b
     k = a.shape[axis_a]
-    most = min(_LONGEST, max(256, k // max(1, target.parallel_results // node.size)))
+    shortest = max(256, node.size // 512)  # a part must be worth storing its result and reading it again
+    most = min(_LONGEST, max(shortest, k // max(1, target.parallel_results // node.size)))
     if k <= _LONGEST and k < 2 * most:
         return node
     length, batch = _part_length(k, most), a.ndim - 2

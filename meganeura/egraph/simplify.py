@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Computation, Node, make, originating, toposort
+from ..ir import Computation, Node, Shape, make, originating, toposort
 from ..ir.shapes import ELEMENTWISE, STRIDED
 from .engine import Numbering, Saturated
 from .extract import Option, acyclic, extract
 
 FILES = ["language.egg", "identities.egg", "constants.egg", "layout.egg", "matmul.egg"]
-# The rules saturate, mostly within ten rounds. The bound stops a view that sinks down a very long chain, one op a round.
+# The rules saturate, mostly within ten rounds. The bound stops a view that sinks down a long chain, one op a round.
 _SCHEDULE = "(run load 1) (run simplify 64)"
 # Which of each constructor's arguments are tensors.
 _OPERANDS = {
@@ -87,7 +87,9 @@ class _Encoding:
                 self.facts["matrix-swap"].append((number,))
 
 
-def _options(egraph: Saturated, sizes: dict[Hashable, int], examples: dict[int, Node]) -> dict[Hashable, list[Option]]:
+def _options(
+    egraph: Saturated, shapes: dict[Hashable, Shape], examples: dict[int, Node]
+) -> dict[Hashable, list[Option]]:
     """Each class's e-nodes, priced in elementwise instructions. Labels are (constructor, other arguments…)."""
     classes: dict[Hashable, list[Option]] = defaultdict(list)
     for name, span in _OPERANDS.items():
@@ -95,7 +97,9 @@ def _options(egraph: Saturated, sizes: dict[Hashable, int], examples: dict[int, 
             children = tuple(arguments[span])
             del arguments[span]
             weight = ELEMENTWISE[arguments[0]] if name in ("Unary", "Binary") else 1
-            cost = 1 if name in ("Const", "Reshape", "Broadcast") else 1 + weight * sizes[key]
+            if name == "Matmul":
+                weight = 2 + shapes[children[0]][-1 - arguments[0]]
+            cost = 1 if name in ("Const", "Reshape", "Broadcast") else 1 + weight * math.prod(shapes[key])
             classes[key].append(Option(cost, children, (name, *arguments)))
     lists = {key: (head, tail) for head, tail, key in egraph.rows("Arg")}
     for kind, rest, key in egraph.rows("Other"):
@@ -103,7 +107,7 @@ def _options(egraph: Saturated, sizes: dict[Hashable, int], examples: dict[int, 
         while rest in lists:
             head, rest = lists[rest]
             operands.append(head)
-        cost = 1 if examples[kind].op in STRIDED or not operands else 1 + sizes[key]
+        cost = 1 if examples[kind].op in STRIDED or not operands else 1 + math.prod(shapes[key])
         classes[key].append(Option(cost, tuple(operands), ("Other", kind)))
     return classes
 
@@ -115,9 +119,8 @@ def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
     egraph = Saturated(FILES, encoding.facts, _SCHEDULE)
     shapes: list[Any] = list(encoding.shapes)
     orders = list(encoding.orders)
-    sizes = {key: math.prod(shapes[shape]) for key, shape in egraph.rows("shape")}
-    sizes |= {key: math.prod(shapes[shape]) for _, shape, _, key in egraph.rows("Const")}
-    classes, number = acyclic(_options(egraph, sizes, encoding.examples))
+    shape_of = {key: shapes[shape] for key, shape in egraph.rows("shape")}
+    classes, number = acyclic(_options(egraph, shape_of, encoding.examples))
     class_of = {t: number[key] for t, key in egraph.rows("Node")}
     roots = [class_of[encoding.ids[root]] for root in computation.roots]
     chosen = extract(classes, roots, [0] * len(classes))

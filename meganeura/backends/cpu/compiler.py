@@ -43,6 +43,10 @@ def _run(command: list[str], source: str) -> str:
     return done.stdout
 
 
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
@@ -58,20 +62,16 @@ class Compiler:
 
     def library(self, source: str) -> ctypes.CDLL:
         """Loads the source's library, building it unless the cache has it."""
-        key = hashlib.sha256("\0".join([*self.command, self.macros, source]).encode()).hexdigest()[:32]
-        path = cache_dir() / "c" / f"{key}.so"
+        home = cache_dir() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
         try:
-            return ctypes.CDLL(str(path))
-        except OSError:
-            pass  # not built yet, or not a library
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                built = Path(folder, path.name)
-                _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
-                with built.open("rb") as file:
-                    os.fsync(file.fileno())
-                built.replace(path)  # whole or not at all, whatever other processes do
+            # A library is named by its content, because loading a damaged one would end the process.
+            path = next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
+            if path is None:
+                home.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=home) as folder:
+                    built = Path(folder, "kernels.so")
+                    _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
+                    path = built.replace(home / f"{_digest(built.read_bytes())}.so")
             return ctypes.CDLL(str(path))
         except OSError as error:
             raise CompileError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -205,17 +205,21 @@ def emit(kernel: Kernel, machine: Machine) -> CKernel:
     return CKernel(source, context["tasks"], context.get("scratch", 0) * machine.width * 4)
 
 
+def _transpose_steps(width: int) -> Iterator[tuple[int, int, list[int], list[int]]]:
+    """Pairs of rows, and the two shuffles of each pair that replace it."""
+    lanes = range(width)
+    # Interleaving twice transposes each square of four.
+    low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * width for lane in lanes]
+    for first, second in ((0, 2), (1, 3), (0, 1), (2, 3)):
+        for row in range(0, width, 4):
+            yield row + first, row + second, low, [lane + 2 for lane in low]
+    # Then squares change places across the diagonal.
+    for size in (size for size in (4, 8) if size < width):
+        low = [width + lane - size if lane & size else lane for lane in lanes]
+        for row in (row for row in lanes if not row & size):
+            yield row, row + size, low, [lane + size for lane in low]
+
+
 @cache
 def prelude(width: int) -> str:
-    # A transpose in rounds of pairs of rows: each round exchanges one bit of the row number with one of the lane's.
-    steps = []
-    for bit in (b for b in (1, 2, 4, 8) if b < width):
-        for row in (r for r in range(width) if not r & bit):
-            if bit == 4 or bit == 8:
-                low = [lane if not lane & bit else width + lane - bit for lane in range(width)]
-                steps.append((row, row + bit, low, [lane + bit for lane in low]))
-            else:  # interleaving, which every instruction set has; with rows two apart first it comes out in order
-                first = row // 4 * 4 + (row % 4 // 2 if bit == 1 else 2 * (row % 2))
-                low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * width for lane in range(width)]
-                steps.append((first, first + 3 - bit, low, [lane + 2 for lane in low]))
-    return render("c/prelude.c", {"W": width, "transpose_steps": steps})
+    return render("c/prelude.c", {"W": width, "transpose_steps": _transpose_steps(width)})

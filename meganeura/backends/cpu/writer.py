@@ -1,8 +1,8 @@
 """Expressions in C, where every value is a vector.
 
 A template walks one axis a vector at a time. In an index, the variable `lane` is that axis's position, or the position
-within the vector if the axis is a whole number of them. In the C code `lane` is its value in the first lane, and `n` the
-number of lanes in use.
+within the vector if the axis is a whole number of them. In the C code `lane` is its value in the first lane, and `n`
+the number of lanes in use.
 """
 
 from __future__ import annotations

@@ -87,7 +87,7 @@ class Gpu(Device[GpuMemory]):
             max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
             max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             alignment=256,
-            parallel_results=2**19,
+            parallel_results=2**22,
         )
         self.submissions: deque[int] = deque()
         self.pipeline = lru_cache(maxsize=512)(self._pipeline)

@@ -36,13 +36,13 @@ class Tile(NamedTuple):
     cost: float  # for each element, next to the largest tile's
 
 
+# Costs are from 4096³ products on an H100.
 _TILES = [
     Tile(128, 128, 16, 2, 2, 1.0),
-    Tile(128, 128, 8, 2, 2, 1.05),
-    Tile(128, 64, 16, 2, 1, 1.2),
-    Tile(64, 64, 16, 1, 1, 1.45),
-    Tile(128, 32, 16, 2, 1, 1.5),
-    Tile(32, 32, 32, 1, 1, 1.9),
+    Tile(128, 64, 16, 2, 1, 1.04),
+    Tile(128, 32, 16, 2, 1, 1.12),
+    Tile(64, 64, 16, 1, 1, 1.15),
+    Tile(32, 32, 16, 1, 1, 1.38),
 ]
 
 
@@ -153,7 +153,8 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     roomy = shared_bytes >= 32768 and heads * (c["own"] // 64) >= _BUSY_GROUPS and 32 < width <= 128
     side, step = (64, 16) if roomy else (32, 32)
     blocks, seen = _ceil(c["own"], side), min(c["other"], side + c["behind"] + c["ahead"])
-    loop = c["members"] * _ceil(seen, side) * (2 + 4 * (_ceil(width, side) + 1) * (side // step + 1))
+    stretches = 2 * _ceil(width, step) + 2 * _ceil(width, side) * (side // step)  # at most, for each block that is seen
+    loop = c["members"] * _ceil(seen, side) * stretches * (step + 2)
     return {"groups": heads * blocks, "blocks": blocks, "R": side // 16, "step": step, "longest_loop": loop}
 
 
@@ -170,7 +171,7 @@ _TILING: dict[str, Callable[[WgslWriter, Context, int], Context]] = {
 @lru_cache(maxsize=1024)
 def emit(kernel: Kernel, shared_bytes: int) -> Shader:
     writer = WgslWriter(kernel)
-    context = describe(writer) | {"threads": _THREADS, "assign_four": writer.assign_four}
+    context: Context = describe(writer) | {"threads": _THREADS, "assign_four": writer.assign_four}
     context |= _TILING[kernel.archetype](writer, context, shared_bytes)
     layers = _ceil(context["groups"], _MOST_GROUPS)
     grid = _ceil(context["groups"], layers), layers

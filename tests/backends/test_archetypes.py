@@ -1,0 +1,112 @@
+"""Every archetype at sizes that do not fit its vectors, tiles or loops."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from tests.support import against_reference, assert_close
+
+SIZES = [1, 3, 127, 129]
+# Each size in each place, and each pair of them in each two places.
+TRIPLES = [(SIZES[i], SIZES[j], SIZES[(i + j) % 4]) for i, j in itertools.product(range(4), repeat=2)]
+
+
+def some(cases, every):
+    return [pytest.param(*case, marks=[pytest.mark.slow] * bool(i % every)) for i, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [*some(TRIPLES, 5), (300, 520, 260), (24, 16, 1100)])
+def test_matmul(m, n, k, device, rng):
+    def function(a, b, at, bt, bias):
+        return mn.relu(a @ b + bias), at.T @ b, a @ bt.T, at.T @ bt.T
+
+    against_reference(function, [rng.normal(size=s) for s in ((m, k), (k, n), (k, m), (n, k), n)], device)
+
+
+@pytest.mark.parametrize(("outer", "length", "inner"), some(TRIPLES, 3))
+def test_maps_and_reductions(outer, length, inner, device, rng):
+    def function(x, row):
+        return x * row + x[::-1], x.sum(1), x.max(1), (x > 0).sum(2), x.min(2), mn.softmax(x), x.mean()
+
+    against_reference(function, [rng.normal(1, size=(outer, length, inner)), rng.normal(size=inner)], device)
+
+
+@pytest.mark.parametrize(("rows", "width", "picks"), some(TRIPLES, 3))
+def test_gather_and_scatter(rows, width, picks, device, rng):
+    def function(table, at, values):
+        return table[at], mn.put(table, at, values, 0), *mn.grad((table[at] * values).sum(), [table])
+
+    arrays = rng.normal(size=(rows, width)), rng.integers(-rows, rows, picks), rng.normal(size=(picks, width))
+    against_reference(function, arrays, device)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), some(TRIPLES, 7))
+def test_attention(queries, keys, width, device, rng):
+    def function(q, k, v, g):
+        y = mn.attention(q, k, v, causal=queries > 1)
+        # With one key, the gradients of q and k are zero less rounding.
+        return y, *(x + 1 for x in mn.grad((y * g).sum(), [q, k, v]))
+
+    shapes = (1, 2, queries, width), (1, 1, keys, width), (1, 1, keys, 5), (1, 2, queries, 5)
+    against_reference(function, [rng.normal(size=shape) for shape in shapes], device)
+
+
+@pytest.mark.slow
+def test_large_tiles(device, rng):
+    def function(q, a):
+        y = mn.attention(q, q * 0.5, q, window=70)
+        return y, *mn.grad((y * y).sum(), [q]), a.T @ a
+
+    against_reference(function, [rng.normal(size=(4, 17, 130, 40)), rng.normal(size=(40, 1530))], device)
+
+
+def test_sums_of_more_than_65535_terms(device):
+    n = 70001
+    ones, at = np.ones(n), np.arange(n) % 3
+
+    def function(x, at, small, large):
+        scattered = mn.grad(small[at].sum() + large[at].sum(), [small, large])
+        return (
+            x.sum(),
+            x @ x,
+            mn.stack([x, x], 1).sum(0),
+            scattered[0],
+            scattered[1][:3],
+            mn.put(small, at, mn.cumsum(x)),
+        )
+
+    results = mn.compile(function, device)(ones, at, np.zeros(3), np.zeros(9000))
+    counts = [23334, 23334, 23333]
+    assert [x.tolist() for x in results] == [n, n, [n, n], counts, counts, [n - 1, n, n - 2]]
+
+
+def test_a_mean_past_the_reach_of_a_serial_sum(device):
+    x = np.ones((20_000_000, 1), np.float32)
+    assert_close(mn.compile(lambda x: mn.broadcast_to(x, (len(x), 2)).mean(0), device)(x), [1.0, 1.0], 1e-6)
+
+
+def test_more_workgroups_than_one_axis_holds(device):
+    rows, columns = np.arange(4099) * 4096, np.arange(4096)
+    assert (mn.compile(lambda a, b: a[:, None] + b, device)(rows, columns).ravel() == np.arange(4099 * 4096)).all()
+
+
+def test_constants_that_are_not_finite(device, optimize):
+    def function(x):
+        return [mn.where(x > 0, x, c) for c in (-np.inf, np.nan, -0.0, 3.4028235e38)] + [x.astype("int32") + -(2**31)]
+
+    results = mn.compile(function, device, optimize)([0.0, 2.0])
+    np.testing.assert_array_equal([x[0] for x in results], [-np.inf, np.nan, 0, np.finfo(np.float32).max, -(2**31)])
+    assert np.signbit(results[2][0])
+
+
+def test_one_tensor_in_several_roles(device, optimize, rng):
+    against_reference(
+        lambda x: (mn.concat([x, x]), x, y := x * 2, y, y.reshape(-1)), [rng.normal(size=(3, 5))], device, optimize
+    )
+
+
+def test_a_size_of_zero_is_refused():
+    with pytest.raises(mn.Error, match=r"shape \(0, 3\)"):
+        mn.compile(lambda x: x + 1, "cpu")(np.zeros((0, 3)))

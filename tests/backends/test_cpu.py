@@ -1,0 +1,129 @@
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura.backends.cpu import Cpu, find_compiler
+from meganeura.backends.cpu.emit import Machine, emit, prelude
+from meganeura.resources import resource
+from tests.support import against_reference, plan_of, run_python
+
+TRAIN = """
+import numpy as np, meganeura as mn
+trainer = mn.Trainer(mn.nn.Linear(2, 1), mn.mse_loss, mn.SGD(0.1), device="cpu")
+for _ in range(2):
+    losses = [float(trainer.step(np.eye(2), [[1.0], [2.0]])) for _ in range(100)]
+    mn.compile(trainer.model, "cpu")(np.eye(2))
+print(trainer.report.device, losses[-1] < 1e-6)
+"""
+
+
+def every_archetype(x, w, at):
+    h = mn.layer_norm(mn.gelu(x @ w.T + w[at].mean(0)))
+    heads = h.reshape(2, -1, 2, 20).swapaxes(1, 2)
+    y = mn.attention(heads, heads, heads, causal=True) * 2
+    return y, *mn.grad((y * y).sum(), [x, w])
+
+
+@pytest.fixture
+def arrays(rng):
+    return rng.normal(size=(134, 40)), rng.normal(size=(40, 40)) / 6, rng.integers(0, 40, 9)
+
+
+def cpu_like(**changes):
+    cpu = Cpu(find_compiler())
+    cpu.machine = cpu.machine._replace(**changes)
+    return cpu
+
+
+@pytest.mark.parametrize(("width", "registers"), [(4, 32), pytest.param(16, 32, marks=pytest.mark.slow)])
+def test_other_vector_widths(width, registers, arrays):
+    against_reference(every_archetype, arrays, cpu_like(width=width, registers=registers))
+
+
+def test_the_thread_count_changes_no_bit(arrays):
+    alone, many = (mn.compile(every_archetype, cpu_like(threads=n))(*arrays) for n in (1, 5))
+    for a, b in zip(alone, many):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-aarch64") and not os.environ.get("CI"), reason="needs an Arm compiler and QEMU"
+)
+def test_on_arm(arrays, tmp_path):
+    """Builds a plan for Arm with the runtime, runs it under emulation, and compares with the reference."""
+    program = mn.compile(every_archetype, "cpu")
+    program(*arrays)
+    plan, machine = plan_of(program), Machine(width=4, registers=32, threads=2)
+    assert not plan.variables and len(plan.chunks) == 1
+    kernels = [emit(launch.kernel, machine) for launch in plan.launches]
+    steps = ", ".join(
+        f"{{kernel{i}, (void *[]){{{', '.join(f'arena + {slot.offset}' for slot in launch.slots)}}}, {kernel.tasks}}}"
+        for i, (launch, kernel) in enumerate(zip(plan.launches, kernels))
+    )
+    main = f"""
+        #include <stdio.h>
+        static _Alignas(64) char arena[{plan.chunks[0]}], scratch[2 << 20];
+        static Counter counters[{3 * len(kernels)}];
+        int main(void) {{
+          fread(arena, 1, sizeof arena, stdin);
+          run_plan((Step[]){{{steps}}}, {len(kernels)}, 2, counters, scratch, 1 << 20);
+          fwrite(arena, 1, sizeof arena, stdout);
+        }}"""
+    sources = [kernel.source.replace("NAME", f"kernel{i}") for i, kernel in enumerate(kernels)]
+    (tmp_path / "plan.c").write_text(
+        "\n".join([(resource("kernels") / "c/runtime.c").read_text(), prelude(4), *sources, main])
+    )
+    flags = [word for word in find_compiler().command[1:] if "native" not in word]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, "-static", "plan.c", "-pthread", "-lm"], cwd=tmp_path, check=True)
+    memory = program._last.executable.chunks[0].bytes
+    memory[max(r.offset + r.nbytes for r in plan.inputs) :] = 255
+    done = subprocess.run(
+        ["qemu-aarch64", "a.out"], cwd=tmp_path, input=memory.tobytes(), capture_output=True, check=True
+    )
+    for region, expected in zip(plan.outputs.values(), mn.compile(every_archetype, "reference")(*arrays), strict=True):
+        result = np.frombuffer(done.stdout, np.float32, expected.size, region.offset)
+        np.testing.assert_allclose(result, expected.ravel(), atol=2e-5 * np.abs(expected).max())
+
+
+def test_with_no_compiler_numpy_runs_after_one_warning():
+    output = run_python("-W", "always::RuntimeWarning", "-c", TRAIN, PATH="", CC="no-such-compiler")
+    assert "cpu (NumPy) True" in output and output.count("found no C compiler") == 1 and "pip install ziglang" in output
+
+
+def test_libraries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
+    def built():
+        assert "cpu True" in run_python("-c", TRAIN, MEGANEURA_CACHE=tmp_path)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
+
+    first = built()
+    damaged = min(first)
+    damaged.write_bytes(damaged.read_bytes()[:5000])
+    second = built()
+    assert second.keys() == first.keys() and [path for path in first if first[path] != second[path]] == [damaged]
+
+
+def test_a_failing_compiler_is_an_error():
+    with pytest.raises(mn.Error, match="the C compiler failed"):
+        find_compiler().library("this is not C")
+
+
+def test_threads_and_forked_children_share_nothing(rng):
+    x = rng.normal(size=(200, 200))
+    programs = [mn.compile(lambda x: x @ x, "cpu") for _ in range(3)]
+    expected = programs[0](x)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda program: all((program(x) == expected).all() for _ in range(50)), programs))
+    code = """
+import os, numpy as np, meganeura as mn
+program, x = mn.compile(lambda x: x @ x, "cpu"), np.ones((200, 200))
+program(x)
+if os.fork() == 0:
+    os._exit(int(program(x)[0, 0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert "200" in run_python("-c", code)

@@ -1,0 +1,91 @@
+"""What fusion makes of typical graphs. Every program here is also checked against the reference."""
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from tests.support import against_reference, archetypes, plan_of
+
+CASES = {
+    "chain": (lambda x, w: mn.tanh(x * 2 + 1) * x, ["map"]),
+    "views": (lambda x, w: mn.pad(x.T[::2], 1) + 1, ["map"]),
+    "prologue and epilogue": (lambda x, w: mn.sqrt((x * x).sum(1) + 1), ["rows"]),
+    "columns": (lambda x, w: mn.sqrt((x * x).sum(0) + 1), ["columns"]),
+    "softmax": (lambda x, w: mn.softmax(x + 1), ["rows"]),
+    "layer norm": (lambda x, w: mn.layer_norm(x, w[0], w[1]), ["rows"]),
+    "matmul epilogue": (lambda x, w: mn.relu(x @ w.T + w[0]) + x, ["matmul"]),
+    "no arithmetic in an operand": (lambda x, w: mn.exp(x) @ w, ["map", "matmul"]),
+    "one matmul a kernel": (lambda x, w: x @ w + w @ x, ["matmul", "matmul"]),
+    "a transposed result is no epilogue": (lambda x, w: (m := x @ w) + m.T, ["matmul", "map"]),
+    "a statistic spread the other way": (lambda x, w: x - x.sum(1), ["rows", "map"]),
+    "rows of two lengths": (lambda x, w: x.sum(1) + w[:, :4].sum(1), ["rows", "rows"]),
+    "a cheap shared value is recomputed": (lambda x, w: [(y := x + w).sum(1), y * 2], ["rows", "map"]),
+    "gather": (lambda x, w: w[(x[0] > 0).astype("int32")] * 2 + x, None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels(name, device, rng):
+    function, expected = CASES[name]
+    program = against_reference(function, rng.normal(size=(2, 12, 12)), device)
+    if expected:
+        assert archetypes(program) == expected
+    else:
+        assert [launch.fused.writes[0].size for launch in plan_of(program).launches].count(144) == 1
+
+
+def test_a_costly_shared_value_is_stored(rng):
+    def function(x):
+        y = mn.erf(mn.sin(x))
+        return y.sum(1), y * 2
+
+    program = against_reference(function, [rng.normal(size=(256, 256))], "cpu")
+    assert sum(value.op == "sin" for launch in plan_of(program).launches for value in launch.kernel.values) == 1
+
+
+def test_a_maximum_is_found_again_in_recomputed_values(device, rng):
+    """Kernels may round a · b + c differently, so the maximum and the test for it must read the same stored bits."""
+
+    def function(a, b):
+        product = a * b
+        return mn.grad((product + 0.1).max(0).sum() + product.sum() * 1e-3, [a])
+
+    program = against_reference(function, rng.normal(size=(2, 9, 40)), device)
+    assert (
+        sum(value.attrs == ("0.10000000149011612",) for x in plan_of(program).launches for value in x.kernel.values)
+        == 1
+    )
+
+
+def test_attention_stores_no_scores(rng):
+    def function(q, mask):
+        return mn.grad(mn.attention(q, q[:, :1], q[:, 1:], causal=True, mask=mask, dropout=0.1).sum(), [q])
+
+    for device in ("cpu", "gpu"):
+        program = mn.compile(function, device, training=True)
+        program(rng.normal(size=(1, 2, 256, 4)), np.arange(256) < 200)
+        assert max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) < 256 * 16
+
+
+def test_a_long_chain_is_fused_like_a_short_one():
+    def function(x):
+        for _ in range(1500):
+            x = x * 0.999 + 0.001
+        return x
+
+    program = against_reference(function, [np.linspace(0, 2, 8)], "cpu", tolerance=1e-4)
+    assert program.report.ops == 3000 and program.report.dispatches < 60
+
+
+def test_a_transformer_step_is_optimized_whole_and_always_alike():
+    ids = np.arange(32).reshape(2, 16)
+    trainers = [
+        mn.Trainer(mn.models.GPT(32, 16, 16, 3, 2), mn.cross_entropy, device="cpu", optimize=on)
+        for on in (True, True, False)
+    ]
+    for trainer in trainers:
+        trainer.step(ids, ids)
+    first, second, plain = trainers
+    assert first.dump(stage="scheduled") == second.dump(stage="scheduled")
+    assert plain.report.dispatches > 4 * first.report.dispatches
+    assert first.report.rules_fired["fuse-matmul"] and not plain.report.rules_fired

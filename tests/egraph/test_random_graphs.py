@@ -1,0 +1,18 @@
+import pytest
+
+from tests.egraph.random_graphs import random_graph
+from tests.support import against_reference
+
+
+def seeds(quick, total):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(total)]
+
+
+@pytest.mark.parametrize("seed", seeds(25, 400))
+def test_cpu(seed):
+    against_reference(*random_graph(seed), "cpu", optimize=seed % 5 > 0, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 200))
+def test_gpu(seed):
+    against_reference(*random_graph(1000 + seed), "gpu", optimize=seed % 5 > 0, tolerance=1e-4)

@@ -1,0 +1,122 @@
+import gc
+import tracemalloc
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura import nn
+from meganeura.backends.cpu.backend import CPU_TARGET
+from meganeura.ir import Variable
+from meganeura.schedule import Region
+from meganeura.schedule.memory import Arena
+from tests.support import against_reference, plan_of
+
+
+def overlap(a, b):
+    return a.chunk == b.chunk and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    trainer = mn.Trainer(mn.models.GPT(16, 8, 16, 2, 2), mn.cross_entropy, device="cpu")
+    trainer.step(*np.ones((2, 4, 8), int))
+    return trainer
+
+
+def test_no_tensor_is_overwritten_before_its_last_read(trainer):
+    plan = plan_of(trainer)
+    holds = dict(zip(plan.computation.inputs, plan.inputs))
+    for launch in plan.launches:
+        for node, slot in zip(launch.fused.reads, launch.slots):
+            assert slot is node.attrs[0] if node.op == "state" else holds[node] == slot
+        for node, (_, slot) in zip(launch.fused.writes, launch.kernel.stores):
+            if isinstance(place := launch.slots[slot], Region):
+                holds = {x: region for x, region in holds.items() if not overlap(region, place)} | {node: place}
+    assert set(plan.outputs.values()) <= set(holds.values())
+
+
+def test_weights_and_moments_are_updated_in_place_by_one_kernel(trainer):
+    for parameter in trainer.model.parameters():
+        [launch] = [
+            x for x in plan_of(trainer).launches if parameter._variable in [x.slots[s] for _, s in x.kernel.stores]
+        ]
+        assert len(launch.kernel.stores) == 3
+        assert all(
+            slot < len(launch.fused.reads) and isinstance(launch.slots[slot], Variable)
+            for _, slot in launch.kernel.stores
+        )
+
+
+def test_a_step_allocates_nothing(trainer):
+    batch = np.ones((2, 4, 8), np.int32)
+    tracemalloc.start()
+    for _ in range(2000):
+        float(trainer.step(*batch))
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 20_000 and peak < 50_000 < trainer.report.peak_bytes
+
+
+def test_memory_is_reused(rng):
+    def function(x, w):
+        for _ in range(20):
+            x = mn.tanh(x @ w)
+        return x
+
+    program = against_reference(function, [rng.normal(size=(64, 64)), np.eye(64)], "cpu")
+    assert sum(plan_of(program).chunks) == 4 * 64 * 64 * 4
+
+
+def test_a_dropped_program_frees_its_memory(device):
+    layer = nn.Linear(4, 4)
+    program = mn.compile(layer, device)
+    program(np.ones((4, 4)))
+    executable = program._last.executable
+    memories = [weakref.ref(x) for x in (executable.chunks[0], executable.locate(layer.weight._variable)[0])]
+    del program, executable, layer
+    gc.collect()
+    assert [memory() for memory in memories] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.T,
+        lambda x: x[::-1] + x,
+        lambda x: x @ x,
+        lambda x: x - x.sum(0),
+        lambda x: mn.put(x, [0, 1], x[1::-1], 0),
+    ],
+)
+def test_a_buffer_that_is_read_out_of_order_is_not_updated_in_place(change, device, rng):
+    start = rng.normal(size=(40, 40))
+    state = nn.Buffer(start)
+    mn.compile(lambda: state.assign(change(state)), device)()
+    np.testing.assert_allclose(state.numpy(), mn.compile(change, "reference")(start), atol=1e-4)
+
+
+def test_put_changes_a_cache_in_place(device):
+    cache = nn.Buffer(np.zeros((64, 8)))
+
+    def append(at, row):
+        cache.assign(new := mn.put(cache, at, row, 0))
+        return new.sum()
+
+    program = mn.compile(append, device)
+    assert [program(i, np.full(8, i)) for i in (1, 2, -1)] == [8, 24, 16]
+    assert sum(plan_of(program).chunks) < cache.size * 4
+
+
+def test_the_arena_keeps_chunks_within_the_limit(rng):
+    arena, held = Arena(replace(CPU_TARGET, max_bytes=4096)), []
+    for _ in range(500):
+        if held and rng.random() < 0.45:
+            arena.release(held.pop(rng.integers(len(held))))
+        else:
+            region = arena.take(int(rng.integers(1, 4097)))
+            assert region.offset % 64 == 0 and not any(overlap(region, other) for other in held)
+            assert region.offset + region.nbytes <= arena.sizes[region.chunk] <= 4096
+            held.append(region)

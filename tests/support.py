@@ -1,0 +1,50 @@
+"""Helpers for the tests of the compiler's stages."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import meganeura as mn
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Within `tolerance` of the expected array's scale. NaN and infinity must be in the same places."""
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1e-30)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale if expected.dtype.kind == "f" else 0)
+
+
+def against_reference(function, arrays, device, optimize=True, tolerance=2e-5):
+    """Checks every result of `function` on the device, and returns the program."""
+    program = mn.compile(function, device, optimize)
+    results, expected = program(*arrays), mn.compile(function, "reference")(*arrays)
+    if not isinstance(results, list | tuple):
+        results, expected = [results], [expected]
+    for result, value in zip(results, expected, strict=True):
+        assert_close(result, value, tolerance)
+    return program
+
+
+def plan_of(program):
+    return program._last.plan
+
+
+def archetypes(program):
+    return [launch.kernel.archetype for launch in plan_of(program).launches]
+
+
+def run_python(*arguments, cwd=ROOT, **environment):
+    """What a new interpreter prints, with the checkout on its path unless PYTHONPATH is given."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

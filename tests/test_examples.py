@@ -1,0 +1,45 @@
+"""The examples and the README's code run, and learn."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, run_python
+
+
+def test_graph_builder(tmp_path):
+    output = run_python("examples/graph_builder.py", "--device", "cpu", "--dot", tmp_path / "step.dot")
+    assert "matmul kernel" in output and float(re.search(r"accuracy (\S+)", output)[1]) > 0.95
+    assert (tmp_path / "step.dot").read_text().startswith("digraph")
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_fashion_mnist(model, tmp_path, rng):
+    labels = rng.integers(0, 10, 256, np.uint8)
+    images = rng.integers(0, 256, (10, 28, 28), np.uint8)[labels]
+    for split in ("train", "t10k"):
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    output = run_python("examples/fashion_mnist.py", tmp_path, "--model", model, "--epochs", 15, "--device", "cpu")
+    assert "test accuracy 1.0000" in output
+
+
+def test_char_gpt():
+    output = run_python("examples/char_gpt.py", "--steps", 200, "--layers", 1, "--width", 32, "--device", "cpu")
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert first > 4.4 and last < 3.3
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def test_code_in_the_docs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert blocks
+    run_python("-c", "\n".join(blocks), cwd=tmp_path)
+
+
+def test_benchmarks():
+    assert "| mlp |" in run_python("-m", "benchmarks.steps", "mlp", "--seconds", 0.01)
+    assert "GFLOP/s" in run_python("-m", "benchmarks.matmul", "--size", 48)

@@ -1,0 +1,49 @@
+"""A model trains from a wheel, from an editable install, and in place."""
+
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+TRAIN = """
+import site, sys
+site.addsitedir(sys.argv[1])
+sys.path.insert(0, sys.argv[1])
+import numpy as np, meganeura as mn
+from meganeura.resources import resource
+for device in ("cpu", "gpu"):
+    x = np.eye(4)
+    history = mn.fit(mn.nn.Linear(4, 4), (x, x), loss=mn.mse_loss, optimizer=mn.SGD(1.0), epochs=100, device=device)
+    assert history.loss[-1] < 1e-6 and history.trainer.report.rules_fired
+print("trained with", resource("rewrites"), resource("kernels"))
+"""
+
+
+def train(site, elsewhere):
+    others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and Path(path) != ROOT]
+    return run_python("-c", TRAIN, site, cwd=elsewhere, PYTHONPATH=os.pathsep.join(others))
+
+
+@pytest.mark.parametrize("kind", ["wheel", "editable"])
+def test_installed(kind, tmp_path):
+    run_python("-c", f"import sys, hatchling.build as backend; backend.build_{kind}(sys.argv[1])", tmp_path)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    home = site / "meganeura" if kind == "wheel" else ROOT
+    assert f"trained with {home / 'rewrites'} {home / 'kernels'}" in train(site, tmp_path)
+    if kind == "wheel":
+        assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["meganeura"]
+        assert (home / "py.typed").exists()
+
+
+def test_in_place(tmp_path):
+    assert f"trained with {ROOT / 'rewrites'}" in train(ROOT, tmp_path)
+
+
+def test_importing_opens_nothing():
+    code = "import sys, meganeura; print(sorted({'egglog', 'wgpu', 'jinja2', 'rich', 'torch'} & sys.modules.keys()))"
+    assert run_python("-c", code).strip() == "[]"
