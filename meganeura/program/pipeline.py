@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from ..backends import Device, Executable, Interpreted, Interpreter, open_device
 from ..egraph import fuse, partition, simplify, unfused
 from ..errors import UsageError
 from ..ir import Computation
+from ..ops.core import integer
 from ..ops.lowering import lower
 from ..schedule import Plan, schedule
 from . import dump
@@ -33,7 +33,7 @@ class Settings:
         if on_cpu:
             raise UsageError(f"on_cpu={on_cpu!r} is not supported: a program runs on one device")
         opened = open_device(device)
-        return Settings(opened, optimize and isinstance(opened, Device), operator.index(seed) % 2**63)
+        return Settings(opened, optimize and isinstance(opened, Device), integer("compile", "seed", seed) % 2**63)
 
 
 class Compiled:

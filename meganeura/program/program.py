@@ -33,9 +33,9 @@ class Callee:
     """A computation that is run for its outputs."""
 
     def __init__(self, traced: Computation, training: bool, settings: Settings) -> None:
-        if not traced.roots:
-            raise UsageError("there is nothing to compute: name a result with Graph.output, or return a tensor")
         self._resolved, self._seed = Resolved(traced, training), settings.seed
+        if not self._resolved.computation.roots:
+            raise UsageError("there is nothing to compute: name a result with Graph.output, or return a tensor")
         self._fault: Buffer | None = None
         whole = self._resolved.computation
         if fault := self._resolved.fault():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ def _value(x: Any) -> Any:
     return x.numpy() if isinstance(x, State) else x
 
 
+def _listed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    return ", ".join([*[f"{len(args)} by position"][: len(args)], *map(repr, kwargs)]) or "none"
+
+
 def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     arrays = [as_array(_value(x), f"argument {i}") for i, x in enumerate(args)]
     return Arguments([*arrays, *(as_array(_value(x), repr(name)) for name, x in kwargs.items())], tuple(kwargs))
@@ -40,7 +45,7 @@ def graph_arguments(inputs: Mapping[str, Node], args: Sequence[Any], kwargs: Map
     """The arrays for a graph's inputs, in their order and of their types."""
     given = {**dict(zip(inputs, args)), **kwargs}
     if given.keys() != inputs.keys() or len(args) + len(kwargs) != len(inputs):
-        got = ", ".join([*[f"{len(args)} by position"][: len(args)], *map(repr, kwargs)]) or "none"
+        got = _listed(args, kwargs)
         raise UsageError(f"the graph's inputs are {', '.join(map(repr, inputs)) or 'none'}, but it got {got}")
     arrays = [as_array(_value(given[name]), f"input {name!r}", node.dtype) for name, node in inputs.items()]
     for (name, node), array in zip(inputs.items(), arrays):
@@ -53,26 +58,51 @@ def graph_arguments(inputs: Mapping[str, Node], args: Sequence[Any], kwargs: Map
 
 def named_state(function: Any) -> dict[str, Variable]:
     """The parameters and buffers of a module, or of the module that a method belongs to."""
-    named = getattr(getattr(function, "__self__", function), "_named_state", dict)()
+    if isinstance(function, type):
+        raise UsageError(f"{function.__name__} is a class; pass an instance of it, {function.__name__}(...)")
+    named: Mapping[str, State] = getattr(getattr(function, "__self__", function), "_named_state", dict)()
     return {name: state._variable for name, state in named.items()}
 
 
-def _parameter_names(function: Any) -> Sequence[str]:
-    function = getattr(function, "forward", function)
-    code = getattr(function, "__code__", None)
-    return code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, with as many primes as make it new."""
+    while name in taken:
+        name += "'"
+    return name
+
+
+def _signature(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):  # some built-in callables have none
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _input_names(function: Any, arguments: Arguments, target: bool) -> list[str]:
+    parameters = _signature(function).parameters.values()
+    declared = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    names: list[str] = []
+    for i in range(len(arguments.arrays) - len(arguments.keywords)):
+        name = declared[i] if i < len(declared) else f"argument {i}"
+        name = "target" if target and i == len(arguments.arrays) - 1 else name
+        names.append(unused(name, [*names, *arguments.keywords]))
+    return [*names, *arguments.keywords]
 
 
 @contextmanager
-def recording(function: Any, arguments: Arguments, training: bool) -> Iterator[tuple[Graph, list[Tensor]]]:
-    """A new graph with an input for each array, which is the current trace inside the block."""
+def recording(
+    function: Any, arguments: Arguments, training: bool, target: bool = False
+) -> Iterator[tuple[Graph, list[Tensor]]]:
+    """A new graph with an input for each array, which is the current trace inside the block.
+
+    `target` says that the last array is for a loss, not for the function.
+    """
     if not callable(function):
-        raise UsageError(f"expected a Graph, a module or a function, not {type(function).__name__}")
+        raise UsageError(f"expected a module or a function, not {type(function).__name__}")
     graph = Graph()
     graph._training = training
-    declared, count = _parameter_names(function), len(arguments.arrays) - len(arguments.keywords)
-    names = [declared[i] if i < len(declared) else f"argument {i}" for i in range(count)]
-    inputs = [graph.input(name, x.shape, x.dtype) for name, x in zip([*names, *arguments.keywords], arguments.arrays)]
+    names = _input_names(function, arguments, target)
+    inputs = [graph.input(name, x.shape, x.dtype) for name, x in zip(names, arguments.arrays)]
     graph._variables.update(named_state(function))
     token = tracing.set(graph)
     try:
@@ -81,9 +111,20 @@ def recording(function: Any, arguments: Arguments, training: bool) -> Iterator[t
         tracing.reset(token)
 
 
-def call(function: Callable[..., Any], inputs: Sequence[Tensor], keywords: Sequence[str]) -> Any:
+def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Sequence[str], hint: str = "") -> Any:
     count = len(inputs) - len(keywords)
-    return function(*inputs[:count], **dict(zip(keywords, inputs[count:])))
+    args, kwargs = inputs[:count], dict(zip(keywords, inputs[count:]))
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        signature = _signature(function)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            name = getattr(function, "__name__", type(function).__name__)
+            takes, got = ", ".join(signature.parameters), _listed(args, kwargs)
+            raise UsageError(f"{name} takes ({takes}), but it got {got}: {error}{hint}") from None
+        raise
 
 
 def map_structure(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
@@ -105,8 +146,9 @@ def record(function: Callable[..., Any], arguments: Arguments, training: bool) -
     with recording(function, arguments, training) as (graph, inputs):
 
         def output(value: Any, path: str) -> str:
-            graph.output(path, value)
-            return path
+            name = unused(path, graph._outputs)  # the keys 0 and "0" have one path
+            graph.output(name, value)
+            return name
 
         return graph, map_structure(output, call(function, inputs, arguments.keywords))
 
