@@ -6,6 +6,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.elementwise import expm1, rsqrt, sqrt, where
@@ -14,6 +16,9 @@ Rate = float | Callable[[int], float]
 
 
 def _setting(name: str, value: float, below: float = math.inf) -> float:
+    if not hasattr(value, "__float__") or getattr(value, "shape", ()) != ():
+        hint = "; parameters go to Trainer(params=), not to the optimizer" * (name == "lr" and np.iterable(value))
+        raise UsageError(f"{name} must be a number, not {type(value).__name__}{hint}")
     if not 0 <= value < below:
         raise UsageError(
             f"{name} must be at least 0 and {f'below {below}' if below < math.inf else 'finite'}, not {value}"
@@ -82,6 +87,8 @@ class Adam(Optimizer):
         bias_correction: bool = True,
     ) -> None:
         super().__init__(lr, weight_decay)
+        if np.shape(betas) != (2,):
+            raise UsageError(f"betas must be two numbers, not {betas!r}")
         self.betas = _setting("betas[0]", betas[0], 1), _setting("betas[1]", betas[1], 1)
         self.eps, self.bias_correction = _setting("eps", eps), bias_correction
         self._counts_steps = bias_correction

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ class GivenBatches:
     def __init__(self, data: Iterable[Any]) -> None:
         self._data = data
         self.once = isinstance(data, Iterator)
-        self.steps = len(data) if hasattr(data, "__len__") else None  # type: ignore[arg-type]
+        self.steps = operator.length_hint(data) or None  # a loader of a stream has a `__len__` that raises
 
     def in_order(self) -> Iterator[Batch]:
         for item in self._data:

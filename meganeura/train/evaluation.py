@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,11 +11,11 @@ from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.core import full, shape_error, tensor
 from ..ops.layout import stack
-from ..ops.losses import binary_cross_entropy, class_labels
+from ..ops.losses import binary_cross_entropy, class_labels, cross_entropy
 from ..ops.reductions import argmax
 from ..program.pipeline import Settings
 from ..program.program import Callee
-from ..program.tracing import Arguments
+from ..program.tracing import Arguments, unused
 from .batches import Batch
 from .objective import Objective
 
@@ -50,7 +50,13 @@ class Evaluator:
         examples = full((), next((len(array) for array in arguments.arrays if array.ndim), 1))
         scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
         figures = {name: (value * examples, examples) for name, value in scalars.items()}
+        if self._objective.loss is cross_entropy and target is not None and target.dtype == "int32":
+            # It is a mean over the labels that are not ignored, and batches hold different numbers of those.
+            counted = (target >= 0).sum()
+            figures["loss"] = scalars["loss"] * counted, counted
         for metric in self._metrics:
+            if not isinstance(metric, str) and not callable(metric):
+                raise UsageError(f"a metric is a name, or a function of prediction and target, not {metric!r}")
             if isinstance(metric, str) and metric in figures:
                 continue
             if isinstance(metric, str) and metric != "accuracy":
@@ -62,9 +68,7 @@ class Evaluator:
             if isinstance(metric, str):
                 figures[metric] = _accuracy(prediction, target, self._objective.loss is binary_cross_entropy)
             else:
-                name = getattr(metric, "__name__", "metric")
-                while name in figures:
-                    name += "'"
+                name = unused(getattr(metric, "__name__", "metric"), [*figures, "step"])
                 figures[name] = tensor(metric(prediction, target)).mean() * examples, examples
         output = stack([stack(pair) for pair in figures.values()])
         # Validation leaves no trace: what the model assigns to buffers is dropped.
@@ -72,8 +76,8 @@ class Evaluator:
         return Callee(computation, False, self._settings), list(figures)
 
     def __call__(self, batches: Iterable[Batch]) -> dict[str, float]:
-        totals: Counter[str] = Counter()
-        weights: Counter[str] = Counter()
+        totals: dict[str, float] = defaultdict(float)
+        weights: dict[str, float] = defaultdict(float)
         for number, batch in enumerate(batches):
             arguments, callee, names = self.prepare(batch)
             for name, (total, weight) in zip(names, callee(arguments.arrays, number)["figures"].tolist()):

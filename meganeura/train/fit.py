@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import warnings
 from collections.abc import Iterable
@@ -52,7 +53,7 @@ def fit(
     steps: int | None = None,
     validation: Any = None,
     validate_every: int | None = None,
-    metrics: Iterable[Metric] = (),
+    metrics: Iterable[Metric] | None = (),
     shuffle: bool = True,
     progress: bool | None = None,
     **trainer_arguments: Any,
@@ -69,6 +70,9 @@ def fit(
         if count is not None:
             integer("fit", name, count, 1)
     epochs = 1 if epochs is None and steps is None else epochs
+    for name in sorted(trainer_arguments.keys() - inspect.signature(Trainer).parameters.keys()):
+        hint = "; it is the optimizer's, as in optimizer=mn.AdamW(lr=1e-3)" * (name in ("lr", "learning_rate"))
+        raise UsageError(f"fit has no argument {name!r}{hint}")
     trainer = Trainer(model, **trainer_arguments)
     size, fixed = _batch_size(model, batch_size, [data, validation]), isinstance(model, Graph)
     several = trainer._objective.loss is not None or (isinstance(model, Graph) and len(model._inputs) > 1)
@@ -78,16 +82,16 @@ def fit(
             "data is an iterator, which runs only once; for several epochs pass a list or a re-iterable object"
         )
 
-    evaluator, held_out = Evaluator(trainer._objective, metrics, trainer._settings), None
+    evaluator, held_out = Evaluator(trainer._objective, metrics or (), trainer._settings), None
     if validation is not None:
         held_out = as_batches(validation, "validation", size, fixed, several)
         if isinstance(held_out, GivenBatches) and held_out.once:
             held_out = GivenBatches(list(validation))
         if fixed and isinstance(held_out, ArrayBatches) and held_out.examples % size:
             raise UsageError(
-                f"validation has {held_out.examples} examples, but the graph's batch is fixed at {size} and its loss is "
-                f"one number, so the last {held_out.examples % size} cannot be counted exactly once. Pass a multiple of "
-                f"{size}, or write the model as a function or module, which takes a short last batch"
+                f"validation has {held_out.examples} examples, but the graph's batch is fixed at {size} and its loss "
+                f"is one number, so the last {held_out.examples % size} cannot be counted exactly once. Pass a "
+                f"multiple of {size}, or write the model as a function or module, which takes a short last batch"
             )
         if (first := next(held_out.in_order(), None)) is None:
             raise UsageError("validation has no batches")

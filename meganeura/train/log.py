@@ -33,6 +33,19 @@ class StepLoss(NDArrayOperatorsMixin):
 
     item = __float__
 
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        """A copy or a pickle is the number, without the device behind it."""
+        return float, (float(self),)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(float(self), dtype)
 

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import ShapeError, UsageError
-from ..ir import Computation, make
+from ..ir import Computation, make, toposort
 from ..ops import Tensor
 from ..ops.core import tensor
 from ..ops.graph import Graph
-from ..program.tracing import Arguments, call, function_arguments, graph_arguments, map_structure, recording
+from ..program.tracing import Arguments, call, function_arguments, graph_arguments, map_structure, recording, unused
 
 Model = Graph | Callable[..., Any]
 Loss = Callable[[Any, Tensor], Any]
+_LOSS_HINT = ". A loss is a function of prediction and target"
 
 
 class Traced(NamedTuple):
@@ -27,7 +28,7 @@ def _outputs(result: Any) -> dict[str, Tensor]:
     """The loss, and whatever a dict holds beside it."""
     outputs: dict[str, Tensor] = {}
     if isinstance(result, Mapping):
-        map_structure(lambda value, path: outputs.setdefault(path, tensor(value)), result)
+        map_structure(lambda value, path: outputs.setdefault(unused(path, outputs), tensor(value)), result)
     elif isinstance(result, Tensor):
         outputs["loss"] = result
     if "loss" not in outputs:
@@ -67,12 +68,14 @@ class Objective:
     def trace(self, arguments: Arguments, training: bool) -> Traced:
         if isinstance(self.model, Graph):
             return self._of_graph(self.model, arguments)
-        with recording(self.model, arguments, training) as (graph, inputs):
+        with recording(self.model, arguments, training, self.loss is not None) as (graph, inputs):
             if self.loss:
-                prediction = call(self.model, inputs[:-1], arguments.keywords[:-1])
-                outputs = _outputs(self.loss(prediction, inputs[-1]))
+                hint = ". With loss=, the last array of a batch is the target, and the others go to the model"
+                prediction = call(self.model, inputs[:-1], arguments.keywords[:-1], hint)
+                outputs = _outputs(call(self.loss, [prediction, inputs[-1]], (), _LOSS_HINT))
             else:
-                outputs = _outputs(call(self.model, inputs, arguments.keywords))
+                hint = ". If the last array of a batch is a target, pass loss="
+                outputs = _outputs(call(self.model, inputs, arguments.keywords, hint))
                 prediction = outputs
             for name, value in outputs.items():
                 graph.output(name, value)
@@ -84,15 +87,16 @@ class Objective:
         result = prediction
         if self.loss:
             prediction = next(iter(prediction.values())) if len(prediction) == 1 else prediction
-            name, array = "target", arguments.arrays[-1]
-            while name in graph._inputs:
-                name += "'"
+            name, array = unused("target", graph._inputs), arguments.arrays[-1]
             target = make("input", (), name, array.shape, array.dtype.name, owner=graph)
             computation = replace(computation, inputs=(*computation.inputs, target))
-            result = self.loss(prediction, Tensor(target))
-        return _traced(
-            replace(computation, outputs={name: x._node for name, x in _outputs(result).items()}), prediction
-        )
+            result = call(self.loss, [prediction, Tensor(target)], (), _LOSS_HINT)
+        outputs = {name: x._node for name, x in _outputs(result).items()}
+        names = dict(computation.names)
+        for node in toposort(outputs.values()):  # the loss may have parameters of its own
+            if node.op == "state" and (variable := node.attrs[0]) not in names and variable.kind != "constant":
+                names[variable] = unused(f"loss.{variable.kind}.{len(names)}", names.values())
+        return _traced(replace(computation, outputs=outputs, names=names), prediction)
 
 
 def _traced(computation: Computation, prediction: Any) -> Traced:

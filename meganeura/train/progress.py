@@ -17,7 +17,8 @@ class Progress:
         from rich.console import Console
 
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._shown = self._console.is_terminal if wanted is None else wanted
+        # Not the console's own answer: FORCE_COLOR makes that say yes of a log file.
+        self._shown = self._console.file.isatty() if wanted is None else wanted
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}"
         times = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
         self._bar = progress.Progress(

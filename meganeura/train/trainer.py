@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError
-from ..ir import Variable
+from ..errors import Error, UsageError
+from ..ir import Computation, Node, Variable
 from ..ops.graph import Graph
 from ..ops.state import Parameter
 from ..optim import AdamW, Optimizer
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable, Settings
 from ..program.program import only_if
-from ..program.tracing import Arguments, named_state
+from ..program.tracing import Arguments, named_state, unused
 from . import checkpoint
 from .log import StepLog, StepLoss
 from .objective import Loss, Model, Objective
@@ -26,8 +27,23 @@ from .update import OptimizerState, reached_parameters, with_update
 class _Step(NamedTuple):
     resolved: Resolved
     compiled: Compiled
-    reached: list[Variable]
-    frozen: list[bool]  # of those, when it was compiled
+
+
+class _Variant(NamedTuple):
+    """The model at one set of shapes."""
+
+    resolved: Resolved
+    reached: dict[Variable, Node]
+    steps: dict[tuple[bool, ...], _Step]  # by which of those are frozen, so freezing back and forth compiles nothing
+
+
+def _name_new(named: dict[str, Variable], computation: Computation) -> bool:
+    """Adds the variables that only a trace shows, such as those of a closure. True if there were any."""
+    known = set(named.values())
+    new = {variable: name for variable, name in computation.names.items() if variable not in known}
+    for variable, name in new.items():
+        named[unused(name, named)] = variable
+    return bool(new)
 
 
 class Trainer(Inspectable):
@@ -53,9 +69,10 @@ class Trainer(Inspectable):
         self.optimizer = AdamW() if optimizer is None else optimizer
         if not isinstance(self.optimizer, Optimizer):
             raise UsageError(f"optimizer must be one such as mn.AdamW(lr=1e-3), not {optimizer!r}")
-        if clip_norm is not None and not clip_norm > 0:
-            raise UsageError(f"clip_norm must be above 0, not {clip_norm}")
-        chosen = None if params is None else [params] if isinstance(params, Parameter) else list(params)
+        if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
+            raise UsageError(f"clip_norm must be a number above 0, not {clip_norm!r}")
+        several = isinstance(params, Iterable) and not isinstance(params, Parameter)
+        chosen: list[Any] | None = None if params is None else list(params) if several else [params]
         if chosen is not None and not all(isinstance(x, Parameter) for x in chosen):
             raise UsageError("params must be parameters, such as those of module.parameters()")
         self.model, self.steps = model, 0
@@ -64,17 +81,15 @@ class Trainer(Inspectable):
         self._chosen = None if chosen is None else [x._variable for x in chosen]
         self._clip_norm, self._seed = clip_norm, self._settings.seed
         self._state, self._log = OptimizerState(), StepLog()
-        self._variants: dict[Hashable, _Step] = {}
+        self._variants: dict[Hashable, _Variant] = {}
         self._ran: _Step | None = None
         self._named: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
-        self._unplaced: checkpoint.Saved | None = None
+        self._naming_batches: list[Arguments] = []
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
         arguments, key = self._objective.arguments(args, kwargs)
-        step = self._variants.get(key)
-        if step is None or step.frozen != [x.frozen for x in step.reached]:
-            step = self._variants[key] = self._build(arguments)
+        step = self._step(arguments, key)
         inputs = step.resolved.feed(arguments.arrays, self._seed, self.steps)
         scalars: list[Any] = [self.optimizer._rate(self.steps), self._log.position()]
         step.compiled.executable.run([*inputs, *scalars])
@@ -99,44 +114,62 @@ class Trainer(Inspectable):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
         progress = {"steps": self.steps, "skipped": self.skipped, "seed": self._seed}
-        if self._unplaced is None and not self._named:
+        if not self._named:
             raise UsageError("a function's parameters are found at its first step; there is nothing to save before it")
-        checkpoint.write(path, self._unplaced or checkpoint.gather(self._named, self._state, progress))
+        checkpoint.write(path, checkpoint.gather(self._named, self._state, progress, self._naming_batches))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Continues from what `save` wrote. For a function, whose parameters are not known yet, at the next step."""
+        """Continues from what `save` wrote. After an error nothing has changed."""
         self._log.read()
-        saved = checkpoint.read(path)
-        if self._named:
-            self._restore(saved)
-        else:
-            self._unplaced = saved
+        saved, named, batches = checkpoint.read(path), dict(self._named), list(self._naming_batches)
+        try:
+            for batch in saved.batches:
+                count = len(batch.arrays) - len(batch.keywords)
+                kwargs = dict(zip(batch.keywords, batch.arrays[count:]))
+                arguments, _ = self._objective.arguments(batch.arrays[:count], kwargs)
+                if _name_new(named, self._objective.trace(arguments, training=True).computation):
+                    batches.append(batch)
+            self._state = checkpoint.restore(saved, named, self.optimizer)
+        except Error as error:
+            raise UsageError(f"the checkpoint {path} is of another model or optimizer: {error}") from None
+        self._named, self._naming_batches = named, batches
         self.steps, self._log.skipped, self._seed = (saved.progress[key] for key in ("steps", "skipped", "seed"))
+        self._forget_steps()
 
-    def _restore(self, saved: checkpoint.Saved) -> None:
-        self._state = checkpoint.restore(saved, self._named, self.optimizer)
-        self._unplaced = None
-        self._variants.clear()  # they are bound to the moments that were there before
+    def _latest(self) -> Compiled:
+        if self._last is None and isinstance(self.model, Graph) and self._objective.loss is None:
+            # A graph knows its shapes before any step.
+            batch = checkpoint.blank((node.shape, node.dtype) for node in self.model._inputs.values())
+            return self._step(*self._objective.arguments(batch.arrays, {})).compiled
+        return super()._latest()
 
-    def _build(self, arguments: Arguments) -> _Step:
-        resolved = Resolved(self._objective.trace(arguments, training=True).computation, training=True)
-        computation = resolved.computation
-        known = set(self._named.values())
-        for variable, name in computation.names.items():
-            while variable not in known and self._named.setdefault(name, variable) is not variable:
-                name += "'"
-        if self._unplaced is not None:
-            self._restore(self._unplaced)
+    def _forget_steps(self) -> None:
+        """For when moments or counts were replaced: the compiled steps are bound to the old ones."""
+        for variant in self._variants.values():
+            variant.steps.clear()
 
-        reached = reached_parameters(computation.outputs["loss"])
+    def _step(self, arguments: Arguments, key: Hashable) -> _Step:
+        if key not in self._variants:
+            resolved = Resolved(self._objective.trace(arguments, training=True).computation, training=True)
+            if _name_new(self._named, resolved.computation):
+                shapes = [(array.shape, array.dtype) for array in arguments.arrays]
+                self._naming_batches.append(checkpoint.blank(shapes, arguments.keywords))
+            self._variants[key] = _Variant(resolved, reached_parameters(resolved.computation.outputs["loss"]), {})
+        variant = self._variants[key]
+        frozen = tuple([x.frozen for x in variant.reached])
+        if frozen not in variant.steps:
+            variant.steps[frozen] = self._build(variant.resolved, variant.reached)
+        return variant.steps[frozen]
+
+    def _build(self, resolved: Resolved, reached: dict[Variable, Node]) -> _Step:
         allowed = set(reached if self._chosen is None else self._chosen)
         parameters = {x: node for x, node in reached.items() if x in allowed and not x.frozen}
         if not parameters:
             cause = "frozen or not among params" if reached else "missing: the loss depends on none"
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
-        whole, finite = with_update(computation, parameters, self.optimizer, self._state, self._clip_norm)
+        if self._state.separate(parameters):
+            self._forget_steps()
+        whole, finite = with_update(resolved.computation, parameters, self.optimizer, self._state, self._clip_norm)
         fault = resolved.fault()
         whole = self._log.attach(only_if(finite & (fault[0] == 0) if fault else finite, whole), finite, fault)
-        return _Step(
-            resolved, Compiled(resolved.traced, whole, self._settings), list(reached), [x.frozen for x in reached]
-        )
+        return _Step(resolved, Compiled(resolved.traced, whole, self._settings))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ class OptimizerState:
     """What a trainer keeps for its parameters between steps. A parameter that is never trained has none of it."""
 
     moments: dict[Variable, dict[str, Variable]] = field(default_factory=dict)
-    # Updates applied. Parameters that start training together share a count; one that is unfrozen later has its own.
+    # Updates applied. Parameters that have always been trained together share a count.
     counts: dict[Variable, Variable] = field(default_factory=dict)
 
     def add(self, parameters: Sequence[Variable], optimizer: Optimizer, applied: int = 0) -> None:
@@ -33,6 +33,14 @@ class OptimizerState:
                 zeros = np.zeros(parameter.shape, np.float32)
                 self.moments[parameter] = {name: Variable(zeros, "buffer") for name in optimizer._moments}
                 self.counts[parameter] = count
+
+    def separate(self, parameters: Collection[Variable]) -> bool:
+        """Gives the parameters counts that no others share, so that those left out stop counting. True if any moved."""
+        others = {count for x, count in self.counts.items() if x not in parameters}
+        moved = [x for x in parameters if self.counts.get(x) in others]
+        copies = {count: Variable(count.read(), "buffer") for count in {self.counts[x] for x in moved}}
+        self.counts |= {x: copies[self.counts[x]] for x in moved}
+        return bool(moved)
 
 
 def reached_parameters(loss: Node) -> dict[Variable, Node]:
