@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..errors import UsageError
-from ..ir.types import as_numeric
+from ..errors import RangeError, UsageError
+from ..ir.types import as_array, as_numeric
 from ..ops.core import integer
 
 
@@ -22,13 +22,19 @@ def read_text(path: str | os.PathLike[str], encoding: str = "utf-8-sig") -> str:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
-        raise UsageError(f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8") from None
+        raise UsageError(
+            f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8, or pass encoding="
+        ) from None
+    except LookupError:
+        raise UsageError(f"cannot read {path}: {encoding!r} is not a text encoding") from None
 
 
 class Characters:
     """Numbers the characters that a text uses, in their sorted order."""
 
     def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise UsageError(f"Characters takes a text as a string, such as read_text's, not {type(text).__name__}")
         self.symbols = "".join(sorted(set(text)))
         self._ids = {symbol: i for i, symbol in enumerate(self.symbols)}
 
@@ -42,7 +48,12 @@ class Characters:
             raise UsageError(f"the character {error} is not in the text that the vocabulary was made from") from None
 
     def decode(self, ids: Iterable[int]) -> str:
-        return "".join(self.symbols[i] for i in ids)
+        row = as_array(list(ids) or np.zeros(0, int), "ids", "int32")
+        if row.ndim != 1:
+            raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
+        for bad in row[(row < 0) | (row >= len(self))][:1]:
+            raise RangeError(f"decode: the id {bad} is outside the range 0 to {len(self) - 1}")
+        return "".join(self.symbols[i] for i in row.tolist())
 
 
 def windows(tokens: Any, length: int, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..ir.types import as_array
 from ..nn.init import normal
 from ..ops import Tensor
-from ..ops.core import Operand, shape_error, tensor
+from ..ops.core import Operand, integer, shape_error, tensor
 from ..ops.elementwise import gelu
 from ..ops.random import dropout
 from ..program import compile
@@ -76,11 +76,11 @@ class GPT(nn.Module):
         self, prompt: Any, count: int, *, temperature: float = 1.0, seed: int = 0, device: str = "auto"
     ) -> np.ndarray:
         """`count` more token ids after the ids in `prompt`. Temperature 0 takes the likeliest each time."""
-        if np.ndim(prompt) != 1 or not len(prompt) or temperature < 0:
+        if np.ndim(prompt) != 1 or not len(prompt) or not temperature >= 0:
             raise UsageError("generate needs a prompt that is a row of at least one token id, and a temperature ≥ 0")
         ids = as_array(prompt, "the prompt", "int32").tolist()
         program, generator = compile(self, device), np.random.default_rng(seed)
-        for _ in range(count):
+        for _ in range(integer("generate", "count", count, 0)):
             recent = ids[-self.context :]
             # Padding after the end changes nothing before it, so one program serves every length.
             logits = program([recent + [0] * (self.context - len(recent))])[0, len(recent) - 1]
