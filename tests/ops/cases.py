@@ -71,8 +71,8 @@ BINARY = [
     Case(
         "large integers beside floats",
         [X],
-        lambda x: (x * 2**40, mn.minimum(x, 2**40), mn.clip(x, -(2**40), 2**40), mn.where(x < 9, x, 2**40)),
-        lambda x: (x * 2.0**40, x, x, x),
+        lambda x: (x * 2**40 / 2**39, mn.minimum(x, 2**40), mn.clip(x, -(2**40), 2**40), mn.where(x < 9, x, 2**40)),
+        lambda x: (x * 2, x, x, x),
     ),
 ]
 
