@@ -106,6 +106,8 @@ class _Fusion:
                 if op in ("reduce", "matmul"):
                     rows = op == "reduce" and attrs[0].inner == 1
                     count, claims = nodes[t].size, [Claim((k, "loops"), attrs[0][1:] if rows else t, 1)]
+                elif nodes[t] in self.graph.writes:  # only a map kernel has several results
+                    claims = [Claim((k, "loops"), t, 1)]
                 elif op == "gather":
                     claims = [buffer(k, self.ids[self.graph.inputs[nodes[t]][0]])]
                 children = tuple(position[operand] for operand in operands if operand in position)

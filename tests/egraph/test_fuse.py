@@ -89,3 +89,11 @@ def test_a_transformer_step_is_optimized_whole_and_always_alike():
     assert first.dump(stage="scheduled") == second.dump(stage="scheduled")
     assert plain.report.dispatches > 4 * first.report.dispatches
     assert first.report.rules_fired["fuse-matmul"] and not plain.report.rules_fired
+
+
+def test_an_update_of_several_values_takes_in_no_matmul(device):
+    """A 1 × 1 weight's gradient is so cheap that recomputing it in the update would otherwise pay."""
+    trainer = mn.Trainer(mn.nn.Linear(1, 1), mn.mse_loss, mn.Adam(0.1), device=device)
+    losses = [float(trainer.step([[1.0], [2.0]], [[3.0], [5.0]])) for _ in range(300)]
+    assert {x.kernel.archetype for x in plan_of(trainer).launches if len(x.kernel.stores) > 1} == {"map"}
+    assert losses[-1] < 1e-3
