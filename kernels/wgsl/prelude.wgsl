@@ -47,7 +47,8 @@ fn floordiv_i32(a: i32, b: i32) -> i32 {
 }
 fn mod_i32(a: i32, b: i32) -> i32 { return select(a - floordiv_i32(a, b) * b, 0, b == 0); }
 fn floordiv_f32(a: f32, b: f32) -> f32 {
-  if (!isfinite_f32(b) & !isnan_f32(b) & isfinite_f32(a)) { return select(0.0, -1.0, (a != 0.0) & ((a < 0.0) != (b < 0.0))); }
+  if (!isfinite_f32(a) & to_bool_f32(b)) { return from_bits(0x7fc00000); }
+  if (!isfinite_f32(b) & !isnan_f32(b)) { return select(0.0, -1.0, (a != 0.0) & ((a < 0.0) != (b < 0.0))); }
   // Division is not exact here, so the remainder settles a near miss.
   let q = floor(a / b);
   let r = fma(-q, b, a) * sign(b);

@@ -35,7 +35,7 @@ def arithmetic(op: str, *operands: Operand, least: DType = "int32") -> Tensor:
 def compare(name: str, a: Operand, b: Operand) -> Tensor:
     """The comparisons that are no primitives: "gt", "ge" and "ne"."""
     a, b = _aligned(name, a, b, least="int32")
-    return ~(a == b) if name == "ne" else b < a if name == "gt" else b <= a
+    return ~apply("eq", [a, b]) if name == "ne" else apply("lt" if name == "gt" else "le", [b, a])
 
 
 def bitwise(op: str, *operands: Operand) -> Tensor:
