@@ -27,24 +27,35 @@ fn fetch_{{ side.name }}(b: i32, line: i32, quad: i32) -> vec4<f32> {
 }
 {% endfor %}
 
-fn epilogue(b: i32, i: i32, j: i32, product: f32) -> {{ type }} {
-  var result: {{ type }};
-  {{ assign("result", kernel.stores[0][0], (b * p.m + var("i", p.m)) * p.n + var("j", p.n), known) | indent(2) }}
+{% set element = (b * p.m + var("i", p.m)) * p.n + var("j", p.n) %}
+{% for value, slot in kernel.stores %}
+fn epilogue{{ slot }}(b: i32, i: i32, j: i32, product: f32) -> {{ type_of(kernel.slots[slot]) }} {
+  var result: {{ type_of(kernel.slots[slot]) }};
+  {{ assign("result", value, element, known) | indent(2) }}
   return result;
 }
+{% endfor %}
 
 fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% if p.m % tile.rows or p.n % tile.columns %}
   if ((i >= {{ p.m }}) | (j >= {{ p.n }})) { return; }
 {% endif %}
-{% if wide_result %}
-  b{{ out }}[(b * {{ p.m }} + i) * {{ p.n // 4 }} + (j >> 2u)] = vec4(
-    {%- for lane in range(4) %}epilogue(b, i, j + {{ lane }}, products[{{ lane }}]), {% endfor %});
+{% for _, slot in kernel.stores %}
+  let results{{ slot }} = vec4(
+{% for lane in range(4) %}
+    epilogue{{ slot }}(b, i, {{ ("min(j + %d, %d)" % (lane, p.n - 1)) if p.n % 4 else "j + %d" % lane }}, products[{{ lane }}]),
+{% endfor %}
+  );
+{% endfor %}
+{% for _, slot in kernel.stores %}
+{% if slot in wide %}
+  b{{ slot }}[(b * {{ p.m }} + i) * {{ p.n // 4 }} + (j >> 2u)] = results{{ slot }};
 {% else %}
 {% for lane in range(4) %}
-  if (j + {{ lane }} < {{ p.n }}) { {{ write(out, (b * p.m + var("i", p.m)) * p.n + var("j", p.n) + lane, "epilogue(b, i, j + %d, products[%d])" % (lane, lane)) }} }
+  if (j + {{ lane }} < {{ p.n }}) { {{ write(slot, element + lane, "results%d[%d]" % (slot, lane)) }} }
 {% endfor %}
 {% endif %}
+{% endfor %}
 }
 {% endblock %}
 

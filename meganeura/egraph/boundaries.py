@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ..ir import Node, Target
-from ..ir.kernel import ANCHORS
+from ..ir.kernel import ANCHORS, STRUCTURED
 from ..ir.shapes import STRIDED
 from .kernels import GENERATED, GIVEN, FlatGraph, score_operands
 
@@ -24,7 +24,7 @@ def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]
     scores = {child for node in graph.nodes for child in score_operands(graph, node)}
     places = {node for node in graph.nodes if node.op in (*ANCHORS, "pad", "concat") or readers[node] > 1}
     for node in graph.nodes:
-        if node.op in (*STRIDED, "pad", "concat", "gather", "matmul", "scatter", "flash"):
+        if node.op in (*STRIDED, "pad", "concat", "gather", "matmul", *STRUCTURED):
             places.update(graph.inputs[node])
     # Dropout's multipliers are always rebuilt in the attention kernels, which must store nothing of that size.
     places -= {

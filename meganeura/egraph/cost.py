@@ -7,15 +7,15 @@ from typing import Any
 from ..ir import Node, Target
 from ..ir.shapes import ELEMENTWISE
 
-_INDEXING = {"view": 1, "pad": 12, "concat": 8, "gather": 8, "iota": 1}  # instructions an element
+_INDEXING = {"view": 1, "pad": 3, "concat": 4, "gather": 4, "iota": 1}  # instructions an element
 
 
 def _picoseconds(seconds: float) -> int:
     return round(seconds * 1e12)
 
 
-def store_cost(nbytes: int, target: Target) -> int:
-    return _picoseconds(target.launch_seconds + nbytes / target.bytes_per_second)
+def store_cost(nbytes: int, launches: int, target: Target) -> int:
+    return _picoseconds(launches * target.launch_seconds + nbytes / target.bytes_per_second)
 
 
 def load_cost(node: Node, reads: int, target: Target) -> int:
@@ -24,7 +24,7 @@ def load_cost(node: Node, reads: int, target: Target) -> int:
 
 
 def compute_cost(op: str, attrs: tuple[Any, ...], elements: int, target: Target) -> int:
-    """Scatters and attention are never recomputed, so their cost is no part of any choice."""
+    """Structured ops are never recomputed, so their cost is no part of any choice."""
     if op == "matmul":
         batch, m, n, k = attrs[0][:4]
         # Even a tiny product has the latency of its loop over k.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,3 +60,16 @@ class Saturated:
             for i, read in columns:
                 row[i] = read(row[i])
         return rows
+
+    def lists(self, link: str) -> Callable[[Hashable], list[Hashable]]:
+        """Reads the linked lists whose cells are the constructor `link`, of a head and a tail."""
+        cells = {key: (head, tail) for head, tail, key in self.rows(link)}
+
+        def items(key: Hashable) -> list[Hashable]:
+            heads = []
+            while key in cells:
+                head, key = cells[key]
+                heads.append(head)
+            return heads
+
+        return items

@@ -8,14 +8,16 @@ from functools import cache
 from typing import Any
 
 from ..ir import Computation, Node, Target
-from ..ir.kernel import Strides
+from ..ir.kernel import STRUCTURED, Strides
+from ..ir.shapes import ELEMENTWISE
 from .boundaries import pinned, storable
 from .cost import compute_cost, load_cost, store_cost
 from .engine import Facts, Numbering, Saturated
 from .extract import Claim, Option, extract
-from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph
+from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph, score_operands
 
-_COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Gather", "Attend")
+_COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Gather", "Structured")
+_REREADS = 8  # about how often a tiled kernel fetches each element of a factor
 IndexMap = tuple[Any, ...]  # a term of fusion.egg: its constructor, then its arguments
 
 
@@ -29,6 +31,7 @@ class _Fusion:
         graph, facts = self.graph, defaultdict(list)
         fixed = pinned(graph)
         places = storable(graph, self.target, fixed)
+        updates = set(graph.updates.values())  # written early, one would need a copy at the end
         for node, t in self.ids.items():
             table, *row = self._row(node)
             facts[table].append((t, *row))
@@ -36,6 +39,12 @@ class _Fusion:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
                     facts["recomputable"].append((t,))
+                if node in places and node.op not in (*STRUCTURED, "together"):
+                    facts["leads"].append((t,))
+            if node.op in ELEMENTWISE and node not in updates:
+                facts["extends"] += [(t, self.ids[child]) for child in graph.inputs[node]]
+            for i, child in enumerate(graph.inputs[node] if node.op in STRUCTURED else ()):
+                facts["operand" if self._reads(node, i) else "factor"].append((t, i, self.ids[child]))
         for (rows, length), g in list[Any](self.geometries.items()):
             spread = Strides((rows, length), (1, 0), 0) if rows > 1 else Strides((length,), (0,), 0)
             facts["spread"].append((self.views[spread], g))
@@ -54,14 +63,25 @@ class _Fusion:
         if op == "reduce":
             _, outer, length, inner = attrs[0]
             return ("column-reduce", *inputs) if inner > 1 else ("row-reduce", self.geometries[outer, length], *inputs)
-        if op == "flash":
-            form, rest = attrs[0].form, iter(inputs[3:])
-            present = [form.biased, form.dropped, *[attrs[0].part != "forward"] * 2]
-            return "attention", *inputs[:3], *(next(rest) if there else -1 for there in present)
-        return (op if op in ("matmul", "scatter") else f"pointwise{len(inputs)}", *inputs)
+        if op in STRUCTURED:
+            return "structured", len(inputs)
+        return (op if op == "matmul" else f"pointwise{len(inputs)}", *inputs)
+
+    def _reads(self, anchor: Node, position: int) -> int:
+        """How many elements of an operand the anchor reads, or 0 for a factor, which it reads again and again."""
+        operand = self.graph.inputs[anchor][position]
+        if anchor.op == "flash":
+            if anchor.attrs[1] != "forward" and position == len(anchor.inputs) - 1:  # the rows' statistics
+                return anchor.inputs[0].size
+            return operand.size if 3 <= position < 3 + len(score_operands(self.graph, anchor)) else 0
+        return operand.size if anchor.op == "reduce" or (anchor.op == "scatter" and position != 1) else 0
 
     def classes(self, egraph: Saturated) -> tuple[list[list[Option]], dict[int, int]]:
-        """The e-classes, children first, and the position of each stored tensor. Labels are (tensor, is a load)."""
+        """The e-classes, children first, and the position of each stored tensor.
+
+        A label is the tensor and the constructor's name. Stored tensors start with their own kernel as the first option,
+        and registers end with their load.
+        """
         nodes, target = self.graph.nodes, self.target
         maps = _index_maps(egraph)
         views, geometries = list(self.views), list[Any](self.geometries)
@@ -78,16 +98,11 @@ class _Fusion:
                 return geometries[m[1]][0] * geometries[m[1]][1]
             if m[0] == "Out":
                 return nodes[k].size
-            op, attrs = self.graph.forms[nodes[m[1]]]
-            if op == "flash" and m[2] >= 3:
-                return (
-                    attrs[0].batch * attrs[0].heads * attrs[0].queries * (attrs[0].keys if m[2] < 5 else attrs[0].width)
-                )
-            return self.graph.inputs[nodes[m[1]]][m[2]].size
+            return self._reads(nodes[m[1]], m[2]) or self.graph.inputs[nodes[m[1]]][m[2]].size * _REREADS
 
-        # By tensor; for one tensor, its own kernel's registers, then its memory, then other kernels' registers.
-        order = {key: (t, 1, 0, ()) for t, key in egraph.rows("Stored")}
-        order |= {key: (t, 2 * (k != t), k, maps[m]) for k, m, t, key in egraph.rows("Reg") if t >= 0}
+        # By tensor; for one tensor, the registers of kernels that may write it, its memory, and other registers.
+        order = {key: (t, 1 if nodes[t].op not in GIVEN else -1, 0, ()) for t, key in egraph.rows("Stored")}
+        order |= {key: (t, 2 * (k > t), k, maps[m]) for k, m, t, key in egraph.rows("Reg")}
         position = {key: c for c, key in enumerate(sorted(order, key=order.__getitem__))}
         classes: list[list[Option]] = [[] for _ in position]
 
@@ -95,10 +110,14 @@ class _Fusion:
             return Claim((k, "buffers"), t, target.max_buffers - len(self.graph.writes.get(nodes[k], [k])))
 
         for t, key in egraph.rows("Given"):
-            classes[position[key]].append(Option(0, (), (nodes[t], True)))
+            classes[position[key]].append(Option(0, (), (nodes[t], "Given")))
         for t, body, key in egraph.rows("Kernel"):
-            cost = store_cost(sum(x.nbytes for x in self.graph.writes.get(nodes[t], [nodes[t]])), target)
-            classes[position[key]].append(Option(cost, (position[body],), (nodes[t], True)))
+            cost = store_cost(sum(x.nbytes for x in self.graph.writes.get(nodes[t], [nodes[t]])), 1, target)
+            classes[position[key]].append(Option(cost, (position[body],), (nodes[t], "Kernel")))
+        for k, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: row[:2]):
+            cost, children = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
+            classes[position[key]].append(Option(cost, children, (nodes[t], "Also"), (buffer(k, t),)))
+        operands_of = egraph.lists("Next")
         for name in _COMPUTED:
             for k, m, t, *operands, key in egraph.rows(name):
                 op, attrs = self.graph.forms[nodes[t]]
@@ -106,16 +125,16 @@ class _Fusion:
                 if op in ("reduce", "matmul"):
                     rows = op == "reduce" and attrs[0].inner == 1
                     count, claims = nodes[t].size, [Claim((k, "loops"), attrs[0][1:] if rows else t, 1)]
-                elif nodes[t] in self.graph.writes:  # only a map kernel has several results
+                elif nodes[t] in self.graph.writes:  # a group of updates is a map kernel
                     claims = [Claim((k, "loops"), t, 1)]
                 elif op == "gather":
                     claims = [buffer(k, self.ids[self.graph.inputs[nodes[t]][0]])]
-                children = tuple(position[operand] for operand in operands if operand in position)
+                children = tuple(map(position.get, operands_of(operands[0]) if name == "Structured" else operands))
                 cost = compute_cost(op, attrs, count, target)
-                classes[position[key]].append(Option(cost, children, (nodes[t], False), tuple(claims)))
+                classes[position[key]].append(Option(cost, children, (nodes[t], name), tuple(claims)))
         for k, m, t, memory, key in egraph.rows("Load"):
             cost = load_cost(nodes[t], elements(k, maps[m]), target)
-            classes[position[key]].append(Option(cost, (position[memory],), (nodes[t], True), (buffer(k, t),)))
+            classes[position[key]].append(Option(cost, (position[memory],), (nodes[t], "Load"), (buffer(k, t),)))
         return _viable(classes), {t: position[key] for t, key in egraph.rows("Stored")}
 
 
@@ -141,14 +160,22 @@ def fuse(computation: Computation, target: Target) -> tuple[KernelGraph, Counter
     fusion = _Fusion(graph, target)
     egraph = Saturated(["fusion.egg"], fusion.facts(), "(run-schedule (saturate (run fuse)))")
     classes, stored = fusion.classes(egraph)
-    # A load is the last option of its class, so the search starts with everything stored that can be.
-    chosen = extract(classes, [stored[fusion.ids[root]] for root in graph.roots], [len(c) - 1 for c in classes])
+    # The search starts with everything stored that can be, each by a kernel of its own.
+    start = [len(options) - 1 if options and options[-1].label[1] == "Load" else 0 for options in classes]
+    roots = [stored[fusion.ids[root]] for root in graph.roots]
+    # Further results come second: writing a tensor beside another would often hide that the other is not needed.
+    single = [[option for option in options if option.label[1] != "Also"] for options in classes]
+    for c, option in enumerate(extract(single, roots, start)):
+        start[c] = classes[c].index(option) if option else start[c]
+    chosen = extract(classes, roots, start)
 
     def resolve(c: int) -> tuple[Node, Sequence[int] | None]:
         option = chosen[c]
         assert option is not None
-        node, loaded = option.label
-        return node, None if loaded else option.children
+        return option.label[0], None if option.label[1] in ("Load", "Given", "Kernel", "Also") else option.children
 
-    results = [option for c in sorted(stored.values()) if (option := chosen[c]) and option.children]
-    return graph.finish([graph.kernel(option.children[0], resolve) for option in results]), egraph.rules_fired
+    results: dict[int, list[int]] = {}  # of each kernel, by the class of the tensor that it is named for
+    for c in sorted(stored.values()):
+        if (option := chosen[c]) and option.children:
+            results.setdefault(option.children[0] if option.label[1] == "Also" else c, []).append(option.children[-1])
+    return graph.finish([graph.kernel(roots, resolve) for roots in results.values()]), egraph.rules_fired

@@ -38,7 +38,7 @@ class FlatGraph:
         self.outputs = {name: self._root([node]) for name, node in computation.outputs.items()}
         groups = [(group, self._root(list(group.values()))) for group in computation.updates]
         self.roots = list(dict.fromkeys([*self.outputs.values(), *(root for _, root in groups)]))
-        # A kernel with several results writes tensors of its own, even if another kernel stores the same values.
+        # A group of updates writes tensors of its own, even if another kernel stores the same values.
         self.writes = {
             root: tuple(map(replace, root.inputs))
             for root in self.roots
@@ -64,21 +64,19 @@ class FlatGraph:
         self._add(root := Node("together", tuple(nodes), (), first.shape, first.dtype, first.source, None))
         return root
 
-    def kernel(self, root: Key, resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
-        """Builds a kernel from its result down. `resolve` gives a key's tensor and operands; None means a load."""
+    def kernel(self, roots: Sequence[Key], resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
+        """Builds a kernel from its results down. `resolve` gives a key's tensor and operands; None means a load."""
+        first, members = resolve(roots[0])
+        results = members if first.op == "together" and members else roots
         values: dict[Value, int] = {}
         position: dict[Key, int] = {}
         reads: dict[Node, int] = {}
-        for key in toposort([root], lambda key: resolve(key)[1] or ()):
+        for key in toposort(results, lambda key: resolve(key)[1] or ()):
             node, operands = resolve(key)
-            if node.op == "together":
-                break
             op, attrs = ("load", (reads.setdefault(node, len(reads)),)) if operands is None else self.forms[node]
             value = Value(op, tuple(position[operand] for operand in operands or ()), attrs, node.dtype, node.size)
             position[key] = values.setdefault(value, len(values))
-        node, operands = resolve(root)
-        results = operands if node.op == "together" and operands else [root]
-        writes = self.writes.get(node, (node,))
+        writes = self.writes.get(first) or tuple(resolve(root)[0] for root in roots)
         stores = tuple((position[key], len(reads) + i) for i, key in enumerate(results))
         return Fused(Kernel(tuple(values), stores, tuple(x.dtype for x in (*reads, *writes))), tuple(reads), writes)
 
@@ -101,7 +99,7 @@ def unfused(computation: Computation) -> KernelGraph:
 
     def kernel(root: Node) -> Fused:
         return graph.kernel(
-            root, lambda node: (node, None if node in stored and node is not root else graph.inputs[node])
+            [root], lambda node: (node, None if node in stored and node is not root else graph.inputs[node])
         )
 
     return graph.finish([kernel(node) for node in graph.nodes if node in stored and node.op not in GIVEN])

@@ -101,12 +101,9 @@ def _options(
                 weight = 2 + shapes[children[0]][-1 - arguments[0]]
             cost = 1 if name in ("Const", "Reshape", "Broadcast") else 1 + weight * math.prod(shapes[key])
             classes[key].append(Option(cost, children, (name, *arguments)))
-    lists = {key: (head, tail) for head, tail, key in egraph.rows("Arg")}
+    arguments_of = egraph.lists("Arg")
     for kind, rest, key in egraph.rows("Other"):
-        operands = []
-        while rest in lists:
-            head, rest = lists[rest]
-            operands.append(head)
+        operands = arguments_of(rest)
         cost = 1 if examples[kind].op in STRIDED or not operands else 1 + math.prod(shapes[key])
         classes[key].append(Option(cost, tuple(operands), ("Other", kind)))
     return classes

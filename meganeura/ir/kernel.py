@@ -93,7 +93,8 @@ class Kernel:
         return "attention" if anchor.op == "flash" else anchor.op
 
 
-ANCHORS = frozenset({"reduce", "matmul", "scatter", "flash"})
+STRUCTURED = frozenset({"scatter", "flash"})  # anchors that write their own result
+ANCHORS = STRUCTURED | {"reduce", "matmul"}
 
 
 @dataclass(frozen=True)

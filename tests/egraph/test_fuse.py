@@ -20,6 +20,8 @@ CASES = {
     "a statistic spread the other way": (lambda x, w: x - x.sum(1), ["rows", "map"]),
     "rows of two lengths": (lambda x, w: x.sum(1) + w[:, :4].sum(1), ["rows", "rows"]),
     "a cheap shared value is recomputed": (lambda x, w: [(y := x + w).sum(1), y * 2], ["rows", "map"]),
+    "several results": (lambda x, w: [m := x @ w, mn.silu(m) + x, m > 0], ["matmul"]),
+    "no result that needs a later kernel": (lambda x, w: [m := x @ w, m + m @ w], ["matmul", "matmul"]),
     "gather": (lambda x, w: w[(x[0] > 0).astype("int32")] * 2 + x, None),
 }
 
@@ -37,7 +39,7 @@ def test_kernels(name, device, rng):
 def test_a_costly_shared_value_is_stored(rng):
     def function(x):
         y = mn.erf(mn.sin(x))
-        return y.sum(1), y * 2
+        return y.sum(1), y.sum(0)
 
     program = against_reference(function, [rng.normal(size=(256, 256))], "cpu")
     assert sum(value.op == "sin" for launch in plan_of(program).launches for value in launch.kernel.values) == 1
@@ -94,6 +96,11 @@ def test_a_transformer_step_is_optimized_whole_and_always_alike():
 def test_an_update_of_several_values_takes_in_no_matmul(device):
     """A 1 × 1 weight's gradient is so cheap that recomputing it in the update would otherwise pay."""
     trainer = mn.Trainer(mn.nn.Linear(1, 1), mn.mse_loss, mn.Adam(0.1), device=device)
+    weights = [parameter._variable for parameter in trainer.model.parameters()]
     losses = [float(trainer.step([[1.0], [2.0]], [[3.0], [5.0]])) for _ in range(300)]
-    assert {x.kernel.archetype for x in plan_of(trainer).launches if len(x.kernel.stores) > 1} == {"map"}
+    assert {
+        x.kernel.archetype
+        for x in plan_of(trainer).launches
+        if len(x.kernel.stores) == 3 and x.slots[x.kernel.stores[0][1]] in weights
+    } == {"map"}
     assert losses[-1] < 1e-3

@@ -149,7 +149,7 @@ def describe(writer: Writer) -> Context:
     """The variables of the kernel's template that do not depend on the device."""
     kernel = writer.kernel
     result, out = kernel.stores[0]
-    calls = {name: getattr(writer, name) for name in ("assign", "store", "read", "write")}
+    calls = {name: getattr(writer, name) for name in ("assign", "store", "read", "write", "type_of")}
     common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
     return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
 

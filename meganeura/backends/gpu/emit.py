@@ -133,11 +133,10 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
 
     tile = min((t for t in _TILES if 4 * t.depth * (t.rows + t.columns + 8) <= shared_bytes), key=time)
     threads = tile.rows * tile.columns // (16 * tile.row_squares * tile.column_squares)
-    wide_result = p.n % 4 == 0 and writer.kernel.slots[c["out"]] == "float32"
-    if wide_result:
-        writer.wide.add(c["out"])
+    if p.n % 4 == 0:
+        writer.wide.update(slot for _, slot in writer.kernel.stores if writer.kernel.slots[slot] == "float32")
     sides = [_side(writer, c, name, tile, threads) for name in ("left", "right")]
-    return {"groups": groups(tile), "threads": threads, "tile": tile, "sides": sides, "wide_result": wide_result}
+    return {"groups": groups(tile), "threads": threads, "tile": tile, "sides": sides, "wide": writer.wide}
 
 
 def _scatter(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
