@@ -53,9 +53,8 @@ def main():
         progress=True,
     )
     seconds, device = time.perf_counter() - start, history.trainer.report.device
-    print(
-        f"loss {history.loss[0]:.4f} -> {history.validation[-1]['loss']:.4f} (held out) in {seconds:.0f} s on {device}\n"
-    )
+    first, last = history.loss[0], history.validation[-1]["loss"]
+    print(f"loss {first:.4f} -> {last:.4f} (held out) in {seconds:.0f} s on {device}\n")
     print(characters.decode(model.generate(ids[:1], args.sample, temperature=0.8, seed=args.seed, device=args.device)))
 
 

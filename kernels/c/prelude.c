@@ -38,7 +38,9 @@ INLINE {{ v }} where_{{ t }}(vi c, {{ v }} a, {{ v }} b) { return ({{ v }})((c &
 INLINE {{ v }} sum_{{ t }}({{ v }} a, {{ v }} b) { return a + b; }
 INLINE {{ v }} max_{{ t }}({{ v }} a, {{ v }} b) { return where_{{ t }}((a > b) | (a != a), a, b); }
 INLINE {{ v }} min_{{ t }}({{ v }} a, {{ v }} b) { return where_{{ t }}((a < b) | (a != a), a, b); }
-INLINE vi eq_{{ t }}({{ v }} a, {{ v }} b) { return a == b; }
+{% for name, sign in [("eq", "=="), ("lt", "<"), ("le", "<=")] %}
+INLINE vi {{ name }}_{{ t }}({{ v }} a, {{ v }} b) { return a {{ sign }} b; }
+{% endfor %}
 INLINE vi to_bool_{{ t }}({{ v }} x) { return x != 0; }
 {% for kind in ["sum", "max", "min"] %}
 INLINE {{ v }} across_{{ kind }}_{{ t }}({{ v }} x) {

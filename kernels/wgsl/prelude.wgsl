@@ -20,8 +20,11 @@ fn {{ kind }}_f32(a: f32, b: f32) -> f32 {
 {% endfor %}
 fn sum_i32(a: i32, b: i32) -> i32 { return a + b; }
 fn sum_f32(a: f32, b: f32) -> f32 { return a + b; }
-fn eq_i32(a: i32, b: i32) -> bool { return a == b; }
-fn eq_f32(a: f32, b: f32) -> bool { return (a == b) & !isnan_f32(a); }
+{# The tests of bits also keep a driver from turning select(x, low, x < low) into a max, which drops NaN. #}
+{% for name, sign in [("eq", "=="), ("lt", "<"), ("le", "<=")] %}
+fn {{ name }}_i32(a: i32, b: i32) -> bool { return a {{ sign }} b; }
+fn {{ name }}_f32(a: f32, b: f32) -> bool { return (a {{ sign }} b) & !isnan_f32(a) & !isnan_f32(b); }
+{% endfor %}
 fn not_bool(x: bool) -> bool { return !x; }
 fn not_i32(x: i32) -> i32 { return ~x; }
 fn abs_i32(x: i32) -> i32 { return abs(x); }

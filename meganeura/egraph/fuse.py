@@ -79,8 +79,8 @@ class _Fusion:
     def classes(self, egraph: Saturated) -> tuple[list[list[Option]], dict[int, int]]:
         """The e-classes, children first, and the position of each stored tensor.
 
-        A label is the tensor and the constructor's name. Stored tensors start with their own kernel as the first option,
-        and registers end with their load.
+        A label is the tensor and the constructor's name. A stored tensor's first option is its own kernel, and a
+        register's last is its load.
         """
         nodes, target = self.graph.nodes, self.target
         maps = _index_maps(egraph)
@@ -115,8 +115,8 @@ class _Fusion:
             cost = store_cost(sum(x.nbytes for x in self.graph.writes.get(nodes[t], [nodes[t]])), 1, target)
             classes[position[key]].append(Option(cost, (position[body],), (nodes[t], "Kernel")))
         for k, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: row[:2]):
-            cost, children = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
-            classes[position[key]].append(Option(cost, children, (nodes[t], "Also"), (buffer(k, t),)))
+            cost, both = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
+            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), (buffer(k, t),)))
         operands_of = egraph.lists("Next")
         for name in _COMPUTED:
             for k, m, t, *operands, key in egraph.rows(name):

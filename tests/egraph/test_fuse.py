@@ -19,7 +19,7 @@ CASES = {
     "a transposed result is no epilogue": (lambda x, w: (m := x @ w) + m.T, ["matmul", "map"]),
     "a statistic spread the other way": (lambda x, w: x - x.sum(1), ["rows", "map"]),
     "rows of two lengths": (lambda x, w: x.sum(1) + w[:, :4].sum(1), ["rows", "rows"]),
-    "a cheap shared value is recomputed": (lambda x, w: [(y := x + w).sum(1), y * 2], ["rows", "map"]),
+    "a cheap shared value is recomputed": (lambda x, w: [(y := x + 1).sum(1), y.sum(0)], ["rows", "columns"]),
     "several results": (lambda x, w: [m := x @ w, mn.silu(m) + x, m > 0], ["matmul"]),
     "no result that needs a later kernel": (lambda x, w: [m := x @ w, m + m @ w], ["matmul", "matmul"]),
     "gather": (lambda x, w: w[(x[0] > 0).astype("int32")] * 2 + x, None),

@@ -17,7 +17,7 @@ from .views import Needs, gather_parts, needs
 
 SUFFIX: dict[DType, str] = {"float32": "f32", "int32": "i32", "bool": "bool"}
 # Any other op is a function of the prelude, named by the op and its operands' type.
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&", "or": "|"}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
 
 Known = Mapping[int, str]  # values that the template holds in variables of its own
 
