@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 import meganeura as mn
 
+from .mamba import TorchMamba
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -134,5 +136,6 @@ WORKLOADS = {
     "cnn": Workload(partial(cnn, mn.nn), partial(cnn, torch.nn), partial(images, (1, 28, 28))),
     "gpt-s": gpt(batch=12, context=64, width=128, layers=4, heads=4),
     "gpt-m": gpt(batch=64, context=256, width=384, layers=6, heads=6),
+    "mamba": Workload(partial(mn.models.MambaLM, 65), partial(TorchMamba, 65), partial(tokens, 65, (8, 256))),
     "smollm2": Workload(Llama, TorchLlama, partial(tokens, 49152, (1, 128))),
 }

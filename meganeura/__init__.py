@@ -42,6 +42,7 @@ from .ops.losses import binary_cross_entropy, cross_entropy, l1_loss, mse_loss
 from .ops.norms import group_norm, layer_norm, rms_norm
 from .ops.random import dropout
 from .ops.reductions import all, any, argmax, cumsum, log_softmax, logsumexp, max, mean, min, prod, softmax, sum, var
+from .ops.scan import ssm_scan
 from .optim import SGD, Adam, AdamW, warmup_cosine
 from .program import Program, compile, trace
 from .train import History, Trainer, fit
@@ -126,6 +127,7 @@ __all__ = [
     "softplus",
     "split",
     "sqrt",
+    "ssm_scan",
     "stack",
     "stop_gradient",
     "sum",

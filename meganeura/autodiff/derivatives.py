@@ -8,7 +8,7 @@ from typing import Any
 from ..ops import Tensor, layout, reductions
 from ..ops.attention import Attention, spelled_out
 from ..ops.conv import Conv
-from ..ops.core import apply, arange, expand, full
+from ..ops.core import apply, arange, argument_error, expand, full
 from ..ops.elementwise import cos, exp, log, sigmoid, sin, where
 from ..ops.layout import Span
 from ..ops.lowering import GELU_CUBIC, GELU_LINEAR, centered_and_scale, gelu_gate, gelu_tanh_gate
@@ -107,6 +107,14 @@ def _attention_lse(g: Tensor, y: Tensor, *rest: Any) -> Gradients:
     return _attention_gradients(rest[:-1], rest[-1], full((*y.shape[:3], rest[2].shape[3]), 0), -g)
 
 
+def _scan_gradients(operands: Sequence[Tensor], softplus: bool, g: Tensor, gh: Tensor) -> Gradients:
+    return [apply("scan_grad", [*operands, g, gh], softplus, i) for i in range(len(operands))]
+
+
+def _scan_twice(*_: Any) -> Gradients:
+    raise argument_error("ssm_scan", "it has no second derivative, so its gradient cannot be differentiated")
+
+
 # Each takes the result's gradient g, the result y, the op's inputs and its attributes, and gives the inputs'
 # gradients. Those that are not needed are dropped afterwards.
 DERIVATIVES: dict[str, Callable[..., Gradients]] = {
@@ -163,6 +171,9 @@ DERIVATIVES: dict[str, Callable[..., Gradients]] = {
     ),
     "conv_input": _conv_input,
     "conv_weight": _conv_weight,
+    "scan": lambda g, y, *rest: _scan_gradients(rest[:-1], rest[-1], g, full(rest[6].shape, 0)),
+    "scan_state": lambda g, y, *rest: _scan_gradients(rest[:-1], rest[-1], full(rest[0].shape, 0), g),
+    "scan_grad": _scan_twice,
     "attention": _attention,
     "attention_lse": _attention_lse,
 }

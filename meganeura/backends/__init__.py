@@ -10,8 +10,9 @@ from ..errors import UsageError
 from .cpu import Cpu, find_compiler
 from .device import Device, Executable
 from .interpreter import Interpreted, Interpreter
+from .split import Split
 
-__all__ = ["Device", "Executable", "Interpreted", "Interpreter", "open_device"]
+__all__ = ["Cpu", "Device", "Executable", "Interpreted", "Interpreter", "Split", "open_device"]
 
 
 @cache

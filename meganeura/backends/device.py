@@ -65,6 +65,10 @@ class Device(ABC, Generic[M]):
     @abstractmethod
     def load(self, plan: Plan) -> Executable: ...
 
+    def read_all(self, ranges: Sequence[tuple[M, int, int]]) -> list[np.ndarray]:
+        """The bytes of each (memory, offset, length)."""
+        return [memory.read(offset, nbytes) for memory, offset, nbytes in ranges]
+
     def house(self, variables: Sequence[Variable]) -> None:
         """Gives the variables that are new here a place in the store, where every program on this device finds them."""
         arena = Arena(self.target)
@@ -88,15 +92,23 @@ class Executable(ABC):
         self.chunks = [device.allocate(size) for size in plan.chunks]
 
     @abstractmethod
-    def launch(self, inputs: Sequence[np.ndarray]) -> None: ...
+    def upload(self, inputs: Sequence[np.ndarray]) -> None: ...
 
-    def run(self, inputs: Sequence[np.ndarray]) -> None:
-        """Copies the inputs and starts the plan. It may return before the device is done."""
+    @abstractmethod
+    def launch(self, launches: range) -> None:
+        """Starts those of the plan. It may return before the device is done."""
+
+    def prepare(self, inputs: Sequence[np.ndarray]) -> None:
         if self._version != Variable.version:
             for variable, writing in self._variables:
                 variable.bring_to(self.device, writing)
             self._version = Variable.version
-        self.launch(inputs)
+        self.upload(inputs)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        """Copies the inputs and starts the whole plan."""
+        self.prepare(inputs)
+        self.launch(range(len(self.plan.launches)))
 
     def read(self, name: str) -> np.ndarray:
         """A copy of an output of the last run."""

@@ -40,7 +40,7 @@ def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]
     loads: dict[Node, set[Node]] = {}
     length: dict[Node, int] = {}
     for node in graph.nodes:
-        room = target.max_buffers - len(graph.writes.get(node, [node]))
+        room = graph.room(node, target)
         while True:
             inner = [child for child in graph.inputs[node] if child not in places]
             loads[node] = {child for child in graph.inputs[node] if child in places}.union(
@@ -61,6 +61,7 @@ def pinned(graph: FlatGraph) -> set[Node]:
 
     Two kernels may round one expression differently, by fusing a multiply and an add. That is harmless except
     where a value meets its own maximum: `x == max(x)` must hold somewhere, and `x − max(x)` must not exceed 0.
+    What passes between two devices is pinned too.
     """
     from_extreme: set[Node] = set()
     exact_use: set[Node] = set()
@@ -77,7 +78,7 @@ def pinned(graph: FlatGraph) -> set[Node]:
                 exact_use.add(inputs[0])
 
     readers: Counter[Node] = Counter()
-    result = set()
+    result = {node for node in graph.nodes if node.op == "handover"}
     for node in reversed(graph.nodes):
         if node in exact_use and node.dtype == "float32":
             if node.op in _EXACT or node in from_extreme:

@@ -39,7 +39,7 @@ class _Fusion:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
                     facts["recomputable"].append((t,))
-                if node in places and node.op not in (*STRUCTURED, "together"):
+                if node in places and node.op not in (*STRUCTURED, "together", "handover"):
                     facts["leads"].append((t,))
             if node.op in ELEMENTWISE and node not in updates:
                 facts["extends"] += [(t, self.ids[child]) for child in graph.inputs[node]]
@@ -107,7 +107,7 @@ class _Fusion:
         classes: list[list[Option]] = [[] for _ in position]
 
         def buffer(k: int, t: int) -> Claim:
-            return Claim((k, "buffers"), t, target.max_buffers - len(self.graph.writes.get(nodes[k], [k])))
+            return Claim((k, "buffers"), t, self.graph.room(nodes[k], target))
 
         for t, key in egraph.rows("Given"):
             classes[position[key]].append(Option(0, (), (nodes[t], "Given")))

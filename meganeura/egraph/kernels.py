@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ..ir import Computation, Node, Variable, toposort
+from ..ir import Computation, Node, Target, Variable, toposort
 from ..ir.kernel import Fused, Kernel, Value, flat_form, is_alias
 from ..ir.shapes import STRIDED
 
@@ -63,6 +63,11 @@ class FlatGraph:
             return self._source[first]
         self._add(root := Node("together", tuple(nodes), (), first.shape, first.dtype, first.source, None))
         return root
+
+    def room(self, node: Node, target: Target) -> int:
+        """How many tensors the node's kernel may bind beside its own. A sweep that needs more runs on the CPU."""
+        room = target.max_buffers - len(self.writes.get(node, [node]))
+        return max(room, len(node.inputs)) if node.op == "sweep" else room
 
     def kernel(self, roots: Sequence[Key], resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
         """Builds a kernel from its results down. `resolve` gives a key's tensor and operands; None means a load."""

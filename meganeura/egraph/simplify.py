@@ -1,4 +1,4 @@
-"""Algebra and layout: the graph goes into egglog, and the cheapest equal graph comes out."""
+"""Recognition, algebra and layout: the graph goes into egglog, and the cheapest equal graph comes out."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _OPERANDS = {
     "Transpose": slice(0, 1),
     "Matmul": slice(0, 2),
     "ScatterAdd": slice(0, 3),
+    "Scan": slice(2, 9),
+    "GatedScan": slice(2, 10),
 }
+_WEIGHTS = {**ELEMENTWISE, "softplus": 50, "silu": 23, "scan": 400}  # for each element of the result
 
 
 def _is_plain_number(value: float) -> bool:
@@ -56,7 +59,9 @@ class _Encoding:
             self.facts["const"].append((t, float(node.attrs[0]), shape, node.dtype))
         elif node.op == "where":
             self.facts["where"].append((t, *inputs))
-        elif node.op in ELEMENTWISE:
+        elif node.op in ("scan", "scan_state"):
+            self.facts["scan"].append((t, node.op, *inputs))
+        elif node.op in _WEIGHTS:
             self.facts["unary" if len(inputs) == 1 else "binary"].append((t, node.op, *inputs))
         elif node.op in ("reshape", "broadcast"):
             self.facts[node.op].append((t, *inputs, shape))
@@ -96,7 +101,9 @@ def _options(
         for *arguments, key in egraph.rows(name):
             children = tuple(arguments[span])
             del arguments[span]
-            weight = ELEMENTWISE[arguments[0]] if name in ("Unary", "Binary") else 1
+            weight = _WEIGHTS.get(arguments[0], 1) if arguments else 1
+            if name == "GatedScan" and arguments[0] == "scan_state":
+                weight = 0  # it comes with the gated result
             if name == "Matmul":
                 weight = 2 + shapes[children[0]][-1 - arguments[0]]
             cost = 1 if name in ("Const", "Reshape", "Broadcast") else 1 + weight * math.prod(shapes[key])
@@ -109,11 +116,10 @@ def _options(
     return classes
 
 
-def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
-    """The simplified computation, and how often each rule matched."""
+def _rewrite(computation: Computation, files: Sequence[str], schedule: str) -> tuple[Computation, Counter[str]]:
     nodes = toposort(computation.roots)
     encoding = _Encoding(nodes)
-    egraph = Saturated(FILES, encoding.facts, _SCHEDULE)
+    egraph = Saturated(files, encoding.facts, schedule)
     shapes: list[Any] = list(encoding.shapes)
     orders = list(encoding.orders)
     shape_of = {key: shapes[shape] for key, shape in egraph.rows("shape")}
@@ -139,11 +145,11 @@ def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
             return make(arguments[0], inputs)
         if name in ("Reshape", "Broadcast", "Transpose"):
             return make(name.lower(), inputs, (orders if name == "Transpose" else shapes)[arguments[0]])
-        return (
-            make("scatter", inputs, "add")
-            if name == "ScatterAdd"
-            else make(name.lower(), inputs, *map(bool, arguments))
-        )
+        if name in ("Scan", "GatedScan"):
+            return make(arguments[0], inputs, bool(arguments[1]))
+        if name == "ScatterAdd":
+            return make("scatter", inputs, "add")
+        return make(name.lower(), inputs, *map(bool, arguments))
 
     built: dict[int, Node] = {}
     for c, option in enumerate(chosen):
@@ -151,3 +157,25 @@ def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
             with originating(sources[c]):
                 built[c] = decode([built[child] for child in option.children], *option.label)
     return computation.with_roots([built[root] for root in roots]), egraph.rules_fired
+
+
+def simplify(computation: Computation) -> tuple[Computation, Counter[str]]:
+    """The simplified computation, and how often each rule matched."""
+    return _rewrite(computation, FILES, _SCHEDULE)
+
+
+def recognise(computation: Computation) -> tuple[Computation, Counter[str]]:
+    """Likewise for a forward graph, whose gradients are still to be expanded."""
+    nodes = toposort(computation.roots)
+    if not any(node.op in ("scan", "scan_state") for node in nodes):  # every rule is about a scan
+        return computation, Counter()
+    # A gradient's variable must stay a node of its own: neither merged with an equal one, nor absorbed by a rule.
+    variables = {x for node in nodes if node.op == "grad" for x in node.inputs[1:] if x.op not in ("input", "state")}
+    marked: dict[Node, Node] = {}
+    for serial, node in enumerate(nodes):
+        marked[node] = node.with_inputs([marked[child] for child in node.inputs])
+        if node in variables:
+            marked[node] = Node("boundary", (marked[node],), (serial,), node.shape, node.dtype, node.source, node.owner)
+    computation = computation.with_roots([marked[root] for root in computation.roots])
+    computation, fired = _rewrite(computation, ["language.egg", "recognise.egg"], "(run load 1) (run recognise 8)")
+    return computation.rebuild(lambda x: make("reshape", x.inputs, x.shape) if x.op == "boundary" else x), fired

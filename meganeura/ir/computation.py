@@ -16,6 +16,7 @@ class Computation:
     # New values, which take effect when the call ends. Those in one group have one size and share a kernel.
     updates: tuple[Mapping[Variable, Node], ...] = ()
     names: Mapping[Variable, str] = field(default_factory=dict)
+    on_cpu: frozenset[Variable] = frozenset()  # updated on the CPU, whatever the program's device
 
     @property
     def roots(self) -> list[Node]:

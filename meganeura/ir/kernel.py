@@ -90,10 +90,10 @@ class Kernel:
         anchor = self.values[self.anchors[0]]
         if anchor.op == "reduce":
             return "rows" if anchor.attrs[0].inner == 1 else "columns"
-        return "attention" if anchor.op == "flash" else anchor.op
+        return {"flash": "attention", "sweep": "scan"}.get(anchor.op, anchor.op)
 
 
-STRUCTURED = frozenset({"scatter", "flash"})  # anchors that write their own result
+STRUCTURED = frozenset({"scatter", "flash", "sweep"})  # anchors that write their own result
 ANCHORS = STRUCTURED | {"reduce", "matmul"}
 
 
@@ -166,5 +166,7 @@ def flat_form(node: Node) -> tuple[str, tuple[Any, ...]]:
         return "flash", (
             Flash(node.attrs[1], batch, heads, kv_heads, queries, keys, width, value_width, node.attrs[0]),
         )
+    if node.op == "sweep":
+        return node.op, node.attrs
     # A number is kept as text, under which NaN equals NaN and −0 differs from 0.
     return node.op, (repr(node.attrs[0]),) if node.op == "const" else ()

@@ -99,6 +99,8 @@ _RULES: dict[str, Callable[..., Type]] = {
     "gather": lambda table, indices: ((*indices.shape, table.shape[2]), table.dtype),
     "scatter": _same,  # table, indices, values; "add" or "set"
     "flash": _flash,  # a pass of attention with its results end to end; see ops/attention.py
+    "sweep": lambda *arguments: ((arguments[-1].size,), "float32"),  # likewise of a scan; see sweep.py
+    "handover": _same,  # its operand, stored, because it passes between the GPU and the CPU
     # Composites, which have a derivative of their own and are then lowered.
     **dict.fromkeys(["relu", "silu", "softplus", "gelu", "gelu_tanh", "stop_gradient"], _same),
     **dict.fromkeys(["softmax", "log_softmax", "cumsum"], _same),  # axis
@@ -113,10 +115,14 @@ _RULES: dict[str, Callable[..., Type]] = {
     "attention_dq": _same,
     "attention_dk": lambda q, k, *_: _same(k),
     "attention_dv": lambda q, k, v, *_: _same(v),
+    "scan": _same,
+    "scan_state": lambda *arguments: _same(arguments[6]),
+    "scan_grad": lambda *arguments: _same(arguments[arguments[-1]]),
     # Marks, which are resolved when a program is built.
     "grad": lambda y, *rest: _same(rest[rest[-1]]),  # y, the variables; which of them
     "if_training": _same,
     "checked": _same,  # indices; their allowed range
+    "boundary": _same,  # a variable of a gradient, which recognition must keep; a number
     "random_key": lambda serial: ((), "int32"),
     "together": _same,  # values of one size that one kernel stores
 }

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import nn
-from ..errors import UsageError
-from ..ir.types import as_array
 from ..nn.init import normal
 from ..ops import Tensor
-from ..ops.core import Operand, integer, shape_error, tensor
+from ..ops.core import Operand, shape_error, tensor
 from ..ops.elementwise import gelu
 from ..ops.random import dropout
 from ..program import compile
+from .language import LanguageModel
 
 
 class _Block(nn.Module):
@@ -40,7 +40,7 @@ class _Block(nn.Module):
         return x + dropout(self.down(gelu(self.up(self.norm2(x)), self.approximate)), self.dropout)
 
 
-class GPT(nn.Module):
+class GPT(LanguageModel):
     """Maps (batch, time) token ids to (batch, time, vocabulary) logits: pre-norm blocks, learned positions, tied head.
 
     `context` is the longest time. `approximate` is GELU's.
@@ -61,7 +61,8 @@ class GPT(nn.Module):
         self.tokens = nn.Embedding(vocabulary, width)
         self.tokens.weight = normal((vocabulary, width), 0.02)
         self.positions = normal((context, width), 0.02)
-        self.blocks = [_Block(width, heads, layers, dropout, bias, approximate) for _ in range(layers)]
+        self._sizes = width, heads, layers, dropout, bias, approximate
+        self.blocks = [_Block(*self._sizes) for _ in range(layers)]
         self.norm = nn.LayerNorm(width, bias=bias)
 
     def forward(self, ids: Operand) -> Tensor:
@@ -72,17 +73,19 @@ class GPT(nn.Module):
             x = block(x)
         return self.norm(x) @ self.tokens.weight.T
 
-    def generate(
-        self, prompt: Any, count: int, *, temperature: float = 1.0, seed: int = 0, device: str = "auto"
-    ) -> np.ndarray:
-        """`count` more token ids after the ids in `prompt`. Temperature 0 takes the likeliest each time."""
-        if np.ndim(prompt) != 1 or not len(prompt) or not temperature >= 0:
-            raise UsageError("generate needs a prompt that is a row of at least one token id, and a temperature ≥ 0")
-        ids = as_array(prompt, "the prompt", "int32").tolist()
-        program, generator = compile(self, device), np.random.default_rng(seed)
-        for _ in range(integer("generate", "count", count, 0)):
+    def _stack(self) -> list[Any]:
+        return self.blocks
+
+    def _new_block(self) -> tuple[nn.Module, list[nn.Linear]]:
+        block = _Block(*self._sizes)
+        return block, [block.attention.proj, block.down]
+
+    def _predictor(self, device: str) -> Callable[[list[int]], np.ndarray]:
+        program = compile(self, device)
+
+        def predict(ids: list[int]) -> np.ndarray:
             recent = ids[-self.context :]
             # Padding after the end changes nothing before it, so one program serves every length.
-            logits = program([recent + [0] * (self.context - len(recent))])[0, len(recent) - 1]
-            ids.append(int(np.argmax(logits + temperature * generator.gumbel(size=len(logits)))))
-        return np.array(ids[len(prompt) :], np.int32)
+            return program([recent + [0] * (self.context - len(recent))])[0, len(recent) - 1]
+
+        return predict

@@ -4,8 +4,10 @@ from ..ops.state import Buffer, Parameter
 from .blocks import Attention, SwiGLU
 from .convolution import AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d
 from .layers import GELU, Dropout, Embedding, Flatten, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
+from .mamba import Mamba
 from .module import Module, Sequential
 from .normalization import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from .prototypes import PrototypeHead
 
 __all__ = [
     "GELU",
@@ -23,9 +25,11 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "Mamba",
     "MaxPool2d",
     "Module",
     "Parameter",
+    "PrototypeHead",
     "RMSNorm",
     "ReLU",
     "Sequential",

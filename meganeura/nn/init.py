@@ -16,6 +16,10 @@ def seed(n: int) -> None:
     _generator = np.random.default_rng(n)
 
 
+def generator() -> np.random.Generator:
+    return _generator
+
+
 def normal(shape: tuple[int, ...], std: float = 1.0) -> Parameter:
     return Parameter(_generator.standard_normal(integers("layer", "a size", shape, 1), np.float32) * np.float32(std))
 

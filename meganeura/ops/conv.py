@@ -75,12 +75,16 @@ def _with_bias(op: str, y: Tensor, bias: Operand) -> Tensor:
     return channels_first(y)
 
 
-def _convolve(op: str, x: Tensor, w: Tensor, bias: Operand, form: Conv, *shown: Tensor) -> Tensor:
+def _convolve(op: str, x: Tensor, w: Tensor, bias: Operand, form: Conv) -> Tensor:
+    """Of one spatial axis or two. One becomes two inside the transposes, where a reshape does not keep them apart."""
     if x.shape[1] != w.shape[1] * form.groups or w.shape[0] % form.groups:
         problem = f"with groups={form.groups} the weight must be (a multiple of groups, {x.shape[1]} / groups, …)"
-        raise shape_error(op, problem, *shown)
-    _check_window(op, x, w.shape[2:], form, *shown)
-    return _with_bias(op, apply("conv", [channels_last(x), w], form), bias)
+        raise shape_error(op, problem, x, w)
+    if x.ndim == 4:
+        _check_window(op, x, w.shape[2:], form, x, w)
+        return _with_bias(op, apply("conv", [channels_last(x), w], form), bias)
+    _check_window(op, x[:, :, None], (1, w.shape[2]), form, x, w)
+    return _with_bias(op, apply("conv", [channels_last(x)[:, None], w[:, :, None]], form)[:, 0], bias)
 
 
 def conv2d(
@@ -96,7 +100,7 @@ def conv2d(
     x, weight = floats(x), floats(weight)
     if x.ndim != 4 or weight.ndim != 4:
         raise shape_error("conv2d", "needs (batch, in, height, width) and (out, in / groups, height, width)", x, weight)
-    return _convolve("conv2d", x, weight, bias, _form("conv2d", stride, padding, dilation, groups), x, weight)
+    return _convolve("conv2d", x, weight, bias, _form("conv2d", stride, padding, dilation, groups))
 
 
 def conv1d(
@@ -116,7 +120,7 @@ def conv1d(
         single("conv1d", name, value, 0)
     form = _form("conv1d", stride, padding, dilation, groups)
     form = form._replace(padding=(0, form.padding[1]))
-    return _convolve("conv1d", x[:, :, None], weight[:, :, None], bias, form, x, weight)[:, :, 0]
+    return _convolve("conv1d", x, weight, bias, form)
 
 
 def conv_transpose2d(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from ..ir import Computation, Node, Shape
 from . import elementwise as e
 from . import layout
 from .conv import Conv, patches
 from .core import apply, full
+from .scan import SCANS, lower_scan
 from .tensor import Tensor
 
 # GPT-2's GELU is x · sigmoid(x · (GELU_LINEAR + GELU_CUBIC · x²)), which is its tanh form without the cancellation.
@@ -140,7 +141,9 @@ _ATTENTION = {
 }
 
 
-def _lowered(node: Node) -> Node:
+def _lowered(node: Node, scans: Literal["cpu", "gpu", "fallback"]) -> Node:
+    if node.op in SCANS:
+        return lower_scan(node, scans)
     if node.op in _ATTENTION:
         return _ATTENTION[node.op](*map(Tensor, node.inputs), *node.attrs, shape=node.shape)._node
     if node.op in _LOWERINGS:
@@ -148,7 +151,7 @@ def _lowered(node: Node) -> Node:
     return node
 
 
-def lower(computation: Computation) -> Computation:
+def lower(computation: Computation, scans: Literal["cpu", "gpu", "fallback"] = "cpu") -> Computation:
     """The same computation in primitives, each built once, so a composite and its derivative share their parts."""
     seen: dict[tuple[Any, ...], Node] = {}
 
@@ -157,4 +160,4 @@ def lower(computation: Computation) -> Computation:
         attrs = repr(node.attrs) if node.op in ("const", "pad") else node.attrs
         return seen.setdefault((node.op, node.inputs, attrs), node)
 
-    return computation.rebuild(_lowered).rebuild(shared)
+    return computation.rebuild(lambda node: _lowered(node, scans)).rebuild(shared)

@@ -154,6 +154,40 @@ def _attention(result: str) -> Callable[..., Array]:
     return compute
 
 
+def _scan_states(x: Array, delta: Array, a: Array, b: Array, h0: Array) -> list[Array]:
+    """The state before each step, and after the last."""
+    states = [h0]
+    for t in range(x.shape[1]):
+        step = delta[:, t, :, None]
+        states.append(np.exp(step * a) * states[-1] + step * b[:, t, None] * x[:, t, :, None])
+    return states
+
+
+def _scan(x: Array, delta: Array, a: Array, b: Array, c: Array, d: Array, h0: Array, _softplus: bool) -> Array:
+    """The interpreter runs no rewrites, so its scans never have a gate or a softplus."""
+    return np.einsum("tbis,bts->bti", _scan_states(x, delta, a, b, h0)[1:], c) + d * x
+
+
+def _scan_grad(*arguments: Any) -> Array:
+    x, delta, a, b, c, d, h0, g, dh, _, which = arguments
+    h, dstates = np.stack(_scan_states(x, delta, a, b, h0), 1), []
+    decay = np.exp(delta[..., None] * a)
+    for t in reversed(range(x.shape[1])):
+        dstates.append(dh + g[:, t, :, None] * c[:, t, None])
+        dh = dstates[-1] * decay[:, t]
+    dstate = np.stack(dstates[::-1], 1)
+    ddrive, dexponent = np.einsum("btis,bts->bti", dstate, b), dstate * decay * h[:, :-1]
+    return [
+        ddrive * delta + g * d,
+        ddrive * x + (dexponent * a).sum(3),
+        np.einsum("btis,bti->is", dexponent, delta),
+        np.einsum("btis,bti->bts", dstate, delta * x),
+        np.einsum("btis,bti->bts", h[:, 1:], g),
+        (g * x).sum((0, 1)),
+        dh,
+    ][which]
+
+
 # Each takes the op's inputs, then its attributes.
 REFERENCE: dict[str, Callable[..., Any]] = {
     "const": lambda value, shape, dtype: np.broadcast_to(value, shape),
@@ -224,6 +258,9 @@ REFERENCE: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "conv_input": _conv_input,
     "conv_weight": _conv_weight,
+    "scan": _scan,
+    "scan_state": lambda x, delta, a, b, c, d, h0, _: _scan_states(x, delta, a, b, h0)[-1],
+    "scan_grad": _scan_grad,
     "attention": _attention("out"),
     **{f"attention_{result}": _attention(result) for result in ("lse", "dq", "dk", "dv")},
 }

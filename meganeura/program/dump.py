@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..backends import Device
 from ..egraph import KernelGraph
 from ..ir import Computation, Node, Variable, toposort
-from ..ir.kernel import Fused, Value
+from ..ir.kernel import Fused, Kernel, Value
 from ..ir.shapes import STRIDED
-from ..schedule import Plan, Region
+from ..schedule import Region, Schedule
 
 
 class Entry(NamedTuple):
@@ -94,6 +94,9 @@ def _expression(value: Value, operands: list[str]) -> str:
     elif op == "matmul":
         operands = [operand + ".T" * flipped for operand, flipped in zip(operands, attrs[0][4:])]
         operands.append("×".join(map(str, attrs[0][(attrs[0].batch == 1) : 4])))
+    elif op == "sweep":
+        op = f"scan_{attrs[0].part}"
+        operands = [*operands, *(option for option in ("softplus", "gated") if getattr(attrs[0], option))]
     elif op in ("flash", "scatter"):
         op = f"attention_{attrs[0].part}" if op == "flash" else f"scatter_{attrs[0].mode}"
     return f"{op}({', '.join(operands)})"
@@ -126,23 +129,34 @@ def list_kernels(graph: KernelGraph) -> list[Entry]:
     return name.finish(graph.outputs, graph.updates)
 
 
-def list_plan(plan: Plan) -> list[Entry]:
-    """The kernels in the order of running, each with its number in the source and where it writes."""
-    name = _Names(plan.computation)
-    numbers = {kernel: i for i, kernel in enumerate(dict.fromkeys(launch.kernel for launch in plan.launches))}
-    for launch in plan.launches:
-        entry, body = _kernel(launch.fused, name), [f"kernel{numbers[launch.kernel]}"]
-        for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
-            place = launch.slots[slot]
-            at = f"chunk {place.chunk} + {place.offset}" if isinstance(place, Region) else name.variable(place)
-            body.append(f"{result} in {at}{', in place' * (slot < len(entry.reads))}")
-        name.entries.append(entry._replace(body=tuple(body)))
+def _numbered(schedule: Schedule) -> dict[tuple[int, Kernel], int]:
+    kernels = dict.fromkeys((side, x.kernel) for side, plan in enumerate(schedule.plans) for x in plan.launches)
+    return {key: i for i, key in enumerate(kernels)}
+
+
+def list_schedule(schedule: Schedule) -> list[Entry]:
+    """The transfers and kernels in the order of running; each kernel with its number in the source, and its results."""
+    name, numbers = _Names(schedule.plans[0].computation), _numbered(schedule)
+    for side, transfers, launches in schedule.segments:
+        for node, _, _ in transfers:
+            heading = f"transfer {name(node)} to the {('GPU', 'CPU')[side]}: {node.nbytes:,} bytes"
+            name.entries.append(Entry([], [name(node)], heading, kind="transfer"))
+        for launch in schedule.plans[side].launches[launches.start : launches.stop]:
+            entry = _kernel(launch.fused, name)
+            body = [f"kernel{numbers[side, launch.kernel]}{', on the CPU' * side}"]
+            for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
+                place = launch.slots[slot]
+                at = f"chunk {place.chunk} + {place.offset}" if isinstance(place, Region) else name.variable(place)
+                body.append(f"{result} in {at}{', in place' * (slot < len(entry.reads))}")
+            name.entries.append(entry._replace(body=tuple(body)))
     return name.entries
 
 
-def source(plan: Plan, device: Device[Any]) -> str:
-    kernels = dict.fromkeys(launch.kernel for launch in plan.launches)
-    return "\n\n".join(f"// kernel{i}: {k.archetype}\n{device.source(k, f'kernel{i}')}" for i, k in enumerate(kernels))
+def source(schedule: Schedule, devices: Sequence[Device[Any]]) -> str:
+    return "\n\n".join(
+        f"// kernel{i}: {kernel.archetype}\n{devices[side].source(kernel, f'kernel{i}')}"
+        for (side, kernel), i in _numbered(schedule).items()
+    )
 
 
 def as_text(entries: list[Entry]) -> str:

@@ -1,13 +1,19 @@
-"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks."""
+"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks.
+
+Recognition runs here too, once the mode is known and before anything is added to the forward graph.
+"""
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 
 import numpy as np
 
+from ..egraph import recognise
 from ..errors import RangeError
 from ..ir import Computation, DType, Node, Variable, make, toposort
 from ..ir.shapes import STRIDED
@@ -51,7 +57,7 @@ def _unchanged(group: Mapping[Variable, Node]) -> bool:
 class Resolved:
     """A computation with its marks taken out, and what must be done at each call in their place."""
 
-    def __init__(self, traced: Computation, training: bool) -> None:
+    def __init__(self, traced: Computation, training: bool, optimize: bool = False) -> None:
         def choose(node: Node) -> Node:
             # The result stays a node of its own, because it may be the variable of a gradient.
             return make("reshape", [node.inputs[not training]], node.shape) if node.op == "if_training" else node
@@ -59,6 +65,9 @@ class Resolved:
         chosen = traced.rebuild(choose)
         # An assignment that is only for training may have become the buffer's own value.
         chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
+        start = time.perf_counter()
+        chosen, self.rules_fired = recognise(chosen) if optimize else (chosen, Counter())
+        self.optimize_seconds = time.perf_counter() - start if self.rules_fired else 0.0
         serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
         places = {serial: place for place, serial in enumerate(serials)}
         key = Feed.KEY.tensor("int32")

@@ -17,7 +17,7 @@ from ..ops.layout import stack
 from ..ops.state import Buffer, State
 from .marks import Resolved
 from .pipeline import Compiled, Inspectable, Settings
-from .tracing import function_arguments, graph_arguments, map_structure, record
+from .tracing import edits, function_arguments, graph_arguments, map_structure, record
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:
@@ -33,7 +33,7 @@ class Callee:
     """A computation that is run for its outputs."""
 
     def __init__(self, traced: Computation, training: bool, settings: Settings) -> None:
-        self._resolved, self._seed = Resolved(traced, training), settings.seed
+        self._resolved, self._seed = Resolved(traced, training, settings.optimize), settings.seed
         if not self._resolved.computation.roots:
             raise UsageError("there is nothing to compute: name a result with Graph.output, or return a tensor")
         self._fault: Buffer | None = None
@@ -42,7 +42,7 @@ class Callee:
             self._fault = Buffer(np.zeros(2, np.int32))
             whole = only_if(fault[0] == 0, whole)
             whole = replace(whole, updates=(*whole.updates, {self._fault._variable: stack(fault)._node}))
-        self.compiled = Compiled(traced, whole, settings)
+        self.compiled = Compiled(self._resolved, whole, settings)
 
     def __call__(self, arrays: Sequence[np.ndarray], calls: int) -> dict[str, np.ndarray]:
         executable = self.compiled.executable
@@ -77,7 +77,8 @@ class Program(Inspectable):
             callee, structure = self._variant(graph._edits, lambda: (graph, {name: name for name in graph._outputs}))
         else:
             function, arguments = graph, function_arguments(args, kwargs)
-            callee, structure = self._variant(arguments.signature, lambda: record(function, arguments, self._training))
+            key = edits(function), arguments.signature
+            callee, structure = self._variant(key, lambda: record(function, arguments, self._training))
         outputs = callee(arguments.arrays, self._calls)
         self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)
@@ -95,7 +96,8 @@ def compile(
 
     A graph's program takes its inputs by name and returns a dict. A function's takes arrays and returns arrays in the
     structure that the function returned. `device` is "gpu", "cpu", "reference" (NumPy in float64) or "auto": a
-    hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `training` turns
+    hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `on_cpu=["ssm_scan"]`
+    runs the scans of a GPU program on the CPU. `training` turns
     dropout and batch statistics on, and `seed` sets the random draws.
     """
     return Program(target, training, Settings.of(device, optimize, on_cpu, seed))

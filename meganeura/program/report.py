@@ -10,16 +10,26 @@ class Report:
     dispatches: int  # kernels run in one call
     kernels: int  # different ones among them
     peak_bytes: int  # all tensors, variables and scratch
+    device_bytes: int  # the part of that on the program's own device
+    on_cpu: dict[str, str]  # the parts of a GPU program that run on the CPU, and why
+    transfers: int  # tensors that pass between the two in one call
+    transfer_bytes: int
     optimize_seconds: float  # egglog and extraction
     rules_fired: dict[str, int]  # matches of each rule
 
     def __repr__(self) -> str:
+        split = [
+            ("  on the GPU", f"{self.device_bytes / 2**20:,.2f} MiB"),
+            *((f"{part} on the CPU", why) for part, why in self.on_cpu.items()),
+            ("transfers", f"{self.transfers:,}, of {self.transfer_bytes / 2**20:,.2f} MiB"),
+        ]
         rows = [
             ("device", self.device),
             ("ops", f"{self.ops:,}"),
             ("dispatches", f"{self.dispatches:,}"),
             ("different kernels", f"{self.kernels:,}"),
             ("peak memory", f"{self.peak_bytes / 2**20:,.2f} MiB"),
+            *(split if self.on_cpu else ()),
             ("optimized in", f"{self.optimize_seconds:.2f} s"),
             ("rule matches", f"{sum(self.rules_fired.values()):,}"),
             *((f"  {name}", f"{count:,}") for name, count in self.rules_fired.items()),

@@ -64,6 +64,11 @@ def named_state(function: Any) -> dict[str, Variable]:
     return {name: state._variable for name, state in named.items()}
 
 
+def edits(function: Any) -> int:
+    """How often a module, or a method's module, has grown. A trace from before that is stale."""
+    return getattr(getattr(function, "__self__", function), "_edits", 0)
+
+
 def unused(name: str, taken: Container[str]) -> str:
     """`name`, with as many primes as make it new."""
     while name in taken:

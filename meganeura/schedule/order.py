@@ -11,7 +11,7 @@ from ..ir.kernel import Fused
 _SMALL = 4096  # bytes
 
 
-def order_kernels(graph: KernelGraph) -> list[Fused]:
+def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
     """Each kernel when it is first needed, or sooner if that takes no memory; updates of variables last.
 
     Running early frees activations as the backward pass goes, and reads them while they are in the cache.
@@ -24,6 +24,7 @@ def order_kernels(graph: KernelGraph) -> list[Fused]:
     written = {node for kernel in kernels for node in kernel.writes}
     unread = Counter({node: len(readers[node]) for node in written})
     missing = [sum(node in written for node in kernel.reads) for kernel in kernels]
+    hosted = [kernel.writes[0] in on_host for kernel in kernels]
     homes = {node: variable for variable, node in graph.updates.items()}
     commits = {i for i, kernel in enumerate(kernels) if all(x in homes and not readers[x] for x in kernel.writes)}
 
@@ -33,22 +34,24 @@ def order_kernels(graph: KernelGraph) -> list[Fused]:
 
     order: dict[int, None] = {}
     for needed in range(len(kernels)):
-        pending = [needed]
-        while pending:
-            i = pending.pop()
-            if i in order or i in commits or missing[i] or not (i == needed or is_free(i)):
+        # What can run on the CPU goes first, so that its turn is not cut into pieces.
+        pending: tuple[list[int], list[int]] = [needed], []
+        while any(pending):
+            i = (pending[1] or pending[0]).pop()
+            if i in order or i in commits or missing[i] or not (i == needed or hosted[i] or is_free(i)):
                 continue
             order[i] = None
-            for node in kernels[i].reads:
-                unread[node] -= 1
-                if unread[node] == 1:
-                    pending += readers[node]
-            for node in kernels[i].writes:
-                for reader in readers[node]:
-                    missing[reader] -= 1
-                pending += reversed(readers[node])
+            unread.subtract(kernels[i].reads)
+            ready = [reader for node in kernels[i].writes for reader in readers[node]]
+            for reader in ready:
+                missing[reader] -= 1
+            last_readers = (reader for node in kernels[i].reads if unread[node] == 1 for reader in readers[node])
+            for reader in (*last_readers, *reversed(ready)):
+                pending[hosted[reader]].append(reader)
 
-    # A variable that other updates read, such as the step count, is overwritten after them.
+    # A variable that other updates read, such as the step count, is overwritten after them. Updates on the
+    # CPU stay together.
     uses = Counter(node.attrs[0] for i in commits for node in kernels[i].reads if node.op == "state")
-    last = sorted(commits, key=lambda i: (max(uses[homes[node]] for node in kernels[i].writes), i))
+    ranks = {i: max(uses[homes[node]] for node in kernels[i].writes) for i in commits}
+    last = sorted(commits, key=lambda i: (not hosted[i], ranks[i], i))
     return [kernels[i] for i in (*order, *last)]

@@ -11,7 +11,16 @@ from ..ir import Computation, make, toposort
 from ..ops import Tensor
 from ..ops.core import tensor
 from ..ops.graph import Graph
-from ..program.tracing import Arguments, call, function_arguments, graph_arguments, map_structure, recording, unused
+from ..program.tracing import (
+    Arguments,
+    call,
+    edits,
+    function_arguments,
+    graph_arguments,
+    map_structure,
+    recording,
+    unused,
+)
 
 Model = Graph | Callable[..., Any]
 Loss = Callable[[Any, Tensor], Any]
@@ -57,7 +66,7 @@ class Objective:
             raise UsageError("with loss=, the last array of a batch is the target, but the batch is empty")
         if not isinstance(self.model, Graph):
             arguments = function_arguments(args, kwargs)
-            return arguments, arguments.signature
+            return arguments, (edits(self.model), arguments.signature)
         if not self.loss:
             return graph_arguments(self.model._inputs, args, kwargs), self.model._edits
         named = dict(kwargs)

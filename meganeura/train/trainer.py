@@ -52,6 +52,7 @@ class Trainer(Inspectable):
     `model` is a graph, a module or a function. With `loss`, the batch's last array is the target. Without, the model
     returns the loss, or a dict with "loss". `params` limits training to those parameters. `clip_norm` bounds the norm
     of all gradients together. A step whose loss or gradients are not finite changes nothing and counts in `skipped`.
+    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Trainer(Inspectable):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
         progress = {"steps": self.steps, "skipped": self.skipped, "seed": self._seed}
+        self._rename()
         if not self._named:
             raise UsageError("a function's parameters are found at its first step; there is nothing to save before it")
         checkpoint.write(path, checkpoint.gather(self._named, self._state, progress, self._naming_batches))
@@ -121,6 +123,7 @@ class Trainer(Inspectable):
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continues from what `save` wrote. After an error nothing has changed."""
         self._log.read()
+        self._rename()
         saved, named, batches = checkpoint.read(path), dict(self._named), list(self._naming_batches)
         try:
             for batch in saved.batches:
@@ -143,6 +146,15 @@ class Trainer(Inspectable):
             return self._step(*self._objective.arguments(batch.arrays, {})).compiled
         return super()._latest()
 
+    def _rename(self) -> None:
+        """Takes the names afresh from the module, in which growth may have moved them."""
+        named = named_state(self.model)
+        known = set(named.values())
+        for name, variable in self._named.items():
+            if variable not in known:
+                named[unused(name, named)] = variable
+        self._named = named
+
     def _forget_steps(self) -> None:
         """For when moments or counts were replaced: the compiled steps are bound to the old ones."""
         for variant in self._variants.values():
@@ -150,7 +162,10 @@ class Trainer(Inspectable):
 
     def _step(self, arguments: Arguments, key: Hashable) -> _Step:
         if key not in self._variants:
-            resolved = Resolved(self._objective.trace(arguments, training=True).computation, training=True)
+            resolved = Resolved(
+                self._objective.trace(arguments, training=True).computation, True, self._settings.optimize
+            )
+            self._rename()
             if _name_new(self._named, resolved.computation):
                 shapes = [(array.shape, array.dtype) for array in arguments.arrays]
                 self._naming_batches.append(checkpoint.blank(shapes, arguments.keywords))
@@ -169,7 +184,14 @@ class Trainer(Inspectable):
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
         if self._state.separate(parameters):
             self._forget_steps()
-        whole, finite = with_update(resolved.computation, parameters, self.optimizer, self._state, self._clip_norm)
+        whole, finite = with_update(
+            resolved.computation,
+            parameters,
+            self.optimizer,
+            self._state,
+            self._clip_norm,
+            "optimizer" in self._settings.on_cpu,
+        )
         fault = resolved.fault()
         whole = self._log.attach(only_if(finite & (fault[0] == 0) if fault else finite, whole), finite, fault)
-        return _Step(resolved, Compiled(resolved.traced, whole, self._settings))
+        return _Step(resolved, Compiled(resolved, whole, self._settings))

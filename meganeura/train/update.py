@@ -9,7 +9,7 @@ import numpy as np
 
 from ..ir import Computation, Node, Variable, toposort
 from ..ops import Tensor
-from ..ops.core import floats, full
+from ..ops.core import apply, floats, full
 from ..ops.elementwise import isfinite, minimum, sqrt
 from ..ops.graph import grad
 from ..ops.layout import stack
@@ -67,10 +67,12 @@ def with_update(
     optimizer: Optimizer,
     state: OptimizerState,
     clip_norm: float | None,
+    on_cpu: bool,
 ) -> tuple[Computation, Tensor]:
     """The computation with the learning rate as its last input, and whether loss and gradients are finite."""
     loss, rate = Tensor(computation.outputs["loss"]), Feed.RATE.tensor("float32")
-    gradients, finite = _clipped_and_finite(grad(loss, map(Tensor, parameters.values())), clip_norm)
+    gradients = [apply("handover", [g]) if on_cpu else g for g in grad(loss, map(Tensor, parameters.values()))]
+    gradients, finite = _clipped_and_finite(gradients, clip_norm)
     state.add(list(parameters), optimizer)
     counts = {state.counts[x]: State(state.counts[x]) + 1 for x in parameters if optimizer._counts_steps}
     updates = [*computation.updates, *({count: new._node} for count, new in counts.items())]
@@ -83,4 +85,7 @@ def with_update(
         updates.append({variable: value._node for variable, value in zip([x, *moments.values()], new)})
         names |= {moment: f"{name} of {names[x]}" for name, moment in moments.items()}
     inputs = (*computation.inputs, rate._node)
-    return replace(computation, inputs=inputs, updates=tuple(updates), names=names), finite & isfinite(loss)
+    resident = frozenset(v for x in parameters for v in (x, *state.moments[x].values()) if on_cpu)
+    return replace(computation, inputs=inputs, updates=tuple(updates), names=names, on_cpu=resident), finite & isfinite(
+        loss
+    )

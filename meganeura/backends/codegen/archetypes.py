@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...ir.index import Index, ravel
 from ...ir.kernel import Flash, Product
+from ...ir.sweep import CHUNK, Sweep
 from ...ir.types import INT_MAX, INT_MIN
 from ...resources import resource
 from .expressions import SUFFIX, Known, Writer
@@ -135,6 +136,22 @@ def _attention(writer: Writer) -> Context:
     }
 
 
+def _scan(writer: Writer) -> Context:
+    """Operands are fetched and results put by name and coordinates."""
+    value = writer.kernel.values[-1]
+    f: Sweep = value.attrs[0]
+    operands, out = dict(zip(f.operands, value.args)), writer.kernel.stores[0][1]
+
+    def fetch(target: str, name: str, *coordinates: Index) -> str:
+        return writer.assign(target, operands[name], ravel(coordinates, f.shape(name)))
+
+    def put(name: str, expression: str, *coordinates: Index) -> str:
+        start, shape = f.results[name]
+        return writer.write(out, ravel(coordinates, shape) + start, expression)
+
+    return {"f": f, "L": min(CHUNK, f.time), "fetch": fetch, "put": put}
+
+
 _DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {
     "map": lambda writer: {},
     "rows": _reductions,
@@ -142,6 +159,7 @@ _DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {
     "matmul": _matmul,
     "scatter": _scatter,
     "attention": _attention,
+    "scan": _scan,
 }
 
 

@@ -142,7 +142,7 @@ class Writer(ABC):
     def _compute(self, position: int, index: Index, operands: list[str], tests: list[Index]) -> str:
         values = self.kernel.values
         op, args, attrs, dtype, _ = value = values[position]
-        if op == "view" or (op in ("pad", "concat") and not tests):
+        if op in ("view", "handover") or (op in ("pad", "concat") and not tests):
             return operands[0]
         if op == "const":
             return self.literal(_number(attrs[0]), dtype)

@@ -95,14 +95,8 @@ class _CpuExecutable(Executable):
         self.scratch_bytes = threads * each
         self._scratch, self._counters = HostMemory(threads * each), HostMemory(64 * len(steps) * (threads + 1))
         self._run_plan = cpu.runtime.run_plan
-        self._arguments = (
-            self._steps.ctypes.data,
-            len(steps),
-            threads,
-            self._counters.address,
-            self._scratch.address,
-            each,
-        )
+        self._first_step = self._steps.ctypes.data
+        self._workspace = threads, self._counters.address, self._scratch.address, each
         self._inputs = self.input_arrays([memory.bytes for memory in self.chunks])
 
     def _build(self, cpu: Cpu, kernels: list[Kernel]) -> dict[Kernel, int]:
@@ -124,7 +118,9 @@ class _CpuExecutable(Executable):
             for i, kernel in enumerate(group)
         }
 
-    def launch(self, inputs: Sequence[np.ndarray]) -> None:
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
         for room, array in zip(self._inputs, inputs):
             room[...] = array
-        self._run_plan(*self._arguments)
+
+    def launch(self, launches: range) -> None:
+        self._run_plan(self._first_step + launches.start * self._steps.strides[0], len(launches), *self._workspace)

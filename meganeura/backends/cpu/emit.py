@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...ir.shapes import ELEMENTWISE
+from ...ir.sweep import BLOCK
 from ..codegen import describe, render
 from .writer import CWriter
 
@@ -180,6 +181,11 @@ def _attention(writer: CWriter, c: Context, machine: Machine) -> Context:
     }
 
 
+def _scan(writer: CWriter, c: Context, machine: Machine) -> Context:
+    f, vectors = c["f"], BLOCK // machine.width
+    return {"tasks": f.batch * f.blocks, "scratch": f.width * (3 * vectors + 2 * c["L"]), "V": vectors}
+
+
 _BLOCKING: dict[str, Callable[[CWriter, Context, Machine], Context]] = {
     "map": _map,
     "rows": _rows,
@@ -187,6 +193,7 @@ _BLOCKING: dict[str, Callable[[CWriter, Context, Machine], Context]] = {
     "matmul": _matmul,
     "scatter": _scatter,
     "attention": _attention,
+    "scan": _scan,
 }
 
 

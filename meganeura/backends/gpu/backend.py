@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,23 @@ class Gpu(Device[GpuMemory]):
     def load(self, plan: Plan) -> Executable:
         return _GpuExecutable(self, plan)
 
+    def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
+        """Waits for the device once, not once for each."""
+        starts = [0, *accumulate(nbytes for *_, nbytes in ranges)]
+        if len(ranges) < 2 or starts[-1] > self.target.max_bytes:
+            return super().read_all(ranges)
+        staging, encoder = (
+            self.device.create_buffer(size=starts[-1], usage="COPY_DST|MAP_READ"),
+            self.device.create_command_encoder(),
+        )
+        for (memory, offset, nbytes), start in zip(ranges, starts):
+            encoder.copy_buffer_to_buffer(memory.buffer, offset, staging, start, nbytes)
+        self.device.queue.submit([encoder.finish()])
+        staging.map_sync("READ")
+        data = np.frombuffer(staging.read_mapped(), np.uint8)
+        staging.destroy()
+        return np.split(data, starts[1:-1])
+
     def _pipeline(self, code: str, slots: int) -> tuple[Any, Any]:
         """A shader's pipeline, and the layout of its bindings."""
         entries = [{"binding": slot, "visibility": "COMPUTE", "buffer": {"type": "storage"}} for slot in range(slots)]
@@ -144,13 +162,15 @@ class _GpuExecutable(Executable):
         self._staging = [np.zeros(end, np.uint8) for end in ends]
         self._inputs = self.input_arrays(self._staging)
 
-    def launch(self, inputs: Sequence[np.ndarray]) -> None:
-        gpu = self._gpu
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
         for room, array in zip(self._inputs, inputs):
             room[...] = array
         for memory, staged in zip(self.chunks, self._staging):
             if staged.size:
                 memory.write(0, staged)
-        gpu.submissions.append(native.submit(gpu.device, self._dispatches))
+
+    def launch(self, launches: range) -> None:
+        gpu = self._gpu
+        gpu.submissions.append(native.submit(gpu.device, self._dispatches[launches.start : launches.stop]))
         if len(gpu.submissions) > _IN_FLIGHT:
             native.wait_for(gpu.device, gpu.submissions.popleft())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...ir.index import Index
 from ...ir.kernel import Kernel
+from ...ir.sweep import BLOCK
 from ..codegen import describe, render
 from .writer import WgslWriter
 
@@ -157,6 +158,13 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     return {"groups": heads * blocks, "blocks": blocks, "R": side // 16, "step": step, "longest_loop": loop}
 
 
+def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
+    f = c["f"]
+    if f.part.endswith("carry"):
+        return {"groups": _ceil(f.batch * f.width * f.channels, BLOCK), "threads": BLOCK, "ahead": min(8, f.chunks)}
+    return {"groups": f.batch * f.chunks * f.blocks, "threads": BLOCK}
+
+
 _TILING: dict[str, Callable[[WgslWriter, Context, int], Context]] = {
     "map": _map,
     "rows": _rows,
@@ -164,6 +172,7 @@ _TILING: dict[str, Callable[[WgslWriter, Context, int], Context]] = {
     "matmul": _matmul,
     "scatter": _scatter,
     "attention": _attention,
+    "scan": _scan,
 }
 
 

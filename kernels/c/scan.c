@@ -1,0 +1,139 @@
+{# The selective scan. A task takes a block of channels, across the vector lanes, through time a chunk at a time.
+   The forward pass stores the state before each chunk; the backward pass recomputes a chunk's states from it. #}
+{% extends "c/kernel.c" %}
+
+{% block body %}
+{% set b, k, t, s, channel = var("b", f.batch), var("k", f.chunks), var("t", f.time), var("s", f.width), lanes("j", f.channels) %}
+{% set i = channel.index %}
+{% macro each_vector() %}for (int v = 0, j = first; v < count; v++, j++){% endmacro %}
+{% macro each_step() %}for (int u = 0, t = k * {{ L }}; u < steps; u++, t++){% endmacro %}
+  const int b = task / {{ f.blocks }}, block = task % {{ f.blocks }};
+  const int first = block * {{ V }}, count = MIN({{ V }}, {{ channel.vectors }} - first);
+  // For each vector of channels and each state: a, and the state or its gradient.
+  vf (*const rates)[{{ f.width }}] = (void *)scratch, (*const carried)[{{ f.width }}] = rates + {{ V }};
+{% if f.part == "backward" %}
+  vf (*const da)[{{ f.width }}] = carried + {{ V }}, dd[{{ V }}] = {0};
+  // The gradients of b and c, still to be summed across the lanes.
+  vf (*const db)[{{ L }}] = (void *)(da + {{ V }}), (*const dc)[{{ L }}] = db + {{ f.width }};
+{% endif %}
+  {{ each_vector() }} for (int s = 0; s < {{ f.width }}; s++) {
+    {{ channel.setup }}
+    {{ fetch("rates[v][s]", "a", s, i) | indent(4) }}
+    {{ fetch("carried[v][s]", "h0" if f.part == "forward" else "gh", b, s, i) | indent(4) }}
+{% if f.part == "backward" %}
+    da[v][s] = splat(0);
+{% endif %}
+  }
+
+  for (int turn = 0; turn < {{ f.chunks }}; turn++) {
+    const int k = {{ "turn" if f.part == "forward" else "%d - turn" % (f.chunks - 1) }};
+    const int steps = {{ "MIN(%d, %d - k * %d)" % (L, f.time, L) if f.time % L else L }};
+{% if f.part == "backward" %}
+    for (int s = 0; s < {{ f.width }}; s++) for (int u = 0; u < {{ L }}; u++) db[s][u] = dc[s][u] = splat(0);
+{% endif %}
+    {{ each_vector() }} {
+      {{ channel.setup }}
+      vf skip, x[{{ L }}], raw[{{ L }}], delta[{{ L }}], drive[{{ L }}], y[{{ L }}];
+      {{ fetch("skip", "d", i) | indent(6) }}
+      {{ each_step() }} {
+        {{ fetch("x[u]", "x", b, t, i) | indent(8) }}
+        {{ fetch("raw[u]", "delta", b, t, i) | indent(8) }}
+        delta[u] = {{ "softplus_f32(raw[u])" if f.softplus else "raw[u]" }};
+        drive[u] = where_f32(LANES < n, delta[u] * x[u], splat(0));
+        y[u] = skip * x[u];
+      }
+{% if f.part == "forward" %}
+      for (int s = 0; s < {{ f.width }}; s++) {
+        vf h = carried[v][s], input, output;
+        {{ put("states", "h", b, k, s, i) }}
+        {{ each_step() }} {
+          {{ fetch("input", "b", b, t, s) | indent(10) }}
+          {{ fetch("output", "c", b, t, s) | indent(10) }}
+          h = exp_f32(delta[u] * rates[v][s]) * h + drive[u] * input;
+          y[u] += h * output;
+        }
+        carried[v][s] = h;
+      }
+      {{ each_step() }} {
+{% if f.gated %}
+        vf z;
+        {{ fetch("z", "z", b, t, i) | indent(8) }}
+        y[u] *= silu_f32(z);
+{% endif %}
+        {{ put("y", "y[u]", b, t, i) }}
+      }
+{% else %}
+      vf dy[{{ L }}], dz[{{ L }}], ddrive[{{ L }}], ddelta[{{ L }}];
+      {{ each_step() }} {
+        {{ fetch("dy[u]", "g", b, t, i) | indent(8) }}
+{% if f.gated %}
+        vf z;
+        {{ fetch("z", "z", b, t, i) | indent(8) }}
+        const vf gate = sigmoid_f32(z);
+        dz[u] = dy[u] * gate * (1.0f + z * (1.0f - gate));
+        dy[u] *= z * gate;
+{% endif %}
+        dy[u] = where_f32(LANES < n, dy[u], splat(0));
+        ddrive[u] = ddelta[u] = splat(0);
+      }
+      for (int s = 0; s < {{ f.width }}; s++) {
+        vf h, input, output, decay[{{ L }}], kept[{{ L }}];
+        {{ fetch("h", "states", b, k, s, i) | indent(8) }}
+        {{ each_step() }} {
+          {{ fetch("input", "b", b, t, s) | indent(10) }}
+          decay[u] = exp_f32(delta[u] * rates[v][s]);
+          kept[u] = decay[u] * h;
+          h = kept[u] + drive[u] * input;
+          dc[s][u] += h * dy[u];
+{% if f.gated %}
+          {{ fetch("output", "c", b, t, s) | indent(10) }}
+          y[u] += h * output;
+{% endif %}
+        }
+        vf dh = carried[v][s], drate = splat(0);
+        for (int u = steps - 1, t = k * {{ L }} + u; u >= 0; u--, t--) {
+          {{ fetch("input", "b", b, t, s) | indent(10) }}
+          {{ fetch("output", "c", b, t, s) | indent(10) }}
+          dh += dy[u] * output;
+          ddrive[u] += dh * input;
+          db[s][u] += dh * drive[u];
+          const vf dexponent = dh * kept[u];
+          ddelta[u] += dexponent * rates[v][s];
+          drate += dexponent * delta[u];
+          dh *= decay[u];
+        }
+        carried[v][s] = dh;
+        da[v][s] += drate;
+      }
+      vf dskip = splat(0);
+      {{ each_step() }} {
+        dskip += dy[u] * x[u];
+        {{ put("dx", "ddrive[u] * delta[u] + dy[u] * skip", b, t, i) }}
+        {{ put("ddelta", "(ddelta[u] + ddrive[u] * x[u])" ~ (" * sigmoid_f32(raw[u])" if f.softplus else ""), b, t, i) }}
+{% if f.gated %}
+        {{ put("dz", "dz[u] * y[u]", b, t, i) }}
+{% endif %}
+      }
+      dd[v] += dskip;
+{% endif %}
+    }
+{% if f.part == "backward" %}
+    for (int s = 0; s < {{ f.width }}; s++) {{ each_step() }} {
+      const int n = 1;
+      {{ put("db", "across_sum_f32(db[s][u])", b, var("block", f.blocks), s, t) }}
+      {{ put("dc", "across_sum_f32(dc[s][u])", b, var("block", f.blocks), s, t) }}
+    }
+{% endif %}
+  }
+
+  {{ each_vector() }} for (int s = 0; s < {{ f.width }}; s++) {
+    {{ channel.setup }}
+{% if f.part == "forward" %}
+    {{ put("states", "carried[v][s]", b, f.chunks, s, i) }}
+{% else %}
+    {{ put("dh0", "carried[v][s]", b, s, i) }}
+    {{ put("da", "da[v][s]", b, s, i) }}
+    {{ put("dd", "dd[v]", b, i) }}
+{% endif %}
+  }
+{% endblock %}

@@ -1,0 +1,48 @@
+"""Cuts a GPU program where parts of it run on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..egraph import KernelGraph
+from ..ir import Node
+from ..ir.kernel import Fused
+
+MAIN, HOST = 0, 1  # the program's own device, and the CPU beside it
+
+
+class Run(NamedTuple):
+    """Kernels that follow each other on one side, and the tensors that must come over before them."""
+
+    side: int
+    arrivals: list[Node]
+    kernels: list[Fused]
+
+
+def host_kernels(graph: KernelGraph) -> set[Node]:
+    """The results of the kernels that run on the CPU: scans that walk through time, updates of the variables that
+    live there, and whatever reads their results before those are handed over."""
+    resident = graph.computation.on_cpu
+    results = {node for variable, node in graph.updates.items() if variable in resident}
+    for fused in graph.kernels:
+        walks = fused.writes[0].op == "sweep" and fused.writes[0].attrs[0].part in ("forward", "backward")
+        moment = any(x.op == "state" and x.attrs[0] in resident and x.attrs[0].kind == "buffer" for x in fused.reads)
+        follows = any(node in results and node.op != "handover" for node in fused.reads)
+        if walks or moment or follows or not results.isdisjoint(fused.writes):
+            results.update(fused.writes)
+    return results
+
+
+def cut(kernels: Sequence[Fused], side_of: dict[Node, int]) -> list[Run]:
+    """`side_of` says where each kernel's results and each updated variable are. Anything else is on both sides."""
+    runs: list[Run] = []
+    moved: set[Node] = set()
+    for fused in kernels:
+        side = side_of[fused.writes[0]]
+        if not runs or runs[-1].side != side:
+            runs.append(Run(side, [], []))
+        runs[-1].arrivals.extend(x for x in fused.reads if side_of.get(x, side) != side and x not in moved)
+        runs[-1].kernels.append(fused)
+        moved.update(runs[-1].arrivals[-len(fused.reads) :])
+    return runs
