@@ -15,9 +15,11 @@ import torch.nn.functional as F
 
 import meganeura as mn
 
+from .mamba import jax_step
 from .workloads import WORKLOADS
 
-DEFAULTS = {"cpu": ["mlp", "cnn", "gpt-s", "smollm2"], "gpu": list(WORKLOADS)}
+PEERS = {"eager": "PyTorch", "compile": "torch.compile", "jax": "JAX"}  # JAX runs only the Mamba
+DEFAULTS = {"cpu": ["mlp", "cnn", "gpt-s", "mamba", "smollm2"], "gpu": list(WORKLOADS)}
 
 
 def torch_step(workload, model, device, compiled):
@@ -60,16 +62,18 @@ def measure(name, device, peers, seconds):
     model, batches = workload.ours(), [workload.batch(rng) for _ in range(8)]
     trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(), device=device)
     sides = {"meganeura": trainer.step}
-    sides |= {
-        peer: torch_step(workload, model, "cuda" if device == "gpu" else "cpu", peer == "compile") for peer in peers
-    }
+    for peer in peers:
+        if peer != "jax":
+            sides[peer] = torch_step(workload, model, "cuda" if device == "gpu" else "cpu", peer == "compile")
+        elif name == "mamba":
+            sides[peer] = jax_step(model.state_dict())
 
     first, losses, counts = {}, {}, {}
     for side, step in sides.items():
         first[side] = seconds_a_step(step, batches, 1)
         losses[side] = [float(step(*batch)) for batch in batches[1:4]]
         np.testing.assert_allclose(losses[side], losses["meganeura"], rtol=1e-3, err_msg=f"{name}: {side} differs")
-        counts[side] = max(2, round(seconds / seconds_a_step(step, batches, 5)))
+        counts[side] = max(2, round(seconds / seconds_a_step(step, batches, 3)))
     runs = {side: [] for side in sides}
     for _ in range(5):
         for side, step in sides.items():
@@ -77,8 +81,8 @@ def measure(name, device, peers, seconds):
             runs[side].append(seconds_a_step(step, batches, counts[side]))
 
     ours, report = statistics.median(runs["meganeura"]), trainer.report
-    cells = [name, f"{ours * 1e3:.3g}"]
-    cells += [f"{(t := statistics.median(runs[peer])) * 1e3:.4g} ({t / ours:.2f}×)" for peer in peers]
+    theirs = [statistics.median(runs[peer]) if peer in runs else None for peer in peers]
+    cells = [name, f"{ours * 1e3:.4g}", *(f"{t * 1e3:.4g} ({t / ours:.2f}×)" if t else "" for t in theirs)]
     cells += [
         " / ".join(f"{t:.1f}" for t in first.values()),
         str(report.dispatches),
@@ -91,12 +95,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--peers", nargs="*", choices=["eager", "compile"], help="default: eager, on a GPU compile too")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: eager and jax; on a GPU eager and compile")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each run")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    peers = ["eager", "compile"][: 1 + (args.device == "gpu")] if args.peers is None else args.peers
+    peers = ["eager", "compile" if args.device == "gpu" else "jax"] if args.peers is None else args.peers
     if peers and args.device == "gpu" and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device; give --peers with nothing after it to time meganeura alone")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -104,7 +108,7 @@ def main():
     heads = [
         "workload",
         "meganeura, ms",
-        *(f"PyTorch {peer}, ms" for peer in peers),
+        *(f"{PEERS[peer]}, ms" for peer in peers),
         "first step, s",
         "dispatches",
         "MiB",

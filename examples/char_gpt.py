@@ -14,6 +14,8 @@ import meganeura as mn
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("text", nargs="?", help="a UTF-8 file")
+    parser.add_argument("--mamba", action="store_true", help="train a Mamba instead, which has no heads and no dropout")
+    parser.add_argument("--prototypes", action="store_true", help="give the Mamba a head of fixed prototypes")
     parser.add_argument("--steps", type=int, default=2000, help="of training")
     parser.add_argument("--batch", type=int, default=12, help="sequences in a step")
     parser.add_argument("--context", type=int, default=64, help="characters in a sequence")
@@ -25,6 +27,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of weights, batches and the sample")
     parser.add_argument("--device", default="auto", help="auto, cpu or gpu")
     args = parser.parse_args()
+    if (args.prototypes and not args.mamba) or (args.mamba and args.dropout):
+        parser.error("--prototypes is only for --mamba, and --dropout only for the GPT")
 
     text = mn.data.read_text(args.text) if args.text else "\n".join(topics.values())
     if len(text) < (least := 10 * (args.context + 1)):
@@ -32,7 +36,11 @@ def main():
     characters = mn.data.Characters(text)
     ids, cut = characters.encode(text), len(text) * 9 // 10
     mn.seed(args.seed)
-    model = mn.models.GPT(len(characters), args.context, args.width, args.layers, args.heads, args.dropout)
+    if args.mamba:
+        head = mn.nn.PrototypeHead(args.width, len(characters)) if args.prototypes else None
+        model = mn.models.MambaLM(len(characters), args.width, args.layers, head=head)
+    else:
+        model = mn.models.GPT(len(characters), args.context, args.width, args.layers, args.heads, args.dropout)
     print(f"{model} on {len(text):,} characters of {len(characters)} kinds", flush=True)
 
     start = time.perf_counter()

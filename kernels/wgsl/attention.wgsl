@@ -17,7 +17,7 @@ fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, t: i32, d: i32) -> f32 {
 alias Own = vec{{ R }}<f32>;
 const LOWEST = -0x1.fffffep+127f;  // stands for minus infinity
 var<workgroup> mine: array<f32, {{ step * pitch }}>;
-var<workgroup> theirs: array<f32, {{ step * pitch }}>;
+var<workgroup> theirs: array<f32, {{ [step * pitch, f.width + B, f.value_width + B] | max }}>;
 var<workgroup> weights: array<Own, {{ B * 17 }}>;  // [other][own]
 {{ fetcher("x", own_near, own) }}
 {{ fetcher("y", own_far, own) if part != "forward" }}
@@ -85,24 +85,25 @@ for (var d0 = 0; d0 < {{ width }}; d0 += {{ step }}) {
 {% for c in range(R) %}
 weights[(column + {{ c }}) * 17 + y] = {{ factors }}{{ c }};
 {% endfor %}
-{% for band in range(-(-width // B)) %}
-for (var t1 = 0; t1 < {{ B }}; t1 += {{ step }}) {
-{% for turn in range(B * step // 256) %}
-  {
-    let t = i32(thread_id / {{ B }}u) + {{ turn * 256 // B }};
-    let d = thread & {{ B - 1 }};
-    theirs[t * {{ pitch }} + d] = fetch_{{ other_name }}(b, own_head, member, t0 + t1 + t, {{ band * B }} + d);
+{% set bands = -(-width // B) %}
+{% set rows = rows_that_fit(bands * B) %}
+for (var t1 = 0; t1 < {{ B }}; t1 += {{ rows }}) {
+  for (var turn = 0; turn < {{ -(-rows * bands * B // 256) }}; turn++) {
+    let at = thread_id + u32(turn) * 256u;
+    if (at < {{ rows * bands * B }}u) {
+      theirs[at] = fetch_{{ other_name }}(b, own_head, member, t0 + t1 + i32(at / {{ bands * B }}u), i32(at % {{ bands * B }}u));
+    }
   }
-{% endfor %}
   workgroupBarrier();
-  for (var t = 0; t < {{ step }}; t++) {
+  for (var t = 0; t < {{ rows }}; t++) {
     let w = weights[(t1 + t) * 17 + y];
-    {% for c in range(R) %}{{ total }}{{ band * R + c }} += w * theirs[t * {{ pitch }} + column + {{ c }}]; {% endfor %}
+{% for band in range(bands) %}
+    {% for c in range(R) %}{{ total }}{{ band * R + c }} += w * theirs[t * {{ bands * B }} + column + {{ band * B + c }}]; {% endfor %}
 
+{% endfor %}
   }
   workgroupBarrier();
 }
-{% endfor %}
 {% endmacro %}
 
 {# Combines a value over the 16 threads that share own positions. #}

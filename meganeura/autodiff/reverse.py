@@ -1,10 +1,12 @@
 """The backward sweep."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from ..ir import Computation, Node, originating, toposort
 from ..ops import Tensor
 from ..ops.core import full
+from ..ops.layout import concat, pad_axis
 from .derivatives import DERIVATIVES, SPELLED_OUT
 
 
@@ -17,16 +19,43 @@ def _pull_back(y: Node, seed: Tensor, xs: Sequence[Node]) -> list[Tensor]:
         if node in wanted or (flows and any(child in active for child in node.inputs)):
             active[node] = None
 
-    gradients = {y: seed}
+    parts = {y: [seed]}
+    gradients: dict[Node, Tensor] = {}
     for node in reversed(active):
-        if node not in gradients or node.op == "stop_gradient" or not any(child in active for child in node.inputs):
+        if node not in parts:
             continue
         with originating(node.source):
-            for child, part in zip(node.inputs, _input_gradients(node, gradients[node])):
-                if part is not None and child in active:
-                    assert part.shape == child.shape, (node, child, part)
-                    gradients[child] = gradients[child] + part if child in gradients else part
+            gradients[node] = _total(parts.pop(node))
+            if node.op != "stop_gradient" and any(child in active for child in node.inputs):
+                for child, part in zip(node.inputs, _input_gradients(node, gradients[node])):
+                    if part is not None and child in active:
+                        assert part.shape == child.shape, (node, child, part)
+                        parts.setdefault(child, []).append(part)
     return [gradients[x] if x in gradients else full(x.shape, 0) for x in xs]
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    """The sum of a node's gradients. Those of slices that lie side by side are joined, not each padded and added,
+    which would be quadratic for a loop over `x[:, t]`."""
+    runs: dict[int, list[tuple[int, Tensor]]] = {}
+    others = []
+    for part in parts:
+        spans, fill = part._node.attrs if part._node.op == "pad" else ((), 0)
+        padded = [axis for axis, span in enumerate(spans) if span != (0, 0, 1)]
+        if len(padded) == 1 and spans[padded[0]][2] == 1 and fill == 0:
+            runs.setdefault(padded[0], []).append((spans[padded[0]][0], Tensor(part._node.inputs[0])))
+        else:
+            others.append(part)
+    for axis, pieces in runs.items():
+        rows: list[tuple[int, int, list[Tensor]]] = []  # start, end, pieces
+        for start, piece in sorted(pieces, key=lambda pair: pair[0]):
+            at = next((i for i in reversed(range(len(rows))) if rows[i][1] == start), None)
+            first, _, row = (start, start, []) if at is None else rows.pop(at)
+            row.append(piece)
+            rows.append((first, start + piece.shape[axis], row))
+        length = parts[0].shape[axis]
+        others += [pad_axis(concat(row, axis), axis, start, length - end) for start, end, row in rows]
+    return reduce(Tensor.__add__, others)
 
 
 def _input_gradients(node: Node, g: Tensor) -> Sequence[Tensor | None]:

@@ -56,15 +56,26 @@ def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]
     return places
 
 
-def pinned(graph: FlatGraph) -> set[Node]:
-    """The tensors that only their own kernel may compute.
+def widely_read(graph: FlatGraph) -> set[Node]:
+    """The tensors with too many readers, directly or through views, to be worth computing in each."""
+    readers: Counter[Node] = Counter()
+    for node in reversed(graph.nodes):
+        for child in set(graph.inputs[node]):
+            readers[child] += max(1, readers[node]) if node.op in STRIDED else 1
+    return {node for node, n in readers.items() if n > _MOST_READERS and node.op not in (*STRIDED, *GENERATED)}
 
-    Two kernels may round one expression differently, by fusing a multiply and an add. That is harmless except
-    where a value meets its own maximum: `x == max(x)` must hold somewhere, and `x − max(x)` must not exceed 0.
+
+def pinned(graph: FlatGraph) -> set[Node]:
+    """The tensors that are computed in one place, by a kernel that writes nothing else.
+
+    A compiler may round two copies of one expression differently, by fusing a multiply and an add. That is harmless
+    except where a value meets its own maximum: `x == max(x)` must hold somewhere, and `x − max(x)` must be 0 there.
     What passes between two devices is pinned too.
     """
+    readers = Counter(child for node in graph.nodes for child in graph.inputs[node])
     from_extreme: set[Node] = set()
-    exact_use: set[Node] = set()
+    compared: set[Node] = set()
+    subtracted: set[Node] = set()
     for node in graph.nodes:
         inputs = graph.inputs[node]
         if node.op == "reduce" and node.attrs[1] != "sum" and node.dtype == "float32":
@@ -73,20 +84,23 @@ def pinned(graph: FlatGraph) -> set[Node]:
             if node.op in _EXACT:
                 from_extreme.add(node)
             elif node.op in ("eq", "le", "lt"):
-                exact_use.update(inputs)
-            elif node.op == "sub" and inputs[0].op == "mul":
-                exact_use.add(inputs[0])
+                compared.update(inputs)
+            elif node.op in ("add", "sub"):
+                subtracted.update(inputs)
 
-    readers: Counter[Node] = Counter()
     result = {node for node in graph.nodes if node.op == "handover"}
     for node in reversed(graph.nodes):
-        if node in exact_use and node.dtype == "float32":
+        inputs = graph.inputs[node]
+        if node in compared and node.dtype == "float32":
             if node.op in _EXACT or node in from_extreme:
-                exact_use.update(graph.inputs[node])
+                compared.update(inputs)
             elif node.op not in GENERATED:
                 result.add(node)
-        for child in set(graph.inputs[node]):
-            readers[child] += max(1, readers[node]) if node.op in STRIDED else 1
-        if readers[node] > _MOST_READERS and node.op not in STRIDED and node.op not in GENERATED:
-            result.add(node)
+        # A difference is off only if a product can fuse with it, or fuses with a sum in some copies and not in others.
+        if node in subtracted and node.op in (*STRIDED, "neg"):
+            subtracted.update(inputs)
+        elif node in subtracted:
+            shared_product = any(x.op == "mul" and readers[x] > 1 for x in inputs)
+            if node.op == "mul" or (node.op in ("add", "sub") and shared_product):
+                result.add(node)
     return result

@@ -10,7 +10,7 @@ from typing import Any
 from ..ir import Computation, Node, Target
 from ..ir.kernel import STRUCTURED, Strides
 from ..ir.shapes import ELEMENTWISE
-from .boundaries import pinned, storable
+from .boundaries import pinned, storable, widely_read
 from .cost import compute_cost, load_cost, store_cost
 from .engine import Facts, Numbering, Saturated
 from .extract import Claim, Option, extract
@@ -29,7 +29,8 @@ class _Fusion:
 
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
-        fixed = pinned(graph)
+        alone = pinned(graph)
+        fixed = alone | widely_read(graph)
         places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         for node, t in self.ids.items():
@@ -39,7 +40,7 @@ class _Fusion:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
                     facts["recomputable"].append((t,))
-                if node in places and node.op not in (*STRUCTURED, "together", "handover"):
+                if node in places and node not in alone and node.op not in (*STRUCTURED, "together"):
                     facts["leads"].append((t,))
             if node.op in ELEMENTWISE and node not in updates:
                 facts["extends"] += [(t, self.ids[child]) for child in graph.inputs[node]]
@@ -101,7 +102,7 @@ class _Fusion:
             return self._reads(nodes[m[1]], m[2]) or self.graph.inputs[nodes[m[1]]][m[2]].size * _REREADS
 
         # By tensor; for one tensor, the registers of kernels that may write it, its memory, and other registers.
-        order = {key: (t, 1 if nodes[t].op not in GIVEN else -1, 0, ()) for t, key in egraph.rows("Stored")}
+        order = {key: (t, 1, 0, ()) for t, key in egraph.rows("Stored")}
         order |= {key: (t, 2 * (k > t), k, maps[m]) for k, m, t, key in egraph.rows("Reg")}
         position = {key: c for c, key in enumerate(sorted(order, key=order.__getitem__))}
         classes: list[list[Option]] = [[] for _ in position]

@@ -47,7 +47,7 @@ class FlatGraph:
         self.updates = {
             variable: node for group, root in groups for variable, node in zip(group, self.writes.get(root, [root]))
         }
-        self.nodes = list(self.inputs)
+        self.nodes = sorted(self.inputs, key=lambda node: node.op not in GIVEN)
 
     def _add(self, node: Node) -> None:
         if is_alias(node):

@@ -58,7 +58,6 @@ class Variable:
             self._host, self._current = None, [device]
             Variable.version += 1
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Variable:
-        twin = Variable(self.read(), self.kind, self.decay)
-        twin.frozen = self.frozen
-        return twin
+    def __getstate__(self) -> dict[str, object]:
+        """A copy takes the value, and none of the places."""
+        return {**vars(self), "places": {}, "_host": self.read(), "_current": []}

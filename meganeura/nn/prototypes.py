@@ -44,7 +44,7 @@ class PrototypeHead(Module):
     The prediction is the largest. The prototypes are fixed and well separated, or with `learned=True` trained from
     there. Train with `head.loss`, a softmax over the scaled cosines. `head.cosine_loss`, the mean of (1 − cos)² to the
     right prototype, is only for fixed prototypes: nothing in it keeps learned ones apart, so they and all outputs
-    collapse to one direction, where that loss is zero and nothing is classified.
+    collapse toward one direction, where that loss is zero whatever the labels.
     """
 
     def __init__(self, features: int, classes: int, learned: bool = False, scale: float = 16.0) -> None:

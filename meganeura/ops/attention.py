@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.types import INT_MAX
 from . import elementwise, layout, linalg, random
 from .core import (
     Operand,
@@ -72,6 +73,16 @@ def attention(
         if mask.dtype == "float32":
             raise type_error("attention", "the mask must be bools (True attends); pass floats as bias=", mask)
         bias = elementwise.where(mask, 0.0 if bias is None else bias, -math.inf)
+
+    if (bias is not None or dropout) and math.prod(scores) > INT_MAX:
+        # The scores are never stored, but a bias and dropout number them in int32, so a large batch goes in halves.
+        if batch == 1:
+            raise shape_error("attention", "with a mask, a bias or dropout, heads × Tq × Tk must be below 2³¹", q, k, v)
+        halves = []
+        for half in (slice(batch // 2), slice(batch // 2, None)):
+            part = bias[half] if bias is not None and bias.ndim == 4 and len(bias) > 1 else bias
+            halves.append(attention(q[half], k[half], v[half], causal, None, part, window, scale, dropout))
+        return layout.concat(halves)
 
     own = queries - keys  # i − j for a query's own key
     reach = queries + keys if window is None else integer("attention", "window", window, 1) - 1

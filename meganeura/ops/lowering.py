@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from ..ir import Computation, Node, Shape
+from ..ir.types import INT_MAX
 from . import elementwise as e
 from . import layout
 from .conv import Conv, patches
@@ -70,7 +71,15 @@ def _patch_rows(x: Tensor, size: Shape, form: Conv) -> Tensor:
     return x.transpose(2, 0, 1, 3).reshape(form.groups, x.shape[0], -1)
 
 
+def _has_too_many_windows(x: Tensor, size: Sequence[int], form: Conv) -> bool:
+    """The windows are never stored, but their elements are numbered in int32, so a large batch goes in halves."""
+    padded = len(x) * math.prod(n + 2 * p for n, p in zip(x.shape[1:], (*form.padding, 0)))
+    return len(x) > 1 and padded * math.prod(size) > INT_MAX
+
+
 def _conv(x: Tensor, w: Tensor, form: Conv) -> Tensor:
+    if _has_too_many_windows(x, w.shape[2:], form):
+        return layout.concat([_conv(half, w, form) for half in layout.split(x, [len(x) // 2])])
     channels, per_group, *size = w.shape
     windows = patches(x, size, form)
     shape = (*windows.shape[:3], channels)
@@ -97,6 +106,9 @@ def _conv_input(g: Tensor, w: Tensor, form: Conv, shape: Shape) -> Tensor:
 
 def _conv_weight(x: Tensor, g: Tensor, form: Conv, shape: Shape) -> Tensor:
     channels, per_group, *size = shape
+    if _has_too_many_windows(x, size, form):
+        half = len(x) // 2
+        return _conv_weight(x[:half], g[:half], form, shape) + _conv_weight(x[half:], g[half:], form, shape)
     if per_group == 1 and channels == form.groups > 1:
         return (patches(x, size, form) * g[:, :, :, None, None]).sum((0, 1, 2)).transpose(2, 0, 1).reshape(shape)
     columns = g.reshape(-1, form.groups, channels // form.groups).transpose(1, 0, 2)

@@ -54,4 +54,5 @@ def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
     uses = Counter(node.attrs[0] for i in commits for node in kernels[i].reads if node.op == "state")
     ranks = {i: max(uses[homes[node]] for node in kernels[i].writes) for i in commits}
     last = sorted(commits, key=lambda i: (not hosted[i], ranks[i], i))
+    assert len(order) + len(last) == len(kernels), "a kernel reads what no earlier one writes"
     return [kernels[i] for i in (*order, *last)]

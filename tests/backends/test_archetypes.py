@@ -42,7 +42,7 @@ def test_gather_and_scatter(rows, width, picks, device, rng):
     against_reference(function, arrays, device)
 
 
-@pytest.mark.parametrize(("queries", "keys", "width"), some(TRIPLES, 7))
+@pytest.mark.parametrize(("queries", "keys", "width"), [*some(TRIPLES, 7), (40, 40, 128)])
 def test_attention(queries, keys, width, device, rng):
     def function(q, k, v, g):
         y = mn.attention(q, k, v, causal=queries > 1)

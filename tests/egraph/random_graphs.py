@@ -48,6 +48,8 @@ def _step(rng, pool):
         lambda: mn.layer_norm(x, eps=0.1),
         lambda: mn.cumsum(x, axis) / n,
         lambda: mn.take(x, picks, axis),
+        lambda: x + mn.take(x, rng.permutation(n), axis),
+        lambda: mn.stack([x[(slice(None),) * axis + (i,)] * (i % 3 - 1) for i in rng.integers(0, n, 5)], axis),
         lambda: mn.put(x, picks, mn.take(x * y, picks[::-1], axis), axis),
         lambda: matrix.T @ matrix / len(matrix),
         lambda: x @ mn.tanh(mn.broadcast_to(y, x.shape)).swapaxes(-1, max(0, x.ndim - 2)) / x.shape[-1],

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from tests.support import against_reference, archetypes, plan_of
+from meganeura.ops import attention, lowering
+from tests.support import against_reference, archetypes, assert_close, plan_of
 
 CASES = {
     "chain": (lambda x, w: mn.tanh(x * 2 + 1) * x, ["map"]),
@@ -104,3 +105,50 @@ def test_an_update_of_several_values_takes_in_no_matmul(device):
         if len(x.kernel.stores) == 3 and x.slots[x.kernel.stores[0][1]] in weights
     } == {"map"}
     assert losses[-1] < 1e-3
+
+
+MEETING_THE_MAXIMUM = {
+    "compared": lambda x, y: ((h := (p := x * y) + y) == h.max(-1, keepdims=True)).sum(-1) + 0 * p[:, 0],
+    "selected": lambda x, y: (mn.where((h := (p := x * y) + y) == h.max(-1, keepdims=True), p, 0.0) != 0).sum(-1),
+    "softmax": lambda x, y: mn.softmax(x * 1e9).sum(-1),
+    "negated": lambda x, y: mn.softmax(-(x * 1e9)).sum(-1),
+    "shared product": lambda x, y: (mn.softmax((p := x * 1e9) + y) * (p * 0 + 1)).sum(-1),
+    "taken from it": lambda x, y: 1 + mn.sqrt((h := x * y).max(-1, keepdims=True) - h).min(-1),
+}
+
+
+@pytest.mark.parametrize("name", MEETING_THE_MAXIMUM)
+def test_a_value_equals_its_own_maximum_exactly(name, device, rng):
+    assert (mn.compile(MEETING_THE_MAXIMUM[name], device)(*rng.normal(size=(2, 64, 33))) == 1).all()
+
+
+def test_a_kernel_never_gathers_from_its_own_result_or_a_later_one(device, rng):
+    def function(x, w, order):
+        h = x @ w
+        return h, h + h[order], h + (x @ w.T)[order]
+
+    against_reference(function, [*rng.normal(size=(2, 12, 12)), rng.permutation(12)], device)
+
+
+def test_the_gradient_of_a_loop_over_slices_is_not_quadratic(rng):
+    def function(x):
+        steps = [x[:, t] * (t + 1) for t in range(1, 60)] + [x[:, 3], x[:, 2:9].sum(1)]
+        return mn.grad(sum((step * step).sum() for step in steps), [x])
+
+    program = against_reference(function, [rng.normal(size=(2, 64, 8))], "cpu")
+    assert program.dump(stage="simplified").count("= pad(") <= 3
+
+
+def test_views_too_large_to_number_go_in_halves(monkeypatch, rng):
+    def function(x, w, q, mask):
+        y, z = mn.conv2d(x, w, padding=1), mn.attention(q, q, q, causal=True, mask=mask)
+        return y, z, *mn.grad((y * y).sum() + (z * z).sum(), [x, w, q])
+
+    arrays = *(rng.normal(size=s) for s in [(3, 2, 5, 5), (4, 2, 3, 3), (3, 2, 20, 4)]), rng.random((3, 1, 1, 20)) < 0.8
+    expected = mn.compile(function, "reference")(*arrays)
+    for module in (lowering, attention):
+        monkeypatch.setattr(module, "INT_MAX", 1000)
+    program = mn.compile(function, "cpu")
+    for result, value in zip(program(*arrays), expected):
+        assert_close(result, value)
+    assert archetypes(program).count("attention") == 9 and archetypes(program).count("matmul") == 9

@@ -153,9 +153,21 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     roomy = shared_bytes >= 32768 and heads * (c["own"] // 64) >= _BUSY_GROUPS and 32 < width <= 128
     side, step = (64, 16) if roomy else (32, 32)
     blocks, seen = _ceil(c["own"], side), min(c["other"], side + c["behind"] + c["ahead"])
-    stretches = 2 * _ceil(width, step) + 2 * _ceil(width, side) * (side // step)  # at most, for each block that is seen
-    loop = c["members"] * _ceil(seen, side) * stretches * (step + 2)
-    return {"groups": heads * blocks, "blocks": blocks, "R": side // 16, "step": step, "longest_loop": loop}
+
+    def rows_that_fit(columns: int) -> int:
+        return _power_of_two(side * step // columns)
+
+    # The turns of a thread's loops for each block that it sees: two products over the width, and two over the block.
+    rows = rows_that_fit(_ceil(width, side) * side)
+    turns = 2 * _ceil(width, step) * (step + 2) + 2 * side // rows * (rows + 8)
+    return {
+        "groups": heads * blocks,
+        "blocks": blocks,
+        "R": side // 16,
+        "step": step,
+        "rows_that_fit": rows_that_fit,
+        "longest_loop": c["members"] * _ceil(seen, side) * turns,
+    }
 
 
 def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:

@@ -1,0 +1,127 @@
+"""Parts of a GPU program on the CPU."""
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura import backends, nn
+from meganeura.backends import Interpreter
+from meganeura.backends.gpu.backend import DEFAULT_LIMITS, Gpu
+from meganeura.program import pipeline
+from tests.support import assert_close
+
+BATCHES = np.random.default_rng(0).integers(0, 11, (20, 2, 2, 19))
+PLACEMENTS = [(), ("ssm_scan",), ("optimizer",), ("ssm_scan", "optimizer")]
+
+
+def train(device, on_cpu=(), optimize=True):
+    mn.seed(0)
+    model = mn.models.MambaLM(11, width=8, layers=2, d_state=3)
+    trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(0.01), device, optimize, on_cpu, clip_norm=1)
+    return trainer, [float(loss) for loss in [trainer.step(*batch) for batch in BATCHES]]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return train("reference")
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return {on_cpu: train("gpu", on_cpu) for on_cpu in PLACEMENTS}
+
+
+@pytest.mark.parametrize("on_cpu", PLACEMENTS)
+def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
+    trainer, losses = runs[on_cpu]
+    assert_close(losses, expected[1], 1e-5)
+    assert set(trainer.report.on_cpu) == set(on_cpu) and bool(trainer.report.transfers) == bool(on_cpu)
+    # Another program, wholly on the GPU, sees the weights wherever they were updated.
+    logits, exact = (
+        mn.compile(trainer.model, "gpu")(BATCHES[0, 0]),
+        mn.compile(expected[0].model, "reference")(BATCHES[0, 0]),
+    )
+    assert_close(logits, exact, 1e-3)
+
+
+@pytest.mark.slow
+def test_without_rewrites(expected):
+    assert_close(train("gpu", PLACEMENTS[3], optimize=False)[1], expected[1], 1e-5)
+
+
+def test_only_the_scans_operands_and_results_cross(runs):
+    trainer = runs["ssm_scan",][0]
+    gpu, cpu = trainer._last.schedule.plans
+    assert "scan" not in {x.kernel.archetype for x in gpu.launches} and "matmul" not in {
+        x.kernel.archetype for x in cpu.launches
+    }
+    wide, narrow, a, d = 2 * 19 * 16, 2 * 19 * 3, 16 * 3, 16
+    # x, delta and z, b and c, a and d, their gradients, and the result and its gradient. The states stay.
+    assert trainer.report.transfer_bytes == 2 * 4 * (2 * (3 * wide + 2 * narrow + a + d) + 2 * wide)
+    assert len(trainer._last.schedule.segments) == 9
+    for format in ("text", "dot"):
+        assert trainer.dump(format, "scheduled").count("transfer %") == trainer.report.transfers
+    assert "ssm_scan on the CPU" in str(trainer.report) and "@compute" in trainer.dump(stage="source")
+
+
+def test_moments_take_no_room_on_the_gpu(runs):
+    trainer = runs["optimizer",][0]
+    moments = [moment for own in trainer._state.moments.values() for moment in own.values()]
+    assert moments and all(list(moment.places) == [backends.open_device("cpu")] for moment in moments)
+    assert trainer.report.device_bytes < runs[()][0].report.device_bytes
+
+
+def test_the_guard_and_checkpoints_with_the_optimizer_on_the_cpu(tmp_path):
+    layer, x = nn.Linear(3, 3), np.eye(3)
+    trainer = mn.Trainer(layer, mn.mse_loss, device="gpu", on_cpu="optimizer")
+    before = layer.weight.numpy()
+    trainer.step(x * np.nan, x)
+    assert trainer.skipped == 1 and (layer.weight.numpy() == before).all()
+    trainer.step(x, x)
+    trainer.save(tmp_path / "run")
+    ahead = [float(trainer.step(x, x)) for _ in range(3)]
+    trainer.load(tmp_path / "run")
+    assert [float(trainer.step(x, x)) for _ in range(3)] == ahead and ahead[2] < ahead[0]
+
+
+def test_a_state_that_the_cpu_writes_and_the_gpu_reads(rng):
+    state, (x, b) = nn.Buffer(np.zeros((2, 3, 3))), rng.normal(size=(2, 2, 4, 3))
+
+    def function(x):
+        y, h = mn.ssm_scan(x, abs(x), -np.ones((3, 3)), b, b, h0=state, return_state=True)
+        state.assign(h)
+        return y, h, h * 2 + state
+
+    results = []
+    for program in (mn.compile(function, "gpu", on_cpu=["ssm_scan"]), mn.compile(function, "reference")):
+        state._variable.write(np.zeros((2, 3, 3), np.float32))
+        results.append(np.concatenate([result.ravel() for _ in range(3) for result in program(x)]))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({}, "needs 9 buffers, and the adapter binds 8"),
+        (
+            {"max-storage-buffers-per-shader-stage": 16, "max-storage-buffer-binding-size": 8192},
+            "the adapter binds 8,192",
+        ),
+    ],
+)
+def test_a_scan_beyond_the_adapters_limits_falls_back(limits, reason, expected):
+    trainer, losses = train(Gpu(DEFAULT_LIMITS | limits))
+    assert_close(losses, expected[1], 1e-5)
+    assert reason in trainer.report.on_cpu["ssm_scan"] and reason in str(trainer.report)
+
+
+def test_other_devices_accept_on_cpu_and_a_wrong_part_is_an_error(monkeypatch):
+    trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device="cpu", on_cpu=["ssm_scan", "optimizer"])
+    trainer.step([[1.0]], [[1.0]])
+    assert not trainer.report.on_cpu
+    with pytest.raises(mn.Error, match="not 'scan'"):
+        mn.compile(abs, on_cpu=["scan"])
+    trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device="gpu", on_cpu=["optimizer"])
+    monkeypatch.setattr(pipeline, "open_device", lambda name: Interpreter("cpu (NumPy)", "float32"))
+    with pytest.raises(mn.Error, match=r"optimizer .* need a C compiler"):
+        trainer.step([[1.0]], [[1.0]])
