@@ -119,14 +119,24 @@ OUTLINE vi pow_i32(vi a, vi b) { BY_LANE(vi, pow_int(a[i], b[i])) }
 INLINE vi mod_i32(vi a, vi b) { BY_LANE(vi, mod_int(a[i], b[i])) }
 INLINE vi floordiv_i32(vi a, vi b) { BY_LANE(vi, floordiv_int(a[i], b[i])) }
 
-// Results below the smallest normal float are 0: subnormals are slow on many processors.
+// e^x of `count` vectors, a stage at a time: one alone is a chain too long for the processor to overlap with the next.
+// Results below the smallest normal float are 0, because subnormals are slow on many processors.
+#define EACH UNROLL for (int u = 0; u < count; u++)
+INLINE void exp_each(int count, vf *x) {
+  vf rounded[4], r[4], y[4];
+  EACH rounded[u] = x[u] * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  EACH r[u] = rounded[u] - 12582912.0f;
+  EACH r[u] = x[u] - r[u] * 0.693145752f - r[u] * 1.42860677e-06f;  // log 2 in two parts, the first with few bits
+  EACH y[u] = splat({{ math.EXP_TAIL[-1] }}f);
+{% for coefficient in ([1.0, 1.0] + math.EXP_TAIL[:-1]) | reverse %}
+  EACH y[u] = y[u] * r[u] + {{ coefficient }}f;
+{% endfor %}
+  EACH y[u] = (vf)((vi)((vu)y[u] + ((vu)rounded[u] << 23)) & (x[u] > -87.3365f));
+  EACH x[u] = where_f32(x[u] < 88.72283f, y[u], x[u] + __builtin_inff());
+}
 INLINE vf exp_f32(vf x) {
-  const vf rounded = x * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  const vf n = rounded - 12582912.0f;
-  const vf r = x - n * 0.693145752f - n * 1.42860677e-06f;  // log 2 in two parts, the first with few bits
-  const vf y = 1.0f + r * (1.0f + r * {{ math.exp_tail("r") }});
-  const vi scaled = (vi)((vu)y + ((vu)rounded << 23)) & (x > -87.3365f);
-  return where_f32(x < 88.72283f, (vf)scaled, x + __builtin_inff());
+  exp_each(1, &x);
+  return x;
 }
 {{ math.functions(fn, "const vf") }}
 // Rows become columns. The first two rounds stay within groups of four lanes, where shuffles are cheapest.

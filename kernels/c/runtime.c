@@ -96,7 +96,7 @@ static void forget_workers(void) {
   one_caller = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
   current = NULL;
-  workers = inside = sleepers = 0;
+  workers = 0, inside = 0, sleepers = 0;
 }
 
 __attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, forget_workers); }

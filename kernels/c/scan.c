@@ -5,8 +5,19 @@
 {% block body %}
 {% set b, k, t, s, channel = var("b", f.batch), var("k", f.chunks), var("t", f.time), var("s", f.width), lanes("j", f.channels) %}
 {% set i = channel.index %}
+{% set together = [4, L] | min %}
+{% set padded = -(-L // together) * together %}
 {% macro each_vector() %}for (int v = 0, j = first; v < count; v++, j++){% endmacro %}
 {% macro each_step() %}for (int u = 0, t = k * {{ L }}; u < steps; u++, t++){% endmacro %}
+{% macro decays() %}
+vf decay[{{ padded }}];
+for (int u = 0; u < {{ padded }}; u += {{ together }}) {
+  vf some[{{ together }}];
+  UNROLL for (int w = 0; w < {{ together }}; w++) some[w] = delta[u + w] * rates[v][s];
+  exp_each({{ together }}, some);
+  UNROLL for (int w = 0; w < {{ together }}; w++) decay[u + w] = some[w];
+}
+{%- endmacro %}
   const int b = task / {{ f.blocks }}, block = task % {{ f.blocks }};
   const int first = block * {{ V }}, count = MIN({{ V }}, {{ channel.vectors }} - first);
   // For each vector of channels and each state: a, and the state or its gradient.
@@ -33,7 +44,7 @@
 {% endif %}
     {{ each_vector() }} {
       {{ channel.setup }}
-      vf skip, x[{{ L }}], raw[{{ L }}], delta[{{ L }}], drive[{{ L }}], y[{{ L }}];
+      vf skip, x[{{ L }}], raw[{{ L }}], delta[{{ padded }}]{{ " = {0}" if f.time % 16 }}, drive[{{ L }}], y[{{ L }}];
       {{ fetch("skip", "d", i) | indent(6) }}
       {{ each_step() }} {
         {{ fetch("x[u]", "x", b, t, i) | indent(8) }}
@@ -46,10 +57,11 @@
       for (int s = 0; s < {{ f.width }}; s++) {
         vf h = carried[v][s], input, output;
         {{ put("states", "h", b, k, s, i) }}
+        {{ decays() | indent(8) }}
         {{ each_step() }} {
           {{ fetch("input", "b", b, t, s) | indent(10) }}
           {{ fetch("output", "c", b, t, s) | indent(10) }}
-          h = exp_f32(delta[u] * rates[v][s]) * h + drive[u] * input;
+          h = decay[u] * h + drive[u] * input;
           y[u] += h * output;
         }
         carried[v][s] = h;
@@ -77,11 +89,11 @@
         ddrive[u] = ddelta[u] = splat(0);
       }
       for (int s = 0; s < {{ f.width }}; s++) {
-        vf h, input, output, decay[{{ L }}], kept[{{ L }}];
+        vf h, input, output, kept[{{ L }}];
+        {{ decays() | indent(8) }}
         {{ fetch("h", "states", b, k, s, i) | indent(8) }}
         {{ each_step() }} {
           {{ fetch("input", "b", b, t, s) | indent(10) }}
-          decay[u] = exp_f32(delta[u] * rates[v][s]);
           kept[u] = decay[u] * h;
           h = kept[u] + drive[u] * input;
           dc[s][u] += h * dy[u];

@@ -10,7 +10,7 @@ import meganeura as mn
 from meganeura.backends.cpu import Cpu, find_compiler
 from meganeura.backends.cpu.emit import Machine, emit, prelude
 from meganeura.resources import resource
-from tests.support import against_reference, plan_of, run_python
+from tests.support import against_reference, archetypes, plan_of, run_python
 
 TRAIN = """
 import numpy as np, meganeura as mn
@@ -26,6 +26,7 @@ def every_archetype(x, w, at):
     h = mn.layer_norm(mn.gelu(x @ w.T + w[at].mean(0)))
     heads = h.reshape(2, -1, 2, 20).swapaxes(1, 2)
     y = mn.attention(heads, heads, heads, causal=True) * 2
+    y = mn.ssm_scan(y[0], mn.softplus(y[1]), -abs(w[:20, :3]), y[0, ..., :3], y[1, ..., :3]) * mn.silu(y[1])
     return y, *mn.grad((y * y).sum(), [x, w])
 
 
@@ -45,6 +46,12 @@ def test_other_vector_widths(width, registers, arrays):
     against_reference(every_archetype, arrays, cpu_like(width=width, registers=registers))
 
 
+@pytest.mark.skipif(not shutil.which("clang") and not os.environ.get("CI"), reason="needs clang")
+def test_with_clang(arrays, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    against_reference(every_archetype, arrays, Cpu(find_compiler.__wrapped__()))
+
+
 def test_the_thread_count_changes_no_bit(arrays):
     alone, many = (mn.compile(every_archetype, cpu_like(threads=n))(*arrays) for n in (1, 5))
     for a, b in zip(alone, many):
@@ -59,7 +66,7 @@ def test_on_arm(arrays, tmp_path):
     program = mn.compile(every_archetype, "cpu")
     program(*arrays)
     plan, machine = plan_of(program), Machine(width=4, registers=32, threads=2)
-    assert not plan.variables and len(plan.chunks) == 1
+    assert not plan.variables and len(plan.chunks) == 1 and len(set(archetypes(program))) == 7
     kernels = [emit(launch.kernel, machine) for launch in plan.launches]
     steps = ", ".join(
         f"{{kernel{i}, (void *[]){{{', '.join(f'arena + {slot.offset}' for slot in launch.slots)}}}, {kernel.tasks}}}"
