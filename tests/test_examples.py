@@ -27,13 +27,16 @@ def test_fashion_mnist(model, tmp_path, rng):
     assert "test accuracy 1.0000" in output
 
 
-def test_char_gpt():
-    output = run_python("examples/char_gpt.py", "--steps", 200, "--layers", 1, "--width", 32, "--device", "cpu")
+@pytest.mark.parametrize("options", [[], ["--mamba", "--prototypes"]])
+def test_char_gpt(options):
+    output = run_python(
+        "examples/char_gpt.py", "--steps", 200, "--layers", 1, "--width", 32, "--device", "cpu", *options
+    )
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert first > 4.4 and last < 3.3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/mamba.md"])
 def test_code_in_the_docs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
@@ -42,4 +45,5 @@ def test_code_in_the_docs(page, tmp_path):
 
 def test_benchmarks():
     assert "| mlp |" in run_python("-m", "benchmarks.steps", "mlp", "--seconds", 0.01)
+    assert "| 1 × 32 |" in run_python("-m", "benchmarks.length", "--batch", 1, "--lengths", 32)
     assert "GFLOP/s" in run_python("-m", "benchmarks.matmul", "--size", 48)
