@@ -86,6 +86,9 @@ var<workgroup> terms: array<f32, {{ 2 * L * (threads + 1) }}>;  // of db and dc:
     var rate: f32;
     var h = 0.0;
     {{ fetch("rate", "a", s, i) | indent(4) }}
+{% if f.time % L %}
+    rate = select(rate, -3.0e38, bits_of(rate) == -0x800000);  // the steps past the end multiply it by 0
+{% endif %}
 {% if "states" in f.operands %}
     {{ fetch("h", "states", b, k, s, i) | indent(4) }}
 {% endif %}

@@ -169,8 +169,11 @@ def recognise(computation: Computation) -> tuple[Computation, Counter[str]]:
     nodes = toposort(computation.roots)
     if not any(node.op in ("scan", "scan_state") for node in nodes):  # every rule is about a scan
         return computation, Counter()
+    gradients = [node for node in nodes if node.op == "grad"]
+    if any(node.op == "grad" for node in toposort(node.inputs[0] for node in gradients)):
+        return computation, Counter()  # what a scan absorbs would lose its second derivative
     # A gradient's variable must stay a node of its own: neither merged with an equal one, nor absorbed by a rule.
-    variables = {x for node in nodes if node.op == "grad" for x in node.inputs[1:] if x.op not in ("input", "state")}
+    variables = {x for node in gradients for x in node.inputs[1:] if x.op not in ("input", "state")}
     marked: dict[Node, Node] = {}
     for serial, node in enumerate(nodes):
         marked[node] = node.with_inputs([marked[child] for child in node.inputs])

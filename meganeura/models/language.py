@@ -12,6 +12,7 @@ from .. import nn
 from ..errors import UsageError
 from ..ir.types import as_array
 from ..ops.core import integer, integers
+from ..program.tracing import Traces
 
 
 class LanguageModel(nn.Module, ABC):
@@ -61,5 +62,5 @@ class LanguageModel(nn.Module, ABC):
                 layer.load_state_dict({name: np.zeros_like(value) for name, value in layer.state_dict().items()})
             stack.insert(place + inserted, block)
             added.append(block)
-        self._edits += 1
+        Traces.version += 1
         return added

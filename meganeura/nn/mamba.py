@@ -31,8 +31,8 @@ class Mamba(Module):
     """A selective state-space mixer on (batch, time, d_model), without norm or residual.
 
     Parameter names and initial values are those of `transformers`' MambaMixer. Called with a state from `new_state`,
-    it continues the sequence of the call before, at a cost that does not depend on what came before; gradients stop
-    at the start of each call.
+    it continues the sequence of the call before, at a cost that does not depend on what came before. Gradients stop
+    at the start of each step.
     """
 
     def __init__(self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2) -> None:
@@ -66,11 +66,11 @@ class Mamba(Module):
         if state is None or state.conv is None:
             x = layout.pad_axis(x, 1, self.d_conv - 1, 0)
         else:
-            x = layout.concat([state.conv, x], 1)
+            x = layout.concat([state.conv._pending(x), x], 1)
             state.conv.assign(x[:, 1 - self.d_conv :])
         x = silu(self.conv1d(x.swapaxes(1, 2)).swapaxes(1, 2))
         step, b, c = layout.split(self.x_proj(x), [-2 * self.d_state, -self.d_state], -1)
-        h0 = None if state is None else state.ssm
+        h0 = None if state is None else state.ssm._pending(x)
         y, h = ssm_scan(x, softplus(self.dt_proj(step)), -exp(self.A_log), b, c, self.D, h0, return_state=True)
         if state is not None:
             state.ssm.assign(h)

@@ -33,8 +33,6 @@ class Module:
     such as `blocks.0.qkv.weight`. Calling a module builds graph; `mn.compile(module)` gives a function of arrays.
     """
 
-    _edits = 0
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(f"{type(self).__name__} has no forward method")
 

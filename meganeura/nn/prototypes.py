@@ -62,9 +62,9 @@ class PrototypeHead(Module):
             raise shape_error("PrototypeHead", problem, x, self.prototypes)
         return _unit(x) @ (_unit(self.prototypes) * self.scale).T
 
-    # The function itself, which validation knows to weigh by counted labels.
     loss = staticmethod(losses.cross_entropy)
 
+    @losses.per_label
     def cosine_loss(self, scores: Operand, labels: Operand, ignore_index: int = -100) -> Tensor:
         """The mean of (1 − cos)² to each label's prototype, given this head's result."""
         scores, op = floats(scores), "cosine_loss"

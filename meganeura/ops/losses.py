@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 from . import elementwise, reductions
 from .core import Operand, arange, argument_error, floats, shape_error, tensor, type_error
 from .indexing import Bounds, checked
 from .tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _reduced(op: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
@@ -31,6 +36,13 @@ def class_labels(op: str, logits: Tensor, labels: Tensor) -> Tensor:
     return labels.reshape(logits.shape[:-1])
 
 
+def per_label(loss: F) -> F:
+    """Marks a loss that is a mean over the labels that are not ignored, which is how validation must weigh it."""
+    loss.per_label = True  # type: ignore[attr-defined]
+    return loss
+
+
+@per_label
 def cross_entropy(
     logits: Operand, labels: Operand, ignore_index: int = -100, label_smoothing: float = 0, reduction: str = "mean"
 ) -> Tensor:

@@ -17,7 +17,7 @@ from ..ops.layout import stack
 from ..ops.state import Buffer, State
 from .marks import Resolved
 from .pipeline import Compiled, Inspectable, Settings
-from .tracing import edits, function_arguments, graph_arguments, map_structure, record
+from .tracing import Traces, function_arguments, graph_arguments, map_structure, record
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:
@@ -58,13 +58,15 @@ class Program(Inspectable):
     def __init__(self, target: Graph | Callable[..., Any], training: bool, settings: Settings) -> None:
         self._target, self._training, self._settings = target, training, settings
         self._variants: dict[Hashable, tuple[Callee, Any]] = {}
-        self._calls = 0
+        self._calls, self._version = 0, Traces.version
         if isinstance(target, Graph):
             self._variant(target._edits, lambda: (target, {name: name for name in target._outputs}))
         elif not callable(target):
             raise UsageError(f"expected a Graph, a module or a function, not {type(target).__name__}")
 
     def _variant(self, key: Hashable, build: Callable[[], tuple[Graph, Any]]) -> tuple[Callee, Any]:
+        if self._version != Traces.version:
+            self._variants, self._version = {}, Traces.version
         if key not in self._variants:
             graph, structure = build()
             self._variants[key] = Callee(graph._computation(), self._training, self._settings), structure
@@ -77,8 +79,7 @@ class Program(Inspectable):
             callee, structure = self._variant(graph._edits, lambda: (graph, {name: name for name in graph._outputs}))
         else:
             function, arguments = graph, function_arguments(args, kwargs)
-            key = edits(function), arguments.signature
-            callee, structure = self._variant(key, lambda: record(function, arguments, self._training))
+            callee, structure = self._variant(arguments.signature, lambda: record(function, arguments, self._training))
         outputs = callee(arguments.arrays, self._calls)
         self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)

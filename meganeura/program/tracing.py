@@ -64,9 +64,10 @@ def named_state(function: Any) -> dict[str, Variable]:
     return {name: state._variable for name, state in named.items()}
 
 
-def edits(function: Any) -> int:
-    """How often a module, or a method's module, has grown. A trace from before that is stale."""
-    return getattr(getattr(function, "__self__", function), "_edits", 0)
+class Traces:
+    """`version` goes up when any model grows. Which traces hold that model is not known, so all are made anew."""
+
+    version = 0
 
 
 def unused(name: str, taken: Container[str]) -> str:

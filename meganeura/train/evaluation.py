@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.core import full, shape_error, tensor
 from ..ops.layout import stack
-from ..ops.losses import binary_cross_entropy, class_labels, cross_entropy
+from ..ops.losses import binary_cross_entropy, class_labels
 from ..ops.reductions import argmax
 from ..program.pipeline import Settings
 from ..program.program import Callee
@@ -50,8 +50,8 @@ class Evaluator:
         examples = full((), next((len(array) for array in arguments.arrays if array.ndim), 1))
         scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
         figures = {name: (value * examples, examples) for name, value in scalars.items()}
-        if self._objective.loss is cross_entropy and target is not None and target.dtype == "int32":
-            # It is a mean over the labels that are not ignored, and batches hold different numbers of those.
+        if getattr(self._objective.loss, "per_label", False) and target is not None and target.dtype == "int32":
+            # Batches hold different numbers of labels that are not ignored.
             counted = (target >= 0).sum()
             figures["loss"] = scalars["loss"] * counted, counted
         for metric in self._metrics:

@@ -14,7 +14,6 @@ from ..ops.graph import Graph
 from ..program.tracing import (
     Arguments,
     call,
-    edits,
     function_arguments,
     graph_arguments,
     map_structure,
@@ -66,7 +65,7 @@ class Objective:
             raise UsageError("with loss=, the last array of a batch is the target, but the batch is empty")
         if not isinstance(self.model, Graph):
             arguments = function_arguments(args, kwargs)
-            return arguments, (edits(self.model), arguments.signature)
+            return arguments, arguments.signature
         if not self.loss:
             return graph_arguments(self.model._inputs, args, kwargs), self.model._edits
         named = dict(kwargs)

@@ -17,7 +17,7 @@ from ..optim import AdamW, Optimizer
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable, Settings
 from ..program.program import only_if
-from ..program.tracing import Arguments, named_state, unused
+from ..program.tracing import Arguments, Traces, named_state, unused
 from . import checkpoint
 from .log import StepLog, StepLoss
 from .objective import Loss, Model, Objective
@@ -83,6 +83,7 @@ class Trainer(Inspectable):
         self._clip_norm, self._seed = clip_norm, self._settings.seed
         self._state, self._log = OptimizerState(), StepLog()
         self._variants: dict[Hashable, _Variant] = {}
+        self._version = Traces.version
         self._ran: _Step | None = None
         self._named: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
         self._naming_batches: list[Arguments] = []
@@ -161,6 +162,8 @@ class Trainer(Inspectable):
             variant.steps.clear()
 
     def _step(self, arguments: Arguments, key: Hashable) -> _Step:
+        if self._version != Traces.version:
+            self._variants, self._version = {}, Traces.version
         if key not in self._variants:
             resolved = Resolved(
                 self._objective.trace(arguments, training=True).computation, True, self._settings.optimize

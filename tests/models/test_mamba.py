@@ -61,6 +61,24 @@ def test_a_state_continues_the_sequence(d_conv, where):
     assert_close(program(IDS[:, :1]), whole[:, :1])
 
 
+def test_a_state_that_is_used_twice_in_one_call_continues_too():
+    model = mn.models.MambaLM(11, 8, 1, 3)
+    state = model.new_state(2)
+    program = mn.compile(lambda ids: mn.concat([model(ids[:, :4], state), model(ids[:, 4:], state)], 1), "reference")
+    pieces = [program(IDS[:, :9]), program(IDS[:, 9:18])]
+    assert_close(np.concatenate(pieces, 1), mn.compile(model, "reference")(IDS[:, :18]))
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda model: lambda ids: model(ids)])
+def test_growth_reaches_a_trainer_of_something_that_holds_the_model(wrap):
+    model = mn.models.MambaLM(11, 8, 1, 3)
+    trainer = mn.Trainer(wrap(model), mn.cross_entropy, device="reference")
+    trainer.step(IDS, LABELS)
+    [new] = model.grow(1, freeze=0)
+    trainer.step(IDS, LABELS)
+    assert new.mixer.out_proj.weight.numpy().all()
+
+
 def test_training_in_chunks_carries_the_state():
     model = mn.models.MambaLM(11, 8, 1, 3)
     state = model.new_state(2)

@@ -53,3 +53,11 @@ def test_only_learned_prototypes_under_the_cosine_loss_collapse(learned, loss, c
     )
     assert (closest(head) > 0.9) == collapses
     assert history.loss[-1] < 1e-4 if collapses else (mn.compile(model, "cpu")(x).argmax(1) == data[1]).mean() > 0.95
+
+
+def test_validation_weighs_the_cosine_loss_by_counted_labels(rng):
+    head, x, y = nn.PrototypeHead(4, 5, learned=True), rng.normal(size=(4, 6, 4)), rng.integers(0, 5, (4, 6))
+    y[0, :5] = -100
+    history = mn.fit(head, (x, y), loss=head.cosine_loss, batch_size=1, validation=(x, y), device="reference")
+    whole = mn.compile(lambda x, y: head.cosine_loss(head(x), y), "reference")(x, y)
+    assert history.validation[-1]["loss"] == pytest.approx(whole)

@@ -157,3 +157,17 @@ def test_errors(rng):
 
     with pytest.raises(mn.Error, match="no second derivative"):
         mn.compile(twice, "cpu")(x)
+
+
+def test_a_gate_keeps_its_second_derivative(rng):
+    def function(z, *tensors):
+        [slope] = mn.grad((mn.ssm_scan(*tensors) * mn.silu(z)).sum(), [z])
+        return mn.grad((slope * slope).sum(), [z])
+
+    against_reference(function, [rng.normal(size=(2, 5, 3)), *operands(rng, 2, 5, 3, 2)], "cpu")
+
+
+def test_a_state_that_forgets_at_once(device, rng):
+    arrays = operands(rng, 1, 20, 3, 2)
+    arrays[2][0] = -np.inf
+    against_reference(lambda *tensors: mn.ssm_scan(*tensors, return_state=True), arrays, device)

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 Context = dict[str, Any]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Reducer(NamedTuple):
     name: str
     operand: int

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...ir.shapes import ELEMENTWISE
 from ...ir.sweep import BLOCK
-from ..codegen import describe, render
+from ..codegen import Context, ceil_div, describe, render
 from .writer import CWriter
-
-Context = dict[str, Any]
 
 _TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
 _TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
@@ -34,10 +32,6 @@ class CKernel(NamedTuple):
     scratch_bytes: int
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _task_count(kernel: Kernel, elements: int, machine: Machine) -> int:
     work = elements // machine.width * (1 + sum(ELEMENTWISE.get(value.op, 1) for value in kernel.values))
     tasks = min(work // _TASK_WORK, machine.threads * _TASKS_PER_THREAD)
@@ -46,9 +40,9 @@ def _task_count(kernel: Kernel, elements: int, machine: Machine) -> int:
 
 def _cut(outer: int, inner: int, tasks: int) -> tuple[int, int, int, int]:
     """Tasks over outer × inner, whole rows if there are enough: their count, rows each, blocks a row, block length."""
-    rows = _ceil(outer, min(outer, tasks))
-    block = _ceil(inner, min(inner, _ceil(tasks, outer)))
-    return _ceil(outer, rows) * _ceil(inner, block), rows, _ceil(inner, block), block
+    rows = ceil_div(outer, min(outer, tasks))
+    block = ceil_div(inner, min(inner, ceil_div(tasks, outer)))
+    return ceil_div(outer, rows) * ceil_div(inner, block), rows, ceil_div(inner, block), block
 
 
 def _effort(code: str) -> int:
@@ -75,7 +69,7 @@ def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
     columns = min((length for length in lengths if kernel.size % length == 0), key=effort)
     rows = kernel.size // columns
     tasks, task_rows, segments, vectors = _cut(
-        rows, _ceil(columns, machine.width), _task_count(kernel, kernel.size, machine)
+        rows, ceil_div(columns, machine.width), _task_count(kernel, kernel.size, machine)
     )
     return {
         "tasks": tasks,
@@ -95,11 +89,11 @@ def _rows(writer: CWriter, c: Context, machine: Machine) -> Context:
 
 
 def _columns(writer: CWriter, c: Context, machine: Machine) -> Context:
-    vectors = _ceil(c["inner"], machine.width)
+    vectors = ceil_div(c["inner"], machine.width)
     wanted = _task_count(writer.kernel, c["outer"] * c["length"] * c["inner"], machine)
     tasks, task_outer, blocks, block = _cut(c["outer"], vectors, min(wanted, max(c["outer"], machine.threads)))
     block = min(block, 64)  # the totals stay on the stack
-    tasks, blocks = tasks // blocks * _ceil(vectors, block), _ceil(vectors, block)
+    tasks, blocks = tasks // blocks * ceil_div(vectors, block), ceil_div(vectors, block)
     return {"tasks": tasks, "task_outer": task_outer, "blocks": blocks, "block": block}
 
 
@@ -120,25 +114,25 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     ) * jvs.vectors * p.k
 
     panel, band = min(2 if machine.registers < 32 else 4, jvs.vectors), max(24, 3 * width)
-    stretch = _ceil(_ceil(p.k, _ceil(p.k, _STRETCH)), width) * width
-    panels, bands = _ceil(jvs.vectors, panel), _ceil(p.m, band)
+    stretch = ceil_div(ceil_div(p.k, ceil_div(p.k, _STRETCH)), width) * width
+    panels, bands = ceil_div(jvs.vectors, panel), ceil_div(p.m, band)
 
     def time(cut: tuple[int, int]) -> float:
         """In cycles for each k: the busiest thread's tasks, each with its multiplying, its packing and its start."""
-        rows, vectors = min(p.m, _ceil(bands, cut[0]) * band), _ceil(panels, cut[1]) * panel
-        tasks = p.batch * _ceil(p.m, rows) * _ceil(jvs.vectors, vectors)
+        rows, vectors = min(p.m, ceil_div(bands, cut[0]) * band), ceil_div(panels, cut[1]) * panel
+        tasks = p.batch * ceil_div(p.m, rows) * ceil_div(jvs.vectors, vectors)
         packing = vectors * (4 if right_by_k else 2) + rows / width * (1 if address else 3)
-        return _ceil(tasks, machine.threads) * (rows * vectors / 2 + packing + 1000 / p.k) + 4000 / p.k * (tasks > 1)
+        return ceil_div(tasks, machine.threads) * (rows * vectors / 2 + packing + 1000 / p.k) + 4000 / p.k * (tasks > 1)
 
-    fewest_rows = _ceil(
+    fewest_rows = ceil_div(
         bands, 32 if stretch < p.k else 512
     )  # sums that wait for another stretch must stay in the cache
-    fewest_columns = _ceil(panels, max(1, _BLOCK_COLUMNS // (panel * width)))
+    fewest_columns = ceil_div(panels, max(1, _BLOCK_COLUMNS // (panel * width)))
     spare = 2 * machine.threads
     cuts = [(fewest_rows + r, fewest_columns + s) for r in range(spare) for s in range(spare)]
     row_cuts, column_cuts = min(cuts, key=time)
-    block_rows, block_vectors = _ceil(bands, row_cuts) * band, _ceil(panels, column_cuts) * panel
-    row_blocks, column_blocks = _ceil(p.m, block_rows), _ceil(jvs.vectors, block_vectors)
+    block_rows, block_vectors = ceil_div(bands, row_cuts) * band, ceil_div(panels, column_cuts) * panel
+    row_blocks, column_blocks = ceil_div(p.m, block_rows), ceil_div(jvs.vectors, block_vectors)
     return {
         "tasks": p.batch * row_blocks * column_blocks,
         "scratch": (stretch + (block_rows if stretch < p.k else band)) * block_vectors + band * stretch // width,
@@ -159,16 +153,16 @@ def _scatter(writer: CWriter, c: Context, machine: Machine) -> Context:
     t = c["t"]
     wanted = _task_count(writer.kernel, t.batch * (t.picks + (0 if c["in_place"] else t.rows)) * t.width, machine)
     # A block is a whole number of vectors, however wide the rows are.
-    tasks, task_batch, blocks, block = _cut(t.batch, _ceil(t.rows, machine.width), wanted)
+    tasks, task_batch, blocks, block = _cut(t.batch, ceil_div(t.rows, machine.width), wanted)
     return {"tasks": tasks, "task_batch": task_batch, "blocks": blocks, "block_rows": block * machine.width}
 
 
 def _attention(writer: CWriter, c: Context, machine: Machine) -> Context:
     f, tile = c["f"], 64
-    vectors = min(2 if machine.registers < 32 else 4, _ceil(c["own"], machine.width))
-    padded = _ceil(max(f.width, f.value_width), machine.width) * machine.width
+    vectors = min(2 if machine.registers < 32 else 4, ceil_div(c["own"], machine.width))
+    padded = ceil_div(max(f.width, f.value_width), machine.width) * machine.width
     room = max(padded * vectors, tile * vectors, tile * padded // machine.width)  # for each of eight arrays
-    blocks = _ceil(c["own"], vectors * machine.width)
+    blocks = ceil_div(c["own"], vectors * machine.width)
     tasks = f.batch * c["own_heads"] * blocks
     return {
         "tasks": tasks,

@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...ir.sweep import BLOCK
-from ..codegen import describe, render
+from ..codegen import Context, ceil_div, describe, render
 from .writer import WgslWriter
-
-Context = dict[str, Any]
 
 _THREADS = 256
 _MOST_GROUPS = 65535  # along one axis
@@ -47,17 +45,13 @@ _TILES = [
 ]
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _power_of_two(n: int) -> int:
     """The largest that is at most `n`, and at least 1."""
     return 1 << max(n, 1).bit_length() - 1
 
 
 def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
-    return {"groups": _ceil(writer.kernel.size, _THREADS)}
+    return {"groups": ceil_div(writer.kernel.size, _THREADS)}
 
 
 def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
@@ -67,13 +61,13 @@ def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     while threads > 1 and 4 * threads * len(c["known"]) > shared_bytes:
         threads //= 2
     team = min(team, threads)
-    return {"groups": _ceil(c["rows"], threads // team), "threads": threads, "team": team}
+    return {"groups": ceil_div(c["rows"], threads // team), "threads": threads, "team": team}
 
 
 def _columns(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     results = c["outer"] * c["inner"]
     team = _power_of_two(min(32, c["length"] // 4, _BUSY_THREADS // results))
-    return {"groups": _ceil(results, _THREADS // team), "team": team}
+    return {"groups": ceil_div(results, _THREADS // team), "team": team}
 
 
 def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -> Context:
@@ -88,7 +82,7 @@ def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -
         def index(b: Index, line: Index, at: Index) -> Index:
             return c[f"{name}_index"](b, *((line, at) if along_k == left else (at, line)))
 
-        line, four = Index.var("line", lines), Index.var("quad", _ceil(length, 4)) * 4 + Index.var("lane", 4)
+        line, four = Index.var("line", lines), Index.var("quad", ceil_div(length, 4)) * 4 + Index.var("lane", 4)
         wide = writer.four_in_memory(c[name], index(b, line, four)) if length % 4 == 0 else None
         found = writer.address(c[name], index(b, line, Index.var("at", length)))
         contiguous = bool(found and found.index.stride_in("at") == 1)
@@ -109,7 +103,7 @@ def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -
         "name": name,
         "value": c[name],
         "ragged": bool(extent % span or p.k % tile.depth),
-        "tiles": _ceil(extent, span),
+        "tiles": ceil_div(extent, span),
         "turns": span * tile.depth // (4 * threads),
         "squares": squares,
         "spacing": span // squares,
@@ -120,14 +114,14 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     p = c["p"]
 
     def groups(tile: Tile) -> int:
-        return p.batch * _ceil(p.m, tile.rows) * _ceil(p.n, tile.columns)
+        return p.batch * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.columns)
 
     def time(tile: Tile) -> float:
         return (
-            _ceil(groups(tile), _BUSY_GROUPS)
+            ceil_div(groups(tile), _BUSY_GROUPS)
             * tile.rows
             * tile.columns
-            * _ceil(p.k, tile.depth)
+            * ceil_div(p.k, tile.depth)
             * tile.depth
             * tile.cost
         )
@@ -142,9 +136,9 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
 
 def _scatter(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     t = c["t"]
-    block_rows = min(t.rows, 4096, _ceil(writer.kernel.size, _BUSY_THREADS))
-    blocks = _ceil(t.rows, block_rows)
-    return {"groups": _ceil(t.batch * blocks * t.width, _THREADS), "blocks": blocks, "block_rows": block_rows}
+    block_rows = min(t.rows, 4096, ceil_div(writer.kernel.size, _BUSY_THREADS))
+    blocks = ceil_div(t.rows, block_rows)
+    return {"groups": ceil_div(t.batch * blocks * t.width, _THREADS), "blocks": blocks, "block_rows": block_rows}
 
 
 def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
@@ -152,28 +146,28 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     heads, width = f.batch * c["own_heads"], max(f.width, f.value_width)
     roomy = shared_bytes >= 32768 and heads * (c["own"] // 64) >= _BUSY_GROUPS and 32 < width <= 128
     side, step = (64, 16) if roomy else (32, 32)
-    blocks, seen = _ceil(c["own"], side), min(c["other"], side + c["behind"] + c["ahead"])
+    blocks, seen = ceil_div(c["own"], side), min(c["other"], side + c["behind"] + c["ahead"])
 
     def rows_that_fit(columns: int) -> int:
         return _power_of_two(side * step // columns)
 
     # The turns of a thread's loops for each block that it sees: two products over the width, and two over the block.
-    rows = rows_that_fit(_ceil(width, side) * side)
-    turns = 2 * _ceil(width, step) * (step + 2) + 2 * side // rows * (rows + 8)
+    rows = rows_that_fit(ceil_div(width, side) * side)
+    turns = 2 * ceil_div(width, step) * (step + 2) + 2 * side // rows * (rows + 8)
     return {
         "groups": heads * blocks,
         "blocks": blocks,
         "R": side // 16,
         "step": step,
         "rows_that_fit": rows_that_fit,
-        "longest_loop": c["members"] * _ceil(seen, side) * turns,
+        "longest_loop": c["members"] * ceil_div(seen, side) * turns,
     }
 
 
 def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     f = c["f"]
     if f.part.endswith("carry"):
-        return {"groups": _ceil(f.batch * f.width * f.channels, BLOCK), "threads": BLOCK, "ahead": min(8, f.chunks)}
+        return {"groups": ceil_div(f.batch * f.width * f.channels, BLOCK), "threads": BLOCK, "ahead": min(8, f.chunks)}
     return {"groups": f.batch * f.chunks * f.blocks, "threads": BLOCK}
 
 
@@ -193,8 +187,8 @@ def emit(kernel: Kernel, shared_bytes: int) -> Shader:
     writer = WgslWriter(kernel)
     context: Context = describe(writer) | {"threads": _THREADS, "assign_four": writer.assign_four}
     context |= _TILING[kernel.archetype](writer, context, shared_bytes)
-    layers = _ceil(context["groups"], _MOST_GROUPS)
-    grid = _ceil(context["groups"], layers), layers
+    layers = ceil_div(context["groups"], _MOST_GROUPS)
+    grid = ceil_div(context["groups"], layers), layers
     body = render(f"wgsl/{kernel.archetype}.wgsl", context | {"grid": grid})
     bindings = render("wgsl/bindings.wgsl", {"kernel": kernel, "wide": writer.wide})
     return Shader(bindings + body, grid, context.get("longest_loop", 0))
