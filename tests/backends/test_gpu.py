@@ -5,7 +5,7 @@ import meganeura as mn
 from meganeura import backends, nn
 from meganeura.backends import gpu
 from meganeura.backends.gpu import backend, native
-from tests.support import against_reference, assert_close, plan_of
+from tests.support import against_reference, assert_close, plan_of, run_python
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +84,10 @@ def test_with_no_adapter(monkeypatch):
     assert backends.open_device("auto").name == "cpu"
     with pytest.raises(mn.Error, match="no GPU adapter"):
         backend.Gpu()
+
+
+def test_a_machine_with_no_desktop_prints_nothing(monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    code = "import os, meganeura as mn; print(mn.compile(abs, 'gpu')(-2.0), 'XDG_RUNTIME_DIR' in os.environ)"
+    output = run_python("-c", code)
+    assert "2.0 False" in output and "error: XDG" not in output

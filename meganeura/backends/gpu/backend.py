@@ -37,8 +37,16 @@ _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
 @cache
 def _best_adapter() -> Any:
+    # Mesa looks for a Wayland display, and without this variable prints errors that are none.
+    unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
+    try:
+        found = wgpu.gpu.enumerate_adapters_sync()
+    finally:
+        if unset:
+            del os.environ["XDG_RUNTIME_DIR"]
     # OpenGL is left out: its adapters repeat the others', with fewer abilities.
-    adapters = [a for a in wgpu.gpu.enumerate_adapters_sync() if not a.info["backend_type"].startswith("OpenGL")]
+    adapters = [a for a in found if not a.info["backend_type"].startswith("OpenGL")]
     return min(adapters, key=lambda a: _KINDS.index(a.info["adapter_type"]), default=None)
 
 
