@@ -82,6 +82,7 @@ class Executable(ABC):
     """A plan with its memory and its code."""
 
     scratch_bytes = 0
+    _inputs: Sequence[np.ndarray]  # where the host puts each input; see `input_arrays`
 
     def __init__(self, device: Device[Any], plan: Plan) -> None:
         self.device, self.plan = device, plan
@@ -91,8 +92,9 @@ class Executable(ABC):
         device.house(plan.variables)
         self.chunks = [device.allocate(size) for size in plan.chunks]
 
-    @abstractmethod
-    def upload(self, inputs: Sequence[np.ndarray]) -> None: ...
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
+        for room, array in zip(self._inputs, inputs):
+            room[...] = array
 
     @abstractmethod
     def launch(self, launches: range) -> None:

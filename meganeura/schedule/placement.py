@@ -42,7 +42,8 @@ def cut(kernels: Sequence[Fused], side_of: dict[Node, int]) -> list[Run]:
         side = side_of[fused.writes[0]]
         if not runs or runs[-1].side != side:
             runs.append(Run(side, [], []))
-        runs[-1].arrivals.extend(x for x in fused.reads if side_of.get(x, side) != side and x not in moved)
+        arrivals = [x for x in fused.reads if side_of.get(x, side) != side and x not in moved]
+        moved.update(arrivals)
+        runs[-1].arrivals.extend(arrivals)
         runs[-1].kernels.append(fused)
-        moved.update(runs[-1].arrivals[-len(fused.reads) :])
     return runs

@@ -118,9 +118,5 @@ class _CpuExecutable(Executable):
             for i, kernel in enumerate(group)
         }
 
-    def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for room, array in zip(self._inputs, inputs):
-            room[...] = array
-
     def launch(self, launches: range) -> None:
         self._run_plan(self._first_step + launches.start * self._steps.strides[0], len(launches), *self._workspace)

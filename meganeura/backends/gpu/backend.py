@@ -171,8 +171,7 @@ class _GpuExecutable(Executable):
         self._inputs = self.input_arrays(self._staging)
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for room, array in zip(self._inputs, inputs):
-            room[...] = array
+        super().upload(inputs)
         for memory, staged in zip(self.chunks, self._staging):
             if staged.size:
                 memory.write(0, staged)
