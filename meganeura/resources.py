@@ -1,6 +1,9 @@
-"""Where the rule files, the kernel templates and the cache are."""
+"""What the process offers: the rule files, the kernel templates, the cache, and a pause in garbage collection."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -10,6 +13,18 @@ def resource(folder: str) -> Path:
     """`rewrites` or `kernels`: inside the package once installed, beside it in a checkout."""
     package = Path(__file__).resolve().parent
     return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects and no cycles. Scanning them would take a third of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def cache_dir() -> Path:

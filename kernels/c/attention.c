@@ -124,10 +124,11 @@ for (int v = 0; v < live; v++)
           const vf p = exp_f32(scores[at] - highest);
           sum += p;
 {% else %}
-          vf lse, delta;
-          {{ assign("lse", stats, stat_index(0, query)) | indent(10) }}
-          {{ assign("delta", stats, stat_index(1, query)) | indent(10) }}
-          const vf p = exp_f32(s - lse);
+          vf peak, log_total, delta;
+{% for name in ["peak", "log_total", "delta"] %}
+          {{ assign(name, stats, stat_index(loop.index0, query)) | indent(10) }}
+{% endfor %}
+          const vf p = exp_f32(s - peak - log_total);
 {% endif %}
           vf keep = splat(1);
 {% if keep is not none %}
@@ -157,7 +158,8 @@ for (int v = 0; v < live; v++)
     const int ov = own0 / W + v;
     {{ mine.setup }}
     const vi blind = total[v] == 0;
-    {{ write(out, results[1].index(mine.index, 0), "where_f32(blind, splat(0), top[v] + log_f32(total[v]))") }}
+    {{ write(out, results[1].index(mine.index, 0), "where_f32(blind, splat(0), top[v])") }}
+    {{ write(out, results[2].index(mine.index, 0), "where_f32(blind, splat(0), log_f32(total[v]))") }}
     total[v] = where_f32(blind, splat(0), 1.0f / total[v]);
   }
 {% endif %}

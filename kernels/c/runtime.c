@@ -12,6 +12,12 @@
 typedef struct {
   void (*kernel)(void *const *slots, int task, void *scratch);
   void *const *slots;
+  long long number;
+} Task;
+
+// The tasks of one kernel, or of a pack of kernels that do not depend on each other.
+typedef struct {
+  const Task *list;
   long long tasks;
 } Step;
 
@@ -25,6 +31,7 @@ typedef struct {
   Counter *counters;  // for each step: the tasks done, then the tasks taken from each thread's share
   char *scratch;
   long long scratch_bytes;  // for each thread
+  double *times;            // if wanted: when each step starts, and when the last ends
 } Job;
 
 static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -42,10 +49,17 @@ static void relax(int spins) {
 #endif
 }
 
+static double seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
 static void work(const Job *job, int me) {
   void *scratch = job->scratch + me * job->scratch_bytes;
   for (int s = 0; s < job->count; s++) {
     const Step *step = &job->steps[s];
+    if (job->times && !me) job->times[s] = seconds();
     Counter *done = &job->counters[s * (job->threads + 1)], *taken = done + 1;
     // A lone task is the caller's: passing it between cores would cost more than it saves.
     const int shares = step->tasks < job->threads ? step->tasks : job->threads;
@@ -55,18 +69,14 @@ static void work(const Job *job, int me) {
       const int first = step->tasks * share / shares, size = step->tasks * (share + 1) / shares - first;
       for (int next; atomic_load_explicit(&taken[share].value, memory_order_relaxed) < size &&
                      (next = atomic_fetch_add(&taken[share].value, 1)) < size;
-           finished++)
-        step->kernel(step->slots, first + next, scratch);
+           finished++) {
+        const Task *task = &step->list[first + next];
+        task->kernel(task->slots, task->number, scratch);
+      }
     }
     if (finished) atomic_fetch_add(&done->value, finished);
     for (int spins = 0; atomic_load(&done->value) < step->tasks; spins += spins < 1 << 20) relax(spins);
   }
-}
-
-static double seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
 static void *worker(void *number) {
@@ -111,8 +121,9 @@ static void start_workers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void run_plan(const Step *steps, int count, int threads, Counter *counters, char *scratch, long long scratch_bytes) {
-  const Job job = {steps, count, threads, counters, scratch, scratch_bytes};
+void run_plan(const Step *steps, int count, int threads, Counter *counters, char *scratch, long long scratch_bytes,
+              double *times) {
+  const Job job = {steps, count, threads, counters, scratch, scratch_bytes, times};
   pthread_mutex_lock(&one_caller);
   if (workers < threads - 1) start_workers(threads - 1);
   memset(counters, 0, sizeof(Counter) * count * (threads + 1));
@@ -126,6 +137,7 @@ void run_plan(const Step *steps, int count, int threads, Counter *counters, char
     }
   }
   work(&job, 0);
+  if (times) times[count] = seconds();
   atomic_store(&current, NULL);
   for (int spins = 0; atomic_load(&inside); spins += spins < 1 << 20) relax(spins);
   pthread_mutex_unlock(&one_caller);

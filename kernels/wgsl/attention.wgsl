@@ -45,11 +45,11 @@ fn score(b: i32, own_head: i32, member: i32, o: i32, t: i32, product: f32) -> ve
 fn gradients(b: i32, own_head: i32, member: i32, o: i32, t: i32, product: f32, slope: f32) -> vec2<f32> {
   let s = score(b, own_head, member, o, t, product);
   if (s.y == 0.0) { return vec2<f32>(); }
-  var lse: f32;
-  var delta: f32;
-  {{ assign("lse", stats, stat_index(0, query)) | indent(2) }}
-  {{ assign("delta", stats, stat_index(1, query)) | indent(2) }}
-  let p = exp(s.x - lse);
+{% for name in ["peak", "log_total", "delta"] %}
+  var {{ name }}: f32;
+  {{ assign(name, stats, stat_index(loop.index0, query)) | indent(2) }}
+{% endfor %}
+  let p = exp(s.x - peak - log_total);
   return vec2(p * s.z, p * (slope * s.z - delta));
 }
 {% endif %}
@@ -185,7 +185,10 @@ workgroupBarrier();
   if (row + {{ r }} < {{ own }}) {
     let t = row + {{ r }};
 {% if part == "forward" %}
-    if (column == 0) { {{ write(out, results[1].index(var("t", own), 0), "select(top[%d] + log_f32(sum[%d]), 0.0, sum[%d] == 0.0)" % (r, r, r)) }} }
+    if (column == 0) {
+      {{ write(out, results[1].index(var("t", own), 0), "select(top[%d], 0.0, sum[%d] == 0.0)" % (r, r)) }}
+      {{ write(out, results[2].index(var("t", own), 0), "select(log_f32(sum[%d]), 0.0, sum[%d] == 0.0)" % (r, r)) }}
+    }
 {% endif %}
 {% for name, result in totals %}
 {% for c in range(-(-result.width // B) * R) %}

@@ -1,11 +1,7 @@
-{# The frame of every shader. `group` numbers the workgroups, which may take two axes, and `thread` those in one. #}
+{# The frame of every kernel. `group` numbers its workgroups, and `thread` the threads in one. It reaches its slots
+   through load0, store0, load_four0, store_four0 and so on, which shader.wgsl supplies. #}
 {% block declarations %}{% endblock %}
-@compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group_id: vec3<u32>, @builtin(local_invocation_index) thread_id: u32) {
-  let group = i32(group_id.x{% if grid[1] > 1 %} + group_id.y * {{ grid[0] }}u{% endif %});
+fn run(group: i32, thread_id: u32) {
   let thread = i32(thread_id);
-{% if grid[0] * grid[1] > groups %}
-  if (group >= {{ groups }}) { return; }
-{% endif %}
 {% block body %}{% endblock %}
 }

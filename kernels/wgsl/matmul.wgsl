@@ -1,11 +1,12 @@
 {# A workgroup takes a tile of the result, and each thread squares of 4 x 4 in named registers. The operands pass
-   through workgroup memory a stretch of k at a time, while the next stretch is already being fetched. #}
+   through workgroup memory a stretch of k at a time, while the next stretch is already being fetched. A small
+   tile has threads to spare, so several teams each take a share of every stretch, and add their sums at the end. #}
 {% extends "wgsl/kernel.wgsl" %}
 {% set b = var("b", p.batch) %}
 
 {% block declarations %}
+var<workgroup> tiles: array<f32, {{ tile.floats }}>;  // [k][row], then [k][column]
 {% for side in sides %}
-var<workgroup> {{ side.name }}_tile: array<f32, {{ tile.depth * side.pitch }}>;  // [k][row or column]
 
 // Four elements along the direction in which the operand is contiguous; zeros outside it.
 fn fetch_{{ side.name }}(b: i32, line: i32, quad: i32) -> vec4<f32> {
@@ -49,7 +50,7 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% endfor %}
 {% for _, slot in kernel.stores %}
 {% if slot in wide %}
-  b{{ slot }}[(b * {{ p.m }} + i) * {{ p.n // 4 }} + (j >> 2u)] = results{{ slot }};
+  store_four{{ slot }}((b * {{ p.m }} + i) * {{ p.n // 4 }} + (j >> 2u), results{{ slot }});
 {% else %}
 {% for lane in range(4) %}
   if (j + {{ lane }} < {{ p.n }}) { {{ write(slot, element + lane, "results%d[%d]" % (slot, lane)) }} }
@@ -59,33 +60,40 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 }
 {% endblock %}
 
+{# The line and the four that a thread fetches in a turn. Along k, four neighbouring threads share a line. #}
+{% macro line(side, turn) %}{{ side.name }}_line + {{ turn * threads // 4 % side.span if side.along_k else turn * threads * 4 // side.span }}{% endmacro %}
+{% macro quad(side, turn) %}{{ side.name }}_quad + {{ turn * threads // (4 * side.span) * 4 if side.along_k else 0 }}{% endmacro %}
+{% macro tile_at(side, k, at) %}tiles[{{ tile.depth * sides[0].pitch if side.name == "right" else 0 }} + ({{ k }}) * {{ side.pitch }} + {{ at }}]{% endmacro %}
+
 {% macro fetch(k0) %}
 {% for side in sides %}
 {% for turn in range(side.turns) %}
-{% set line, quad = "%s_line + %d" % (side.name, turn * side.lines_a_turn), side.name ~ "_quad" %}
 {% if side.along_k %}
-{{ side.name }}{{ turn }} = fetch_{{ side.name }}(b, {{ side.name }}_first + {{ line }}, ({{ k0 }}) / 4 + {{ quad }});
+{{ side.name }}{{ turn }} = fetch_{{ side.name }}(b, {{ side.name }}_first + {{ line(side, turn) }}, (({{ k0 }}) >> 2u) + {{ quad(side, turn) }});
 {% else %}
-{{ side.name }}{{ turn }} = fetch_{{ side.name }}(b, {{ k0 }} + {{ line }}, {{ side.name }}_first / 4 + {{ quad }});
+{{ side.name }}{{ turn }} = fetch_{{ side.name }}(b, {{ k0 }} + {{ line(side, turn) }}, ({{ side.name }}_first >> 2u) + {{ quad(side, turn) }});
 {% endif %}
 {% endfor %}
 {% endfor %}
 {% endmacro %}
 
-{% macro four(side, start) %}
-vec4({% for lane in range(4) %}{{ side.name }}_tile[k * {{ side.pitch }} + {{ side.name }}_mine + {{ start + lane }}], {% endfor %})
-{%- endmacro %}
-
 {% block body %}
 {% set left, right = sides %}
+{% set team_size, share = threads // tile.teams, tile.depth // tile.teams %}
   let b = group / {{ left.tiles * right.tiles }};
   let left_first = group / {{ right.tiles }} % {{ left.tiles }} * {{ tile.rows }};
   let right_first = group % {{ right.tiles }} * {{ tile.columns }};
-  let left_mine = i32(thread_id / {{ right.spacing // 4 }}u) * 4;
+  let team = i32(thread_id / {{ team_size }}u);
+  let left_mine = i32(thread_id % {{ team_size }}u / {{ right.spacing // 4 }}u) * 4;
   let right_mine = (thread & {{ right.spacing // 4 - 1 }}) * 4;
 {% for side in sides %}
-  let {{ side.name }}_line = i32(thread_id / {{ threads // side.lines_a_turn }}u);
-  let {{ side.name }}_quad = thread & {{ threads // side.lines_a_turn - 1 }};
+{% if side.along_k %}
+  let {{ side.name }}_line = (thread >> 2u) & {{ side.span - 1 }};
+  let {{ side.name }}_quad = (thread & 3) + i32(thread_id / {{ 4 * side.span }}u) * 4;
+{% else %}
+  let {{ side.name }}_line = i32(thread_id / {{ side.span // 4 }}u);
+  let {{ side.name }}_quad = thread & {{ side.span // 4 - 1 }};
+{% endif %}
 {% for turn in range(side.turns) %}
   var {{ side.name }}{{ turn }}: vec4<f32>;
 {% endfor %}
@@ -100,8 +108,8 @@ vec4({% for lane in range(4) %}{{ side.name }}_tile[k * {{ side.pitch }} + {{ si
 {% for side in sides %}
 {% for turn in range(side.turns) %}
 {% for lane in range(4) %}
-{% set line, at = "(%s_line + %d)" % (side.name, turn * side.lines_a_turn), "(%s_quad * 4 + %d)" % (side.name, lane) %}
-    {{ side.name }}_tile[{{ at if side.along_k else line }} * {{ side.pitch }} + {{ line if side.along_k else at }}] = {{ side.name }}{{ turn }}[{{ lane }}];
+{% set at = "(%s) * 4 + %d" % (quad(side, turn), lane) %}
+    {{ tile_at(side, at, line(side, turn)) if side.along_k else tile_at(side, line(side, turn), at) }} = {{ side.name }}{{ turn }}[{{ lane }}];
 {% endfor %}
 {% endfor %}
 {% endfor %}
@@ -109,10 +117,11 @@ vec4({% for lane in range(4) %}{{ side.name }}_tile[k * {{ side.pitch }} + {{ si
     if (k0 + {{ tile.depth }} < {{ p.k }}) {
       {{ fetch("k0 + %d" % tile.depth) | indent(6) }}
     }
-    for (var k = 0; k < {{ tile.depth }}; k++) {
+    for (var k = 0; k < {{ share }}; k++) {
+{% set k = "k * %d + team" % tile.teams if tile.teams > 1 else "k" %}
 {% for side in sides %}
 {% for square in range(side.squares) %}
-      let {{ side.name[0] }}{{ square }} = {{ four(side, square * side.spacing) }};
+      let {{ side.name[0] }}{{ square }} = vec4({% for lane in range(4) %}{{ tile_at(side, k, "%s_mine + %d" % (side.name, square * side.spacing + lane)) }}, {% endfor %});
 {% endfor %}
 {% endfor %}
 {% for r in range(left.squares * 4) %}
@@ -123,9 +132,24 @@ vec4({% for lane in range(4) %}{{ side.name }}_tile[k * {{ side.pitch }} + {{ si
     workgroupBarrier();
   }
 
+{% if tile.teams == 1 %}
 {% for r in range(left.squares * 4) %}
 {% for c in range(right.squares) %}
   finish(b, left_first + left_mine + {{ r // 4 * left.spacing + r % 4 }}, right_first + right_mine + {{ c * right.spacing }}, sum{{ r }}_{{ c }});
 {% endfor %}
 {% endfor %}
+{% else %}
+{% for r in range(4) %}
+  {% for lane in range(4) %}tiles[(team * {{ tile.rows }} + left_mine + {{ r }}) * {{ tile.columns }} + right_mine + {{ lane }}] = sum{{ r }}_0[{{ lane }}]; {% endfor %}
+
+{% endfor %}
+  workgroupBarrier();
+  for (var four = thread; four < {{ tile.rows * tile.columns // 4 }}; four += {{ threads }}) {
+    var total = vec4<f32>();
+    for (var part = 0; part < {{ tile.teams }}; part++) {
+      total += vec4({% for lane in range(4) %}tiles[part * {{ tile.rows * tile.columns }} + four * 4 + {{ lane }}], {% endfor %});
+    }
+    finish(b, left_first + i32(u32(four) / {{ tile.columns // 4 }}u), right_first + (four & {{ tile.columns // 4 - 1 }}) * 4, total);
+  }
+{% endif %}
 {% endblock %}

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from ..ir.flash import Attention
 from ..ops import Tensor, layout, reductions
-from ..ops.attention import Attention, spelled_out
+from ..ops.attention import spelled_out
 from ..ops.conv import Conv
 from ..ops.core import apply, arange, argument_error, expand, full
 from ..ops.elementwise import cos, exp, log, sigmoid, sin, where
@@ -94,7 +95,7 @@ def _conv_weight(g: Tensor, y: Tensor, x: Tensor, h: Tensor, form: Conv, shape: 
 
 
 def _attention_gradients(operands: Sequence[Tensor], form: Attention, g: Tensor, delta: Tensor) -> Gradients:
-    given = [*operands, g, layout.stack([apply("attention_lse", operands, form), delta])]
+    given = [*operands, g, layout.concat([apply("attention_lse", operands, form), delta[None]])]
     gradients = [apply(f"attention_d{name}", given, form) for name in "qkv"]
     return [*gradients, spelled_out(given, form)["bias"]] if form.biased else gradients
 
@@ -104,7 +105,8 @@ def _attention(g: Tensor, y: Tensor, *rest: Any) -> Gradients:
 
 
 def _attention_lse(g: Tensor, y: Tensor, *rest: Any) -> Gradients:
-    return _attention_gradients(rest[:-1], rest[-1], full((*y.shape[:3], rest[2].shape[3]), 0), -g)
+    """Its two parts are only ever used as their sum, so the top counts as a constant."""
+    return _attention_gradients(rest[:-1], rest[-1], full((*y.shape[1:4], rest[2].shape[3]), 0), -g[1])
 
 
 def _scan_gradients(operands: Sequence[Tensor], softplus: bool, g: Tensor, gh: Tensor) -> Gradients:

@@ -24,7 +24,7 @@ def _pull_back(y: Node, seed: Tensor, xs: Sequence[Node]) -> list[Tensor]:
     for node in reversed(active):
         if node not in parts:
             continue
-        with originating(node.source):
+        with originating(node.source, node.rules):
             gradients[node] = _total(parts.pop(node))
             if node.op != "stop_gradient" and any(child in active for child in node.inputs):
                 for child, part in zip(node.inputs, _input_gradients(node, gradients[node])):

@@ -1,4 +1,4 @@
-"""Devices. `open_device` finds one by name; a compiled one then loads a plan as an `Executable`."""
+"""Devices. `open_device` finds one by name; a schedule then becomes an `Image`, which is `Loaded` on it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any
 
 from ..errors import UsageError
 from .cpu import Cpu, find_compiler
-from .device import Device, Executable
+from .device import Device
+from .image import Image, image_of
 from .interpreter import Interpreted, Interpreter
-from .split import Split
+from .loaded import Loaded, Timing
 
-__all__ = ["Cpu", "Device", "Executable", "Interpreted", "Interpreter", "Split", "open_device"]
+__all__ = ["Cpu", "Device", "Image", "Interpreted", "Interpreter", "Loaded", "Timing", "image_of", "open_device"]
 
 
 @cache

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 
 from ..ir import DType, Shape, Target, Variable
 from ..ir.kernel import Kernel
 from ..ir.types import STORAGE
-from ..schedule import Plan, Region
+from ..schedule import Location, Region
 from ..schedule.memory import Arena
+from .image import Side
 
 
 class Memory(ABC):
@@ -54,70 +55,76 @@ class _Place:
 class Device(ABC, Generic[M]):
     name: str
     target: Target
+    identity: str  # all that its plans and code depend on
+    Code: ClassVar[Callable[..., Any]]  # a record of numbers and text
 
     @abstractmethod
     def allocate(self, nbytes: int) -> M: ...
+
+    @abstractmethod
+    def emit(self, kernel: Kernel) -> Any:
+        """The kernel as a `Code`."""
+
+    def scratch_bytes(self, codes: Iterable[Any]) -> int:
+        """The working memory that running them takes."""
+        return 0
 
     @abstractmethod
     def source(self, kernel: Kernel, name: str) -> str:
         """The kernel's code, without the prelude."""
 
     @abstractmethod
-    def load(self, plan: Plan) -> Executable: ...
+    def load(self, side: Side) -> Executable: ...
 
     def read_all(self, ranges: Sequence[tuple[M, int, int]]) -> list[np.ndarray]:
         """The bytes of each (memory, offset, length)."""
         return [memory.read(offset, nbytes) for memory, offset, nbytes in ranges]
 
-    def house(self, variables: Sequence[Variable]) -> None:
+    def house(self, variables: Iterable[Variable]) -> None:
         """Gives the variables that are new here a place in the store, where every program on this device finds them."""
         arena = Arena(self.target)
         regions = {variable: arena.take(variable.nbytes) for variable in variables if self not in variable.places}
         chunks = [self.allocate(size) for size in arena.sizes]
         for variable, region in regions.items():
-            variable.places[self] = _Place(chunks[region.chunk], region, variable.shape, variable.dtype)
+            variable.settle(self, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
 
 
 class Executable(ABC):
-    """A plan with its memory and its code."""
+    """One device's share of a program, with its memory and its code."""
 
-    scratch_bytes = 0
+    dispatches: int
     _inputs: Sequence[np.ndarray]  # where the host puts each input; see `input_arrays`
 
-    def __init__(self, device: Device[Any], plan: Plan) -> None:
-        self.device, self.plan = device, plan
-        written = {variable for group in plan.computation.updates for variable in group}
-        self._variables = [(variable, variable in written) for variable in plan.variables]
+    def __init__(self, device: Device[Any], side: Side) -> None:
+        self.device, self.side = device, side
         self._version = -1
-        device.house(plan.variables)
-        self.chunks = [device.allocate(size) for size in plan.chunks]
+        device.house(side.variables)
+        self.chunks = [device.allocate(size) for size in side.chunks]
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
         for room, array in zip(self._inputs, inputs):
             room[...] = array
 
     @abstractmethod
-    def launch(self, launches: range) -> None:
-        """Starts those of the plan. It may return before the device is done."""
+    def launch(self, packs: range) -> None:
+        """Starts those packs. It may return before the device is done."""
 
-    def prepare(self, inputs: Sequence[np.ndarray]) -> None:
+    @abstractmethod
+    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
+        """Runs the calls, packed as given. For each dispatch, its calls and its seconds on the device."""
+
+    def bring_variables(self) -> None:
         if self._version != Variable.version:
-            for variable, writing in self._variables:
+            for variable, writing in self.side.variables.items():
                 variable.bring_to(self.device, writing)
             self._version = Variable.version
-        self.upload(inputs)
-
-    def run(self, inputs: Sequence[np.ndarray]) -> None:
-        """Copies the inputs and starts the whole plan."""
-        self.prepare(inputs)
-        self.launch(range(len(self.plan.launches)))
 
     def read(self, name: str) -> np.ndarray:
         """A copy of an output of the last run."""
-        (chunk, offset, nbytes), node = self.plan.outputs[name], self.plan.computation.outputs[name]
-        return _typed(self.chunks[chunk].read(offset, nbytes), node.shape, node.dtype)
+        (chunk, offset, nbytes), shape, dtype = self.side.outputs[name]
+        return _typed(self.chunks[chunk].read(offset, nbytes), shape, dtype)
 
-    def locate(self, slot: Region | Variable) -> tuple[Any, int, int]:
+    def locate(self, slot: Location) -> tuple[Any, int, int]:
         """The memory, offset and length of a kernel's slot."""
         if isinstance(slot, Region):
             return self.chunks[slot.chunk], slot.offset, slot.nbytes
@@ -127,6 +134,6 @@ class Executable(ABC):
     def input_arrays(self, chunks: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A typed view for each input, into bytes that are laid out like the arena."""
         return [
-            chunks[chunk][offset : offset + nbytes].view(STORAGE[node.dtype]).reshape(node.shape)
-            for node, (chunk, offset, nbytes) in zip(self.plan.computation.inputs, self.plan.inputs)
+            chunks[chunk][offset : offset + nbytes].view(STORAGE[dtype]).reshape(shape)
+            for (chunk, offset, nbytes), shape, dtype in self.side.inputs
         ]

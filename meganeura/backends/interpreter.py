@@ -32,9 +32,7 @@ class _Held:
 
 
 class Interpreted:
-    """Stands in for an `Executable`."""
-
-    scratch_bytes = 0
+    """Stands in for a `Loaded`."""
 
     def __init__(self, device: Interpreter, computation: Computation) -> None:
         self._device, self._computation = device, computation

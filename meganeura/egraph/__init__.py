@@ -4,9 +4,24 @@
 groups the ops into kernels.
 """
 
+from .cost import Work, work
+from .engine import Effort
 from .fuse import fuse
 from .kernels import KernelGraph, unfused
 from .partition import partition
+from .rules import RuleFile, read_rules
 from .simplify import recognise, simplify
 
-__all__ = ["KernelGraph", "fuse", "partition", "recognise", "simplify", "unfused"]
+__all__ = [
+    "Effort",
+    "KernelGraph",
+    "RuleFile",
+    "Work",
+    "fuse",
+    "partition",
+    "read_rules",
+    "recognise",
+    "simplify",
+    "unfused",
+    "work",
+]

@@ -15,45 +15,69 @@ _MOST_READERS = 8  # of a value that may be recomputed; exploring it from each o
 _EXACT = {*STRIDED, "pad", "concat", "gather", "where", "max", "min", "neg", "abs"}
 
 
+def _shared(graph: FlatGraph, places: set[Node]) -> set[Node]:
+    """The tensors whose readers do not all lead to the same one of `places` or of each other."""
+    ends: dict[Node, Node | None] = {}
+    shared = set()
+    for node in reversed(graph.nodes):
+        end = node if node in places else ends.get(node)
+        if end is None:
+            shared.add(end := node)
+        for child in graph.inputs[node]:
+            ends[child] = end if ends.get(child, end) is end else None
+    return shared
+
+
+def _joined_variables(graph: FlatGraph) -> set[Node]:
+    """Concats of a few variables, such as the weights of merged products. They are read in place, never copied."""
+    counts = {node: 1 for node in graph.nodes if node.op == "state"}
+    for node in graph.nodes:
+        if (node.op == "concat" or node.op in STRIDED) and all(child in counts for child in graph.inputs[node]):
+            counts[node] = sum(counts[child] for child in graph.inputs[node])
+    return {node for node, count in counts.items() if node.op == "concat" and count <= 4}
+
+
 def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]:
     """The tensors worth offering a place in memory. With all of them stored, every kernel is within the limits.
 
-    Any other tensor has one reader, which reads each element once, so computing it there is never worse.
+    Any other tensor is read by one kernel alone, and each element once, so computing it there is never worse.
     """
-    readers = Counter(child for node in graph.nodes for child in set(graph.inputs[node]))
     scores = {child for node in graph.nodes for child in score_operands(graph, node)}
-    places = {node for node in graph.nodes if node.op in (*ANCHORS, "pad", "concat") or readers[node] > 1}
+    places = {node for node in graph.nodes if node.op in (*ANCHORS, "pad", "concat")}
     for node in graph.nodes:
         if node.op in (*STRIDED, "pad", "concat", "gather", "matmul", *STRUCTURED):
             places.update(graph.inputs[node])
+    places |= _shared(graph, places | required | set(graph.roots))
     # Dropout's multipliers are always rebuilt in the attention kernels, which must store nothing of that size.
     places -= {
-        graph.inputs[node][3 + node.attrs[0].biased]
+        graph.inputs[node][node.attrs[0].operands.index("keep")]
         for node in graph.nodes
         if node.op == "flash" and node.attrs[0].dropped
     }
-    places = {node for node in places if node.op not in STRIDED and node.op not in GENERATED}
+    places = {node for node in places if node.op not in STRIDED and node.op not in GENERATED} - _joined_variables(graph)
     places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op == "gather"))
     places.update(node for node in graph.nodes if node.op in GIVEN)
 
-    # Cut what would be too long, or read too many tensors, to be one kernel.
+    while _cut(graph, target, places, scores):  # a cut changes what its other readers load
+        pass
+    return places
+
+
+def _cut(graph: FlatGraph, target: Target, places: set[Node], scores: set[Node]) -> bool:
+    """Adds places where a kernel would be too long or read too many tensors. True if it added any."""
+    before = len(places)
     loads: dict[Node, set[Node]] = {}
-    length: dict[Node, int] = {}
+    inside: dict[Node, set[Node]] = {}
     for node in graph.nodes:
-        room = graph.room(node, target)
         while True:
             inner = [child for child in graph.inputs[node] if child not in places]
-            loads[node] = {child for child in graph.inputs[node] if child in places}.union(
-                *map(loads.__getitem__, inner)
-            )
-            length[node] = 1 + sum(length[child] for child in inner)
-            crowded = len(loads[node]) > room
-            if not crowded and (length[node] <= _MOST_OPS or not set(inner) - scores):
+            loads[node] = places.intersection(graph.inputs[node]).union(*map(loads.__getitem__, inner))
+            inside[node] = {node}.union(*map(inside.__getitem__, inner))
+            crowded = len(loads[node]) > graph.room(node, target)
+            if not crowded and (len(inside[node]) <= _MOST_OPS or scores.issuperset(inner)):
                 break
-            places.add(
-                max(inner, key=lambda child: len(loads[child]) if crowded else length[child] * (child not in scores))
-            )
-    return places
+            places.add(max(inner, key=lambda x: len(loads[x]) if crowded else len(inside[x]) * (x not in scores)))
+    return len(places) > before
 
 
 def widely_read(graph: FlatGraph) -> set[Node]:
@@ -62,7 +86,8 @@ def widely_read(graph: FlatGraph) -> set[Node]:
     for node in reversed(graph.nodes):
         for child in set(graph.inputs[node]):
             readers[child] += max(1, readers[node]) if node.op in STRIDED else 1
-    return {node for node, n in readers.items() if n > _MOST_READERS and node.op not in (*STRIDED, *GENERATED)}
+    wide = {node for node, n in readers.items() if n > _MOST_READERS and node.op not in (*STRIDED, *GENERATED)}
+    return wide - _joined_variables(graph)
 
 
 def pinned(graph: FlatGraph) -> set[Node]:

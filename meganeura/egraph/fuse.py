@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from ..ir import Computation, Node, Target
-from ..ir.kernel import STRUCTURED, Strides
+from ..ir.flash import SCORED
+from ..ir.kernel import STRUCTURED, Fused, Strides
 from ..ir.shapes import ELEMENTWISE
 from .boundaries import pinned, storable, widely_read
 from .cost import compute_cost, load_cost, store_cost
-from .engine import Facts, Numbering, Saturated
+from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
-from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph, score_operands
+from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph
 
 _COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Gather", "Structured")
+# The rule that computes a tensor in a kernel, by the table that holds the tensor.
+_RULES = {
+    **{f"pointwise{i}": f"fuse-{name}" for i, name in enumerate(["unary", "binary", "ternary"], 1)},
+    **{table: f"fuse-{table}" for table in ("generated", "view", "concat", "gather", "matmul", "structured")},
+    **{f"{side}-reduce": f"fuse-{side}-reduction" for side in ("row", "column")},
+}
 _REREADS = 8  # about how often a tiled kernel fetches each element of a factor
 IndexMap = tuple[Any, ...]  # a term of fusion.egg: its constructor, then its arguments
 
@@ -26,15 +34,18 @@ class _Fusion:
         self.graph, self.target = graph, target
         self.ids = {node: t for t, node in enumerate(graph.nodes)}
         self.views, self.geometries = Numbering(), Numbering()
+        self.tables: dict[Node, str] = {}
+        self.places: set[Node] = set()
 
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
         alone = pinned(graph)
         fixed = alone | widely_read(graph)
-        places = storable(graph, self.target, fixed)
+        self.places = places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         for node, t in self.ids.items():
             table, *row = self._row(node)
+            self.tables[node] = table
             facts[table].append((t, *row))
             if node.op not in GIVEN:
                 facts["storable" if node in places else "inline"].append((t,))
@@ -72,24 +83,15 @@ class _Fusion:
         """How many elements of an operand the anchor reads, or 0 for a factor, which it reads again and again."""
         operand = self.graph.inputs[anchor][position]
         if anchor.op == "flash":
-            if anchor.attrs[1] != "forward" and position == len(anchor.inputs) - 1:  # the rows' statistics
-                return anchor.inputs[0].size
-            return operand.size if 3 <= position < 3 + len(score_operands(self.graph, anchor)) else 0
+            role = anchor.attrs[0].operands[position]
+            return anchor.inputs[0].size if role == "stats" else operand.size if role in SCORED else 0
         return operand.size if anchor.op == "reduce" or (anchor.op == "scatter" and position != 1) else 0
 
-    def classes(self, egraph: Saturated) -> tuple[list[list[Option]], dict[int, int]]:
-        """The e-classes, children first, and the position of each stored tensor.
+    def _counter(self, maps: Sequence[IndexMap]) -> Callable[[int, int], int]:
+        """How many times kernel k evaluates a value under map number m."""
+        nodes, views, geometries = self.graph.nodes, list(self.views), list[Any](self.geometries)
 
-        A label is the tensor and the constructor's name. A stored tensor's first option is its own kernel, and a
-        register's last is its load.
-        """
-        nodes, target = self.graph.nodes, self.target
-        maps = _index_maps(egraph)
-        views, geometries = list(self.views), list[Any](self.geometries)
-
-        @cache
         def elements(k: int, m: IndexMap) -> int:
-            """How many times kernel k evaluates a value under the map."""
             if m[0] == "Via":
                 view, outer = views[m[2]], elements(k, m[1])
                 if isinstance(view, Strides) and view.strides[-1:] == (0,):  # compilers hoist it out of the loop
@@ -101,45 +103,89 @@ class _Fusion:
                 return nodes[k].size
             return self._reads(nodes[m[1]], m[2]) or self.graph.inputs[nodes[m[1]]][m[2]].size * _REREADS
 
-        # By tensor; for one tensor, the registers of kernels that may write it, its memory, and other registers.
-        order = {key: (t, 1, 0, ()) for t, key in egraph.rows("Stored")}
-        order |= {key: (t, 2 * (k > t), k, maps[m]) for k, m, t, key in egraph.rows("Reg")}
-        position = {key: c for c, key in enumerate(sorted(order, key=order.__getitem__))}
-        classes: list[list[Option]] = [[] for _ in position]
+        return cache(lambda k, m: elements(k, maps[m]))
 
-        def buffer(k: int, t: int) -> Claim:
-            return Claim((k, "buffers"), t, self.graph.room(nodes[k], target))
+    def classes(self, egraph: EGraph) -> tuple[list[list[Option]], dict[int, int]]:
+        """The e-classes, children first, and the position of each stored tensor.
+
+        A label is the tensor and the constructor's name. A stored tensor's first option is its own kernel, and a
+        register's last is its load.
+        """
+        graph, nodes, target = self.graph, self.graph.nodes, self.target
+        named = _index_maps(egraph)
+        maps = sorted(named.values())
+        numbers = {m: i for i, m in enumerate(maps)}
+        number = {key: numbers[m] for key, m in named.items()}
+        elements = self._counter(maps)
+
+        # By tensor; for one tensor, the registers of kernels that may write it, its memory, and other registers.
+        stored = egraph.rows("Stored")
+        order = [(t, 1, 0, 0, key) for t, key in stored]
+        order += [(t, 2 * (k > t), k, number[m], key) for k, m, t, key in egraph.rows("Reg")]
+        order.sort()
+        position = {entry[-1]: c for c, entry in enumerate(order)}
+        classes: list[list[Option]] = [[] for _ in order]
+
+        touched: dict[int, set[int]] = defaultdict(set)
+        for t, _, k, _, _ in order:
+            if nodes[t] in self.places:
+                touched[k].add(t)
+        rooms = {k: graph.room(nodes[k], target) for k in touched}
+
+        def buffer(k: int, t: int) -> tuple[Claim, ...]:
+            """A kernel that could never bind too many needs no claims."""
+            return (Claim((k, "buffers"), t, rooms[k]),) if len(touched[k]) >= rooms[k] else ()
+
+        @cache
+        def computing(t: int, count: int) -> int:
+            op, attrs = graph.forms[nodes[t]]
+            return compute_cost(op, attrs, nodes[t].size if op in ("reduce", "matmul") else count, target)
+
+        loading = cache(lambda t, count: load_cost(nodes[t], count, target))
+        loops: dict[int, Hashable] = {}  # the loop nest that a tensor needs; a kernel has one
+        for t, node in enumerate(nodes):
+            op, attrs = graph.forms[node]
+            if op in ("reduce", "matmul") or node in graph.writes:  # a group of updates is a map kernel
+                loops[t] = attrs[0][1:] if op == "reduce" and attrs[0].inner == 1 else t
 
         for t, key in egraph.rows("Given"):
             classes[position[key]].append(Option(0, (), (nodes[t], "Given")))
         for t, body, key in egraph.rows("Kernel"):
-            cost = store_cost(sum(x.nbytes for x in self.graph.writes.get(nodes[t], [nodes[t]])), 1, target)
+            cost = store_cost(sum(x.nbytes for x in graph.writes.get(nodes[t], [nodes[t]])), 1, target)
             classes[position[key]].append(Option(cost, (position[body],), (nodes[t], "Kernel")))
         for k, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: row[:2]):
             cost, both = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
-            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), (buffer(k, t),)))
+            # Late, because writing a tensor beside another would often hide that the other is not needed.
+            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), buffer(k, t), late=True))
         operands_of = egraph.lists("Next")
         for name in _COMPUTED:
-            for k, m, t, *operands, key in egraph.rows(name):
-                op, attrs = self.graph.forms[nodes[t]]
-                count, claims = elements(k, maps[m]), []
-                if op in ("reduce", "matmul"):
-                    rows = op == "reduce" and attrs[0].inner == 1
-                    count, claims = nodes[t].size, [Claim((k, "loops"), attrs[0][1:] if rows else t, 1)]
-                elif nodes[t] in self.graph.writes:  # a group of updates is a map kernel
-                    claims = [Claim((k, "loops"), t, 1)]
-                elif op == "gather":
-                    claims = [buffer(k, self.ids[self.graph.inputs[nodes[t]][0]])]
-                children = tuple(map(position.get, operands_of(operands[0]) if name == "Structured" else operands))
-                cost = compute_cost(op, attrs, count, target)
-                classes[position[key]].append(Option(cost, children, (nodes[t], name), tuple(claims)))
-        for k, m, t, memory, key in egraph.rows("Load"):
-            cost = load_cost(nodes[t], elements(k, maps[m]), target)
-            classes[position[key]].append(Option(cost, (position[memory],), (nodes[t], "Load"), (buffer(k, t),)))
-        return _viable(classes), {t: position[key] for t, key in egraph.rows("Stored")}
+            for row in egraph.rows(name):
+                t, _, k, m, _ = order[c := position[row[-1]]]
+                claims = (Claim((k, "loops"), loops[t], 1),) if t in loops else ()
+                if name == "Gather":
+                    table = self.ids[graph.inputs[nodes[t]][0]]
+                    touched[k].add(table)
+                    claims = (Claim((k, "buffers"), table, graph.room(nodes[k], target)),)
+                children = tuple(map(position.__getitem__, operands_of(row[3]) if name == "Structured" else row[3:-1]))
+                classes[c].append(Option(computing(t, elements(k, m)), children, (nodes[t], name), claims))
+        for row in egraph.rows("Load"):
+            t, _, k, m, _ = order[c := position[row[-1]]]
+            classes[c].append(Option(loading(t, elements(k, m)), (position[row[3]],), (nodes[t], "Load"), buffer(k, t)))
+        return _viable(classes), {t: position[key] for t, key in stored}
+
+    def explained(self, fused: Fused) -> Fused:
+        """With the rules that made it."""
+        rules = {_RULES[self.tables[node]] for node in fused.members}
+        if any(node.op == "reduce" and node.size < fused.kernel.size for node in fused.members):
+            rules = rules - {"fuse-row-reduction"} | {"fuse-row-statistic"}
+        if any(node in self.places and node not in fused.writes and node.op != "together" for node in fused.members):
+            rules.add("recompute")
+        if len(fused.writes) > 1 and not any(node.op == "together" for node in fused.members):
+            rules.add("store-alongside")
+        return replace(fused, rules=tuple(sorted(rules)))
 
 
-def _index_maps(egraph: Saturated) -> dict[Hashable, IndexMap]:
+def _index_maps(egraph: EGraph) -> dict[Hashable, IndexMap]:
     maps = {key: (name, *rest) for name in ("Out", "Each", "Operand", "Factor") for *rest, key in egraph.rows(name)}
     pending = egraph.rows("Via")
     while pending:
@@ -150,25 +196,28 @@ def _index_maps(egraph: Saturated) -> dict[Hashable, IndexMap]:
 
 def _viable(classes: list[list[Option]]) -> list[list[Option]]:
     """Drops the options that need something which can be neither loaded nor computed there."""
+    empty: set[int] = set()
     for c, options in enumerate(classes):
-        classes[c] = [option for option in options if all(classes[child] for child in option.children)]
+        classes[c] = [option for option in options if empty.isdisjoint(option.children)]
+        if not classes[c]:
+            empty.add(c)
     return classes
 
 
-def fuse(computation: Computation, target: Target) -> tuple[KernelGraph, Counter[str]]:
-    """The computation as kernels, and how often each rule matched."""
-    graph = FlatGraph(computation)
+def fuse(computation: Computation, target: Target, effort: Effort, greedy: bool = False) -> KernelGraph:
+    """The computation as kernels."""
+    with effort.timed():
+        return _fused(FlatGraph(computation), target, effort, greedy)
+
+
+def _fused(graph: FlatGraph, target: Target, effort: Effort, greedy: bool) -> KernelGraph:
     fusion = _Fusion(graph, target)
-    egraph = Saturated(["fusion.egg"], fusion.facts(), "(run-schedule (saturate (run fuse)))")
+    egraph = EGraph("fuse", ["fusion.egg"], fusion.facts(), effort)
+    egraph.run("(saturate (run fuse))")  # its rules keep their own bound
     classes, stored = fusion.classes(egraph)
     # The search starts with everything stored that can be, each by a kernel of its own.
     start = [len(options) - 1 if options and options[-1].label[1] == "Load" else 0 for options in classes]
-    roots = [stored[fusion.ids[root]] for root in graph.roots]
-    # Further results come second: writing a tensor beside another would often hide that the other is not needed.
-    single = [[option for option in options if option.label[1] != "Also"] for options in classes]
-    for c, option in enumerate(extract(single, roots, start)):
-        start[c] = classes[c].index(option) if option else start[c]
-    chosen = extract(classes, roots, start)
+    chosen = extract(classes, [stored[fusion.ids[root]] for root in graph.roots], start, greedy)
 
     def resolve(c: int) -> tuple[Node, Sequence[int] | None]:
         option = chosen[c]
@@ -179,4 +228,4 @@ def fuse(computation: Computation, target: Target) -> tuple[KernelGraph, Counter
     for c in sorted(stored.values()):
         if (option := chosen[c]) and option.children:
             results.setdefault(option.children[0] if option.label[1] == "Also" else c, []).append(option.children[-1])
-    return graph.finish([graph.kernel(roots, resolve) for roots in results.values()]), egraph.rules_fired
+    return graph.finish([fusion.explained(graph.kernel(roots, resolve)) for roots in results.values()])

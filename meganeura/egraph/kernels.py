@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..ir import Computation, Node, Target, Variable, toposort
+from ..ir.flash import SCORED
 from ..ir.kernel import Fused, Kernel, Value, flat_form, is_alias
 from ..ir.shapes import STRIDED
 
@@ -76,14 +77,18 @@ class FlatGraph:
         values: dict[Value, int] = {}
         position: dict[Key, int] = {}
         reads: dict[Node, int] = {}
+        computed: dict[Node, None] = {}
         for key in toposort(results, lambda key: resolve(key)[1] or ()):
             node, operands = resolve(key)
             op, attrs = ("load", (reads.setdefault(node, len(reads)),)) if operands is None else self.forms[node]
+            if operands is not None:
+                computed[node] = None
             value = Value(op, tuple(position[operand] for operand in operands or ()), attrs, node.dtype, node.size)
             position[key] = values.setdefault(value, len(values))
         writes = self.writes.get(first) or tuple(resolve(root)[0] for root in roots)
         stores = tuple((position[key], len(reads) + i) for i, key in enumerate(results))
-        return Fused(Kernel(tuple(values), stores, tuple(x.dtype for x in (*reads, *writes))), tuple(reads), writes)
+        kernel = Kernel(tuple(values), stores, tuple(x.dtype for x in (*reads, *writes)))
+        return Fused(kernel, tuple(reads), writes, tuple(computed))
 
     def finish(self, kernels: Sequence[Fused]) -> KernelGraph:
         return KernelGraph(self.computation, tuple(kernels), self.outputs, self.updates)
@@ -93,7 +98,7 @@ def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
     """The bias and dropout operands of an attention pass, which are as large as its scores."""
     if node.op != "flash":
         return ()
-    return graph.inputs[node][3 : 3 + node.attrs[0].biased + node.attrs[0].dropped]
+    return tuple(x for role, x in zip(node.attrs[0].operands, graph.inputs[node]) if role in SCORED)
 
 
 def unfused(computation: Computation) -> KernelGraph:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from .flash import Flash
 from .node import Node
 from .shapes import STRIDED
 from .types import DType
@@ -54,18 +56,6 @@ class Table(NamedTuple):
     mode: str
 
 
-class Flash(NamedTuple):
-    part: str
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    width: int
-    value_width: int
-    form: Any  # ops.attention.Attention
-
-
 @dataclass(frozen=True)
 class Kernel:
     """The code of a kernel, free of names and addresses: equal kernels are compiled once."""
@@ -73,6 +63,13 @@ class Kernel:
     values: tuple[Value, ...]
     stores: tuple[tuple[int, int], ...]  # (value, slot)
     slots: tuple[DType, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.values, self.stores, self.slots))
 
     @property
     def size(self) -> int:
@@ -83,7 +80,7 @@ class Kernel:
         """The values that set the kernel's loops. Only reductions over the same rows come more than once."""
         return [i for i, value in enumerate(self.values) if value.op in ANCHORS]
 
-    @property
+    @cached_property
     def archetype(self) -> str:
         if not self.anchors:
             return "map"
@@ -104,6 +101,8 @@ class Fused:
     kernel: Kernel
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
+    members: tuple[Node, ...] = ()  # the ops that it computes
+    rules: tuple[str, ...] = ()  # the fusion rules that put them there
 
 
 def is_alias(node: Node) -> bool:

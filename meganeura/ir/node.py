@@ -19,7 +19,7 @@ from .types import INT_MAX, STORAGE, DType, Shape
 
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_origin: ContextVar[str | None] = ContextVar("origin", default=None)
+_origin: ContextVar[tuple[str, tuple[str, ...]] | None] = ContextVar("origin", default=None)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -33,6 +33,7 @@ class Node:
     dtype: DType
     source: str  # the user's "file:line"
     owner: Any  # the Graph whose inputs this depends on, or None
+    rules: tuple[str, ...] = ()  # the rewrite rules that made it, or the op that it comes from
 
     @property
     def size(self) -> int:
@@ -50,15 +51,15 @@ class Node:
         return f"<{self.op} {self.type}>"
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        if all(new is old for new, old in zip(inputs, self.inputs)):
+        if tuple(inputs) == self.inputs:
             return self
-        return Node(self.op, tuple(inputs), self.attrs, self.shape, self.dtype, self.source, self.owner)
+        return Node(self.op, tuple(inputs), self.attrs, self.shape, self.dtype, self.source, self.owner, self.rules)
 
 
 def user_line() -> str:
     """Where the node being built comes from: the innermost caller outside this package."""
     if (origin := _origin.get()) is not None:
-        return origin
+        return origin[0]
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
@@ -66,9 +67,9 @@ def user_line() -> str:
 
 
 @contextmanager
-def originating(source: str) -> Iterator[None]:
-    """Nodes built inside carry `source`, so a derivative or a lowering points at the line of its op."""
-    token = _origin.set(source)
+def originating(source: str, rules: tuple[str, ...] = ()) -> Iterator[None]:
+    """Nodes built inside carry these, so a derivative or a lowering points at the line of its op."""
+    token = _origin.set((source, rules))
     try:
         yield
     finally:
@@ -78,7 +79,7 @@ def originating(source: str) -> Iterator[None]:
 def make(op: str, inputs: Sequence[Node] = (), *attrs: Any, owner: Any = None) -> Node:
     """Builds a node and infers its type."""
     shape, dtype = infer(op, inputs, attrs)
-    source = user_line()
+    source, rules = _origin.get() or (user_line(), ())
     if not 0 < math.prod(shape) <= INT_MAX:
         raise ShapeError(f"{op}: the result would have shape {shape}; a tensor holds 1 to 2³¹−1 elements (at {source})")
     for node in inputs:
@@ -89,29 +90,34 @@ def make(op: str, inputs: Sequence[Node] = (), *attrs: Any, owner: Any = None) -
                 f"{op}: the operands belong to two different graphs (at {source}). A tensor lives only in the graph "
                 "or trace that made it; to share weights use an nn.Parameter, to carry state an nn.Buffer"
             )
-    return Node(op, tuple(inputs), attrs, shape, dtype, source, owner)
+    return Node(op, tuple(inputs), attrs, shape, dtype, source, owner, rules)
 
 
 def toposort(roots: Iterable[T], inputs: Callable[[T], Sequence[T]] = attrgetter("inputs")) -> list[T]:
     """Every node that `roots` depend on, each after its inputs."""
     order: list[T] = []
     seen: set[T] = set()
-    stack = [(root, False) for root in roots][::-1]
+    path: list[T] = []
+    stack = [iter(roots)]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(inputs(node)))
+        for node in stack[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                stack.append(iter(inputs(node)))
+                break
+        else:
+            stack.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
 def rebuild(roots: Sequence[Node], visit: Callable[[Node], Node]) -> list[Node]:
     """The graph with each node replaced by `visit(node)`, which sees the node with its inputs already replaced."""
     new: dict[Node, Node] = {}
-    for node in toposort(roots):
-        with originating(node.source):
+    with originating(""):
+        for node in toposort(roots):
+            _origin.set((node.source, node.rules))
             new[node] = visit(node.with_inputs([new[child] for child in node.inputs]))
     return [new[root] for root in roots]

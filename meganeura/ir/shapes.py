@@ -72,7 +72,7 @@ def _conv(x: Node, w: Node, form: Any) -> Type:
 
 def _flash(q: Node, k: Node, v: Node, *rest: Any) -> Type:
     rows = q.size // q.shape[-1]
-    return ({"forward": rows * (v.shape[-1] + 1), "queries": q.size, "keys": k.size + v.size}[rest[-1]],), q.dtype
+    return ({"forward": rows * (v.shape[-1] + 2), "queries": q.size, "keys": k.size + v.size}[rest[-1]],), q.dtype
 
 
 # Each rule takes the op's inputs, then its attributes.
@@ -98,20 +98,21 @@ _RULES: dict[str, Callable[..., Type]] = {
     "matmul": _matmul,
     "gather": lambda table, indices: ((*indices.shape, table.shape[2]), table.dtype),
     "scatter": _same,  # table, indices, values; "add" or "set"
-    "flash": _flash,  # a pass of attention with its results end to end; see ops/attention.py
+    "flash": _flash,  # a pass of attention with its results end to end; see flash.py
     "sweep": lambda *arguments: ((arguments[-1].size,), "float32"),  # likewise of a scan; see sweep.py
     "handover": _same,  # its operand, stored, because it passes between the GPU and the CPU
     # Composites, which have a derivative of their own and are then lowered.
     **dict.fromkeys(["relu", "silu", "softplus", "gelu", "gelu_tanh", "stop_gradient"], _same),
     **dict.fromkeys(["softmax", "log_softmax", "cumsum"], _same),  # axis
     "normalize": _same,  # over the last axis; eps, whether to subtract the mean
+    "band": lambda shape, nearest, farthest: (shape, "bool"),  # true where row − column is within those
     "logsumexp": _reduced,
     "first_max": _reduced,
     "conv": _conv,  # channels last
     "conv_input": lambda g, w, form, shape: (shape, g.dtype),
     "conv_weight": lambda x, g, form, shape: (shape, g.dtype),
     "attention": lambda q, k, v, *_: ((*q.shape[:-1], v.shape[-1]), q.dtype),
-    "attention_lse": lambda q, *_: ((*q.shape[:-1], 1), q.dtype),
+    "attention_lse": lambda q, *_: ((2, *q.shape[:-1], 1), q.dtype),
     "attention_dq": _same,
     "attention_dk": lambda q, k, *_: _same(k),
     "attention_dv": lambda q, k, v, *_: _same(v),

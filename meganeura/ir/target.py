@@ -10,6 +10,7 @@ class Target:
     bytes_per_second: float
     ops_per_second: float  # simple elementwise instructions
     matmul_flops: float
+    small_seconds: float  # kernels that take less may share a dispatch
     # Limits.
     max_buffers: int  # tensors that one kernel reads and writes
     max_bytes: int  # of one tensor, and of one chunk of memory

@@ -37,6 +37,21 @@ class Variable:
         self.places: dict[Hashable, Place] = {}
         self._host: np.ndarray | None = value.copy()
         self._current: list[Hashable] = []
+        self._blank = False  # all zeros, like new memory on any device
+
+    @staticmethod
+    def zeros(shape: Shape) -> Variable:
+        """A float buffer that takes no memory on the host, and no upload."""
+        variable = Variable(np.zeros((), np.float32), "buffer")
+        variable._host = np.broadcast_to(np.float32(0), shape)
+        variable.shape, variable.nbytes, variable._blank = shape, variable._host.nbytes, True
+        return variable
+
+    def settle(self, device: Hashable, place: Place) -> None:
+        """Gives it a place in new memory."""
+        self.places[device] = place
+        if self._blank:
+            self._current.append(device)
 
     def read(self) -> np.ndarray:
         """A copy of the current value."""
@@ -45,17 +60,17 @@ class Variable:
         return self.places[self._current[0]].read().astype(self.dtype, copy=False)
 
     def write(self, value: np.ndarray) -> None:
-        self._host, self._current = value.copy(), []
+        self._host, self._current, self._blank = value.copy(), [], False
         Variable.version += 1
 
     def bring_to(self, device: Hashable, writing: bool) -> None:
         """Makes the copy on `device` current; if the device is about to write it, the only current one."""
         if device not in self._current:
-            self.places[device].write(self.read())
+            self.places[device].write(self.read() if self._host is None else self._host)
             self._current.append(device)
             Variable.version += 1
         if writing and (self._host is not None or len(self._current) > 1):
-            self._host, self._current = None, [device]
+            self._host, self._current, self._blank = None, [device], False
             Variable.version += 1
 
     def __getstate__(self) -> dict[str, object]:

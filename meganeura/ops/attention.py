@@ -1,18 +1,17 @@
 """Attention and rotary positions.
 
-The ops `attention` and `attention_lse` (each row's logsumexp of scores) take q, k, v, then an additive bias and a
-dropout multiplier if there are any. `attention_dq`, `_dk` and `_dv` take two more: the result's gradient, and
-`stats`, the rows' logsumexp stacked on their Σ gradient · result. They are lowered to three `flash` passes.
+The ops `attention` and `attention_lse` (each row's logsumexp of scores, as its top and the rest) take the forward
+operands of ir/flash.py, and `attention_dq`, `_dk` and `_dv` all of them. They are lowered to three `flash` passes.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.flash import Attention
 from ..ir.types import INT_MAX
 from . import elementwise, layout, linalg, random
 from .core import (
@@ -28,16 +27,6 @@ from .core import (
     type_error,
 )
 from .tensor import Tensor
-
-
-class Attention(NamedTuple):
-    """Query i sees key j where `nearest` ≤ i − j ≤ `farthest`."""
-
-    scale: float
-    nearest: int
-    farthest: int
-    biased: bool
-    dropped: bool
 
 
 def attention(
@@ -107,14 +96,13 @@ def spelled_out(operands: Sequence[Tensor], form: Attention) -> dict[str, Tensor
     q, k, v, *extra, gradient, stats = operands
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     all_k, all_v = _repeated(k, heads), _repeated(v, heads)
-    distance = arange(queries)[:, None] - arange(keys)
-    seen = (distance >= form.nearest) & (distance <= form.farthest)
+    seen = apply("band", (), (queries, keys), form.nearest, form.farthest)
     scores = linalg.matmul(q, all_k.swapaxes(2, 3)) * form.scale
     if form.biased:
         seen, scores = seen & (extra[0] != -math.inf), scores + extra[0]
-    p = elementwise.exp(elementwise.where(seen, scores - stats[0], -math.inf))
+    p = elementwise.exp(elementwise.where(seen, scores - stats[0] - stats[1], -math.inf))
     keep = extra[-1] if form.dropped else 1.0
-    ds = p * (linalg.matmul(gradient, all_v.swapaxes(2, 3)) * keep - stats[1])
+    ds = p * (linalg.matmul(gradient, all_v.swapaxes(2, 3)) * keep - stats[2])
 
     def over_groups(x: Tensor) -> Tensor:
         return x.reshape(k.shape[0], k.shape[1], -1, keys, x.shape[3]).sum(2)

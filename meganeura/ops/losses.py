@@ -36,6 +36,11 @@ def class_labels(op: str, logits: Tensor, labels: Tensor) -> Tensor:
     return labels.reshape(logits.shape[:-1])
 
 
+def picked(x: Tensor, labels: Tensor) -> Tensor:
+    """One element of each row. A select and a sum fuse with a softmax, where a gather and a scatter would not."""
+    return elementwise.where(labels[..., None] == arange(x.shape[-1]), x, 0.0).sum(-1)
+
+
 def per_label(loss: F) -> F:
     """Marks a loss that is a mean over the labels that are not ignored, which is how validation must weigh it."""
     loss.per_label = True  # type: ignore[attr-defined]
@@ -72,8 +77,7 @@ def cross_entropy(
     labels = target.astype("int32") if target.dtype == "bool" else labels
     target = class_labels(op, logits, checked(labels, Bounds(op, 0, classes, ignore_index)))
     counted = target != ignore_index
-    # A select and a sum fuse with the softmax, forward and backward, where a gather and a scatter would not.
-    losses = -elementwise.where(target[..., None] == arange(classes), log_p, 0.0).sum(-1)
+    losses = -picked(log_p, target)
     return _reduced(
         op, elementwise.where(counted, smoothed(losses), 0.0), reduction, elementwise.maximum(counted.sum(), 1)
     )

@@ -11,7 +11,7 @@ from ..ir.types import INT_MAX
 from . import elementwise as e
 from . import layout
 from .conv import Conv, patches
-from .core import apply, full
+from .core import apply, arange, full
 from .scan import SCANS, lower_scan
 from .tensor import Tensor
 
@@ -62,6 +62,11 @@ def _cumsum(x: Tensor, axis: int) -> Tensor:
         x = x + layout.pad_axis(layout.narrow(x, axis, 0, n - span), axis, span, 0)
         span *= 2
     return x
+
+
+def _band(shape: Shape, nearest: int, farthest: int) -> Tensor:
+    distance = arange(shape[0])[:, None] - arange(shape[1])
+    return (distance >= nearest) & (distance <= farthest)
 
 
 def _patch_rows(x: Tensor, size: Shape, form: Conv) -> Tensor:
@@ -138,6 +143,7 @@ _LOWERINGS: dict[str, Callable[..., Tensor]] = {
     "log_softmax": _log_softmax,
     "logsumexp": _logsumexp,
     "cumsum": _cumsum,
+    "band": _band,
     "normalize": _normalize,
     "first_max": lambda x, axis: x.max(axis, keepdims=True),
     "conv": _conv,

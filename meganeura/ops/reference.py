@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..ir import Node, toposort
+from ..ir.flash import Attention
 from ..ir.types import INT_MAX, INT_MIN
-from .attention import Attention
 from .conv import Conv
 
 Array = np.ndarray
@@ -130,21 +130,25 @@ def _conv_weight(x: Array, g: Array, form: Conv, shape: tuple[int, ...]) -> Arra
     return np.stack([np.einsum("nhwgo,nhwgc->goc", g, x[part], optimize=True) for *_, part in taps], -1).reshape(shape)
 
 
+def _band(shape: tuple[int, int], nearest: int, farthest: int) -> Array:
+    distance = np.arange(shape[0])[:, None] - np.arange(shape[1])
+    return (nearest <= distance) & (distance <= farthest)
+
+
 def _attention(result: str) -> Callable[..., Array]:
     def compute(q: Array, k: Array, v: Array, *rest: Any) -> Array:
         form: Attention = rest[-1]
         group = q.shape[1] // k.shape[1]
         k, v = k.repeat(group, 1), v.repeat(group, 1)
-        distance = np.arange(q.shape[2])[:, None] - np.arange(k.shape[2])
         bias, keep = rest[0] if form.biased else 0, rest[form.biased] if form.dropped else 1
-        seen = (form.nearest <= distance) & (distance <= form.farthest) & (bias != -np.inf)
+        seen = _band((q.shape[2], k.shape[2]), form.nearest, form.farthest) & (bias != -np.inf)
         scores = np.where(seen, q @ k.mT * form.scale + bias, -np.inf)
         if result in ("out", "lse"):
-            lse = _logsumexp(scores, -1)
-            lse = np.where(lse == -np.inf, 0, lse)
-            return lse if result == "lse" else (np.exp(scores - lse) * keep) @ v
-        gradient, (lse, delta) = rest[-3:-1]
-        p = np.exp(scores - lse)
+            top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
+            rest_of_lse = np.nan_to_num(_logsumexp(scores - top, -1), nan=np.nan, neginf=0)
+            return np.stack([top, rest_of_lse]) if result == "lse" else (np.exp(scores - top - rest_of_lse) * keep) @ v
+        gradient, (top, rest_of_lse, delta) = rest[-3:-1]
+        p = np.exp(scores - top - rest_of_lse)
         ds = p * (gradient @ v.mT * keep - delta) * form.scale
         if result == "dq":
             return ds @ k
@@ -192,6 +196,7 @@ def _scan_grad(*arguments: Any) -> Array:
 REFERENCE: dict[str, Callable[..., Any]] = {
     "const": lambda value, shape, dtype: np.broadcast_to(value, shape),
     "iota": np.arange,
+    "band": _band,
     **{
         name: getattr(np, name)
         for name in [

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from ..backends import Device
 from ..egraph import KernelGraph
+from ..errors import UsageError
 from ..ir import Computation, Node, Variable, toposort
-from ..ir.kernel import Fused, Kernel, Value
-from ..ir.shapes import STRIDED
+from ..ir.kernel import Fused, Value
 from ..schedule import Region, Schedule
+from .stages import Stages
+
+_STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
 
 
 class Entry(NamedTuple):
@@ -62,10 +65,6 @@ class _Names:
 
 def _place(source: str) -> str:
     return repr(os.path.basename(source))[1:-1]
-
-
-def count_ops(computation: Computation) -> int:
-    return sum(bool(node.inputs) and node.op not in STRIDED for node in toposort(computation.roots))
 
 
 def list_graph(computation: Computation) -> list[Entry]:
@@ -129,19 +128,15 @@ def list_kernels(graph: KernelGraph) -> list[Entry]:
     return name.finish(graph.outputs, graph.updates)
 
 
-def _numbered(schedule: Schedule) -> dict[tuple[int, Kernel], int]:
-    kernels = dict.fromkeys((side, x.kernel) for side, plan in enumerate(schedule.plans) for x in plan.launches)
-    return {key: i for i, key in enumerate(kernels)}
-
-
 def list_schedule(schedule: Schedule) -> list[Entry]:
     """The transfers and kernels in the order of running; each kernel with its number in the source, and its results."""
-    name, numbers = _Names(schedule.plans[0].computation), _numbered(schedule)
-    for side, transfers, launches in schedule.segments:
+    name, numbers = _Names(schedule.plans[0].computation), schedule.kernel_numbers()
+    for side, transfers, packs in schedule.segments:
         for node, _, _ in transfers:
             heading = f"transfer {name(node)} to the {('GPU', 'CPU')[side]}: {node.nbytes:,} bytes"
             name.entries.append(Entry([], [name(node)], heading, kind="transfer"))
-        for launch in schedule.plans[side].launches[launches.start : launches.stop]:
+        plan = schedule.plans[side]
+        for launch in (plan.launches[i] for pack in packs for i in plan.packs[pack]):
             entry = _kernel(launch.fused, name)
             body = [f"kernel{numbers[side, launch.kernel]}{', on the CPU' * side}"]
             for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
@@ -155,7 +150,7 @@ def list_schedule(schedule: Schedule) -> list[Entry]:
 def source(schedule: Schedule, devices: Sequence[Device[Any]]) -> str:
     return "\n\n".join(
         f"// kernel{i}: {kernel.archetype}\n{devices[side].source(kernel, f'kernel{i}')}"
-        for (side, kernel), i in _numbered(schedule).items()
+        for (side, kernel), i in schedule.kernel_numbers().items()
     )
 
 
@@ -183,3 +178,16 @@ def as_dot(entries: list[Entry]) -> str:
 
 
 FORMATS: dict[str, Callable[[list[Entry]], str]] = {"text": as_text, "dot": as_dot}
+
+
+def dump(stages: Stages, format: str, stage: str) -> str:
+    if stage not in _STAGES:
+        raise UsageError(f"unknown stage {stage!r}: the stages are {', '.join(_STAGES)}")
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {format!r}: the formats are {', '.join(FORMATS)}")
+    if stage == "source":
+        if format != "text" or not isinstance(stages.settings.device, Device):
+            raise UsageError('the stage "source" is text, and exists only on a device that compiles kernels')
+        return source(stages.scheduled, stages.devices)
+    listing: Any = {"fused": list_kernels, "scheduled": list_schedule}.get(stage, list_graph)
+    return FORMATS[format](listing(getattr(stages, stage)))

@@ -1,24 +1,19 @@
-"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks.
-
-Recognition runs here too, once the mode is known and before anything is added to the forward graph.
-"""
+"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks."""
 
 from __future__ import annotations
 
-import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 
 import numpy as np
 
-from ..egraph import recognise
 from ..errors import RangeError
 from ..ir import Computation, DType, Node, Variable, make, toposort
 from ..ir.shapes import STRIDED
 from ..ir.types import INT_MIN
 from ..ops import Tensor
+from ..ops.constants import generated
 from ..ops.core import apply, full
 from ..ops.elementwise import where
 from ..ops.indexing import Bounds
@@ -65,9 +60,6 @@ class Resolved:
         chosen = traced.rebuild(choose)
         # An assignment that is only for training may have become the buffer's own value.
         chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
-        start = time.perf_counter()
-        chosen, self.rules_fired = recognise(chosen) if optimize else (chosen, Counter())
-        self.optimize_seconds = time.perf_counter() - start if self.rules_fired else 0.0
         serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
         places = {serial: place for place, serial in enumerate(serials)}
         key = Feed.KEY.tensor("int32")
@@ -82,7 +74,7 @@ class Resolved:
                 checks = self._on_host if _origin(node.inputs[0]).op == "input" else self._on_device
                 checks.append((node.inputs[0], node.attrs[0], node.source))
                 return node.inputs[0]
-            return node
+            return generated(node) if optimize and node.op == "state" else node
 
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))

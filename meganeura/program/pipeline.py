@@ -1,127 +1,82 @@
-"""The way from a computation to something that runs."""
+"""A computation as something that runs, from the cache or through the stages, and the views into it."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from ..autodiff import differentiate
-from ..backends import Cpu, Device, Executable, Interpreted, Interpreter, Split, open_device
-from ..egraph import fuse, partition, simplify, unfused
-from ..errors import DeviceError, UsageError
-from ..ir import Computation
-from ..ops.core import integer
-from ..ops.lowering import lower
-from ..schedule import Schedule, schedule
-from . import dump
-from .fallback import asked_parts, scan_fallback
+from ..backends import Device, Interpreted, Interpreter, Loaded, image_of
+from ..errors import UsageError
+from ..ir import Computation, toposort
+from ..ir.shapes import STRIDED
+from ..resources import collector_paused
+from .cache import Entry
+from .dump import dump
 from .marks import Resolved
+from .profile import Profile, measure
 from .report import Report
-
-_STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: Device[Any] | Interpreter
-    optimize: bool
-    on_cpu: frozenset[str]
-    seed: int
-
-    @staticmethod
-    def of(device: str, optimize: bool, on_cpu: Any, seed: int) -> Settings:
-        parts, opened = asked_parts(on_cpu), open_device(device)
-        compiles, seed = isinstance(opened, Device), integer("compile", "seed", seed) % 2**63
-        return Settings(opened, optimize and compiles, parts if _is_gpu(opened) else frozenset(), seed)
+from .settings import Settings
+from .stages import Stages
 
 
-def _is_gpu(device: Device[Any] | Interpreter) -> bool:
-    return isinstance(device, Device) and not isinstance(device, Cpu)
+def _figures(stages: Stages) -> dict[str, Any]:
+    """The part of a report that only the stages know."""
+    plans, segments = stages.scheduled
+    moved = [transfer.node.nbytes for segment in segments for transfer in segment.transfers]
+    return {
+        "ops": sum(bool(node.inputs) and node.op not in STRIDED for node in toposort(stages.differentiated.roots)),
+        "launches": sum(len(plan.launches) for plan in plans),
+        "kernels": sum(len({launch.kernel for launch in plan.launches}) for plan in plans),
+        "peak_bytes": stages.scheduled.nbytes,
+        "device_bytes": plans[0].nbytes,
+        "on_cpu": dict(stages.on_cpu),
+        "transfers": len(moved),
+        "transfer_bytes": sum(moved),
+        "optimize_seconds": stages.effort.seconds,
+        "rules_fired": dict(sorted(stages.effort.rules_fired.items())),
+        "stopped": dict(stages.effort.stopped),
+    }
 
 
 class Compiled:
-    """One computation at one set of shapes: every stage of it, and its executable."""
+    """One computation at one set of shapes. For a cached plan the stages run only if a dump or a profile needs them."""
 
     def __init__(self, resolved: Resolved, whole: Computation, settings: Settings) -> None:
-        self._settings = settings
-        self._rules_fired, self._optimize_seconds = resolved.rules_fired.copy(), resolved.optimize_seconds
-        differentiated, device = differentiate(whole), settings.device
-        self._graphs = {"traced": resolved.traced, "differentiated": differentiated}
-        self._on_cpu = {"optimizer": "asked for"} if whole.on_cpu else {}
-        if _is_gpu(device) and (why := scan_fallback(differentiated, device.target, "ssm_scan" in settings.on_cpu)):
-            self._on_cpu["ssm_scan"] = why
-        self._devices: list[Any] = [device, open_device("cpu")] if self._on_cpu else [device]
-        self.executable = self._load(differentiated)
-
-    def _load(self, differentiated: Computation) -> Executable | Split | Interpreted:
-        if isinstance(self._devices[0], Interpreter):
-            return Interpreted(self._devices[0], differentiated)
-        if isinstance(self._devices[-1], Interpreter):
-            parts = " and ".join(f"{part} ({why})" for part, why in self._on_cpu.items())
-            raise DeviceError(f"{parts} must run on the CPU's kernels, which need a C compiler, and there is none")
-        sides = [device.load(plan) for device, plan in zip(self._devices, self.schedule.plans)]
-        return sides[0] if len(sides) == 1 else Split(self.schedule, sides)
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        """An interpreter needs none, and makes it only for a dump or a report."""
-        targets = [device.target for device in self._devices]
-        target, on_gpu = targets[0], _is_gpu(self._devices[0])
-        computation = lower(
-            self._graphs["differentiated"], "fallback" if "ssm_scan" in self._on_cpu else "gpu" if on_gpu else "cpu"
-        )
-        if self._settings.optimize:
-            start = time.perf_counter()
-            computation, simplifications = simplify(computation)
-            kernels, fusions = fuse(partition(computation, target), target)
-            self._rules_fired += simplifications + fusions
-            self._optimize_seconds += time.perf_counter() - start
+        self.stages = Stages(resolved, whole, settings)
+        self._cached, device = False, settings.device
+        self.executable: Loaded | Interpreted
+        if isinstance(device, Interpreter):
+            self.executable = Interpreted(device, self.stages.differentiated)
         else:
-            kernels = unfused(partition(computation, target))
-        self._graphs["simplified"], self._kernels = computation, kernels
-        return schedule(kernels, *targets)
+            with collector_paused():
+                self.executable = self._load(Entry(whole, settings, device))
+
+    def _load(self, entry: Entry) -> Loaded:
+        devices: list[Device[Any]]
+        if found := entry.load():
+            self._cached, (image, devices, self._figures) = True, found
+        else:
+            devices, self._figures = self.stages.devices, _figures(self.stages)
+            image = image_of(self.stages.scheduled, [device.emit for device in devices])
+            if "time limit" not in self.stages.effort.stopped.values():  # such a plan depends on the clock
+                entry.store(image, devices, self._figures)
+        return Loaded(image, devices)
 
     @property
     def report(self) -> Report:
-        plans, segments = self.schedule
-        held = [sum(plan.chunks) + sum(variable.nbytes for variable in plan.variables) for plan in plans]
-        moved = [transfer.node.nbytes for segment in segments for transfer in segment.transfers]
-        peak = sum(held) + self.executable.scratch_bytes
-        return Report(
-            device=self._settings.device.name,
-            ops=dump.count_ops(self._graphs["differentiated"]),
-            dispatches=sum(len(plan.launches) for plan in plans),
-            kernels=sum(len({launch.kernel for launch in plan.launches}) for plan in plans),
-            peak_bytes=peak,
-            device_bytes=peak if len(plans) == 1 else held[0],
-            on_cpu=dict(self._on_cpu),
-            transfers=len(moved),
-            transfer_bytes=sum(moved),
-            optimize_seconds=self._optimize_seconds,
-            rules_fired=dict(sorted(self._rules_fired.items())),
-        )
-
-    def dump(self, format: str, stage: str) -> str:
-        if stage not in _STAGES:
-            raise UsageError(f"unknown stage {stage!r}: the stages are {', '.join(_STAGES)}")
-        if format not in dump.FORMATS:
-            raise UsageError(f"unknown format {format!r}: the formats are {', '.join(dump.FORMATS)}")
-        planned, device = self.schedule, self._settings.device
-        if stage == "source":
-            if format != "text" or not isinstance(device, Device):
-                raise UsageError('the stage "source" is text, and exists only on a device that compiles kernels')
-            return dump.source(planned, self._devices)
-        if stage == "fused":
-            return dump.FORMATS[format](dump.list_kernels(self._kernels))
-        return dump.FORMATS[format](
-            dump.list_schedule(planned) if stage == "scheduled" else dump.list_graph(self._graphs[stage])
-        )
+        name = self.stages.settings.device.name
+        if isinstance(self.executable, Interpreted):
+            figures = _figures(self.stages)
+            return Report(device=name, dispatches=figures["launches"], cached=False, **figures)
+        sides = self.executable.sides
+        scratch = [side.device.scratch_bytes(side.side.codes) for side in sides]
+        figures = dict(self._figures)
+        figures["peak_bytes"] += sum(scratch)
+        figures["device_bytes"] += scratch[0]
+        return Report(device=name, dispatches=sum(side.dispatches for side in sides), cached=self._cached, **figures)
 
 
 class Inspectable:
-    """`dump` and `report`, for the shapes last run."""
+    """`report`, `dump` and `profile`, for the shapes last run."""
 
     _last: Compiled | None = None
 
@@ -136,8 +91,14 @@ class Inspectable:
         return self._latest().report
 
     def dump(self, format: str = "text", stage: str = "fused") -> str:
-        """The program as "text" or as Graphviz "dot".
+        """The program as "text", Graphviz "dot", "json", or one "html" page that needs no network.
 
         The stages are "traced", "differentiated", "simplified", "fused", "scheduled" and "source".
         """
-        return self._latest().dump(format, stage)
+        with collector_paused():
+            return dump(self._latest().stages, format, stage)
+
+    def profile(self, runs: int = 5) -> Profile:
+        """Times every kernel on the device, with the last inputs. Parameters, buffers and outputs stay as they are."""
+        compiled = self._latest()
+        return measure(compiled.executable, compiled.stages, runs)

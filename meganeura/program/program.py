@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,8 @@ from ..ops.graph import Graph
 from ..ops.layout import stack
 from ..ops.state import Buffer, State
 from .marks import Resolved
-from .pipeline import Compiled, Inspectable, Settings
+from .pipeline import Compiled, Inspectable
+from .settings import Settings
 from .tracing import Traces, function_arguments, graph_arguments, map_structure, record
 
 
@@ -92,13 +94,16 @@ def compile(
     on_cpu: Iterable[str] = (),
     training: bool = False,
     seed: int = 0,
+    rules: Iterable[str | os.PathLike[str]] = (),
+    memory_limit: int | None = None,
 ) -> Program:
     """Compiles a graph, or a function or module once for each set of shapes that it is called with.
 
     A graph's program takes its inputs by name and returns a dict. A function's takes arrays and returns arrays in the
     structure that the function returned. `device` is "gpu", "cpu", "reference" (NumPy in float64) or "auto": a
     hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `on_cpu=["ssm_scan"]`
-    runs the scans of a GPU program on the CPU. `training` turns
-    dropout and batch statistics on, and `seed` sets the random draws.
+    runs the scans of a GPU program on the CPU. `training` turns dropout and batch statistics on, and `seed` sets the
+    random draws. `rules` are egglog files with rewrites of your own. To stay within `memory_limit` bytes, values are
+    computed again instead of kept.
     """
-    return Program(target, training, Settings.of(device, optimize, on_cpu, seed))
+    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit))

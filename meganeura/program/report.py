@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class Report:
     device: str
     ops: int  # after differentiation, without views and constants
-    dispatches: int  # kernels run in one call
+    dispatches: int  # in one call
+    launches: int  # kernels run in one call; small independent ones share a dispatch
     kernels: int  # different ones among them
     peak_bytes: int  # all tensors, variables and scratch
     device_bytes: int  # the part of that on the program's own device
@@ -16,6 +17,8 @@ class Report:
     transfer_bytes: int
     optimize_seconds: float  # egglog and extraction
     rules_fired: dict[str, int]  # matches of each rule
+    stopped: dict[str, str]  # why the rules of each stage stopped: "saturated", or the limit that they met
+    cached: bool  # whether the plan came from the cache
 
     def __repr__(self) -> str:
         split = [
@@ -27,10 +30,12 @@ class Report:
             ("device", self.device),
             ("ops", f"{self.ops:,}"),
             ("dispatches", f"{self.dispatches:,}"),
+            ("kernels run", f"{self.launches:,}"),
             ("different kernels", f"{self.kernels:,}"),
             ("peak memory", f"{self.peak_bytes / 2**20:,.2f} MiB"),
             *(split if self.on_cpu else ()),
-            ("optimized in", f"{self.optimize_seconds:.2f} s"),
+            ("optimized in", f"{self.optimize_seconds:.2f} s{', by an earlier run' * self.cached}"),
+            *((f"  {stage}", reason) for stage, reason in self.stopped.items()),
             ("rule matches", f"{sum(self.rules_fired.values()):,}"),
             *((f"  {name}", f"{count:,}") for name, count in self.rules_fired.items()),
         ]

@@ -1,5 +1,7 @@
-"""From kernels to a plan: their order, their device, updates in place, and an address for every tensor."""
+"""From kernels to a plan: their order, what to recompute, their device, their packs, and a place for every tensor."""
 
-from .plan import Launch, Plan, Region, Schedule, schedule
+from .memory import Region
+from .plan import Launch, Location, Plan, Schedule
+from .scheduler import schedule
 
-__all__ = ["Launch", "Plan", "Region", "Schedule", "schedule"]
+__all__ = ["Launch", "Location", "Plan", "Region", "Schedule", "schedule"]

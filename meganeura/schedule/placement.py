@@ -17,7 +17,7 @@ class Run(NamedTuple):
 
     side: int
     arrivals: list[Node]
-    kernels: list[Fused]
+    packs: list[list[Fused]]
 
 
 def host_kernels(graph: KernelGraph) -> set[Node]:
@@ -45,5 +45,5 @@ def cut(kernels: Sequence[Fused], side_of: dict[Node, int]) -> list[Run]:
         arrivals = [x for x in fused.reads if side_of.get(x, side) != side and x not in moved]
         moved.update(arrivals)
         runs[-1].arrivals.extend(arrivals)
-        runs[-1].kernels.append(fused)
+        runs[-1].packs.append([fused])
     return runs

@@ -13,8 +13,8 @@ from ..ops.core import full, shape_error, tensor
 from ..ops.layout import stack
 from ..ops.losses import binary_cross_entropy, class_labels
 from ..ops.reductions import argmax
-from ..program.pipeline import Settings
 from ..program.program import Callee
+from ..program.settings import Settings
 from ..program.tracing import Arguments, unused
 from .batches import Batch
 from .objective import Objective

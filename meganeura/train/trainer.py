@@ -15,9 +15,11 @@ from ..ops.graph import Graph
 from ..ops.state import Parameter
 from ..optim import AdamW, Optimizer
 from ..program.marks import Resolved
-from ..program.pipeline import Compiled, Inspectable, Settings
+from ..program.pipeline import Compiled, Inspectable
 from ..program.program import only_if
+from ..program.settings import Settings
 from ..program.tracing import Arguments, Traces, named_state, unused
+from ..resources import collector_paused
 from . import checkpoint
 from .log import StepLog, StepLoss
 from .objective import Loss, Model, Objective
@@ -52,7 +54,8 @@ class Trainer(Inspectable):
     `model` is a graph, a module or a function. With `loss`, the batch's last array is the target. Without, the model
     returns the loss, or a dict with "loss". `params` limits training to those parameters. `clip_norm` bounds the norm
     of all gradients together. A step whose loss or gradients are not finite changes nothing and counts in `skipped`.
-    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU.
+    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules` and `memory_limit` are
+    as in `compile`.
     """
 
     def __init__(
@@ -66,6 +69,8 @@ class Trainer(Inspectable):
         params: Iterable[Parameter] | None = None,
         clip_norm: float | None = None,
         seed: int = 0,
+        rules: Iterable[str | os.PathLike[str]] = (),
+        memory_limit: int | None = None,
     ) -> None:
         self.optimizer = AdamW() if optimizer is None else optimizer
         if not isinstance(self.optimizer, Optimizer):
@@ -78,7 +83,7 @@ class Trainer(Inspectable):
             raise UsageError("params must be parameters, such as those of module.parameters()")
         self.model, self.steps = model, 0
         self._objective = Objective(model, loss)
-        self._settings = Settings.of(device, optimize, on_cpu, seed)
+        self._settings = Settings.of(device, optimize, on_cpu, seed, rules, memory_limit)
         self._chosen = None if chosen is None else [x._variable for x in chosen]
         self._clip_norm, self._seed = clip_norm, self._settings.seed
         self._state, self._log = OptimizerState(), StepLog()
@@ -176,7 +181,8 @@ class Trainer(Inspectable):
         variant = self._variants[key]
         frozen = tuple([x.frozen for x in variant.reached])
         if frozen not in variant.steps:
-            variant.steps[frozen] = self._build(variant.resolved, variant.reached)
+            with collector_paused():
+                variant.steps[frozen] = self._build(variant.resolved, variant.reached)
         return variant.steps[frozen]
 
     def _build(self, resolved: Resolved, reached: dict[Variable, Node]) -> _Step:

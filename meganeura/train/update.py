@@ -30,8 +30,7 @@ class OptimizerState:
         count = Variable(np.array(applied, np.int32), "buffer")
         for parameter in parameters:
             if parameter not in self.moments:
-                zeros = np.zeros(parameter.shape, np.float32)
-                self.moments[parameter] = {name: Variable(zeros, "buffer") for name in optimizer._moments}
+                self.moments[parameter] = {name: Variable.zeros(parameter.shape) for name in optimizer._moments}
                 self.counts[parameter] = count
 
     def separate(self, parameters: Collection[Variable]) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...ir.flash import Flash
 from ...ir.index import Index, ravel
-from ...ir.kernel import Flash, Product
+from ...ir.kernel import Product
 from ...ir.sweep import CHUNK, Sweep
 from ...ir.types import INT_MAX, INT_MIN
 from ...resources import resource
@@ -95,9 +96,7 @@ def _attention(writer: Writer) -> Context:
     """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
     value = writer.kernel.values[-1]
     f: Flash = value.attrs[0]
-    given = iter(value.args[3:])
-    bias, keep = (next(given) if present else None for present in (f.form.biased, f.form.dropped))
-    gradient, stats = next(given, None), next(given, None)
+    given = dict(zip(f.form.operands, value.args))
     by_keys, group = f.part == "keys", f.heads // f.kv_heads
     own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
     b, own_head = Index.var("b", f.batch), Index.var("own_head", own_heads)
@@ -111,10 +110,13 @@ def _attention(writer: Writer) -> Context:
         return Rows(value, width, lambda t, d: ravel([b, head // group, t, d], shape) + start)
 
     query_rows, key_rows = f.batch * f.heads * f.queries, f.batch * f.kv_heads * f.keys
-    queries = per_query(value.args[0], f.width), per_query(gradient, f.value_width)
-    keys = per_key(value.args[1], f.width), per_key(value.args[2], f.value_width)
+    queries = per_query(given["q"], f.width), per_query(given.get("gradient"), f.value_width)
+    keys = per_key(given["k"], f.width), per_key(given["v"], f.value_width)
     results = {
-        "forward": [per_query(None, f.value_width), per_query(None, 1, query_rows * f.value_width)],
+        "forward": [
+            per_query(None, f.value_width),
+            *(per_query(None, 1, query_rows * (f.value_width + i)) for i in (0, 1)),
+        ],
         "queries": [per_query(None, f.width)],
         "keys": [per_key(None, f.width), per_key(None, f.value_width, key_rows * f.width)],
     }
@@ -132,9 +134,7 @@ def _attention(writer: Writer) -> Context:
         "members": members,
         "results": results[f.part],
         "scale": writer.literal(f.form.scale),
-        "bias": bias,
-        "keep": keep,
-        "stats": stats,
+        **{name: given.get(name) for name in ("bias", "keep", "stats")},
         "score_index": per_query(None, f.keys).index,
         "stat_index": lambda which, t: per_query(None, 1, which * query_rows).index(t, 0),
     }

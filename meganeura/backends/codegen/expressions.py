@@ -27,6 +27,11 @@ class Address(NamedTuple):
     index: Index  # type: ignore[assignment]
 
 
+class Piece(NamedTuple):
+    tests: list[Index]
+    address: Address
+
+
 class Writer(ABC):
     """Writes the blocks that a template asks for. A block computes each value at each index once."""
 
@@ -114,12 +119,22 @@ class Writer(ABC):
         results = self._evaluate([value for value, _ in self.kernel.stores], index, known or {})
         return self.end([self.write(slot, index, result) for (_, slot), result in zip(self.kernel.stores, results)])
 
-    def address(self, value: int, index: Index) -> Address | None:
-        """Where the element lies, if the value is only a view of stored memory."""
-        while self.kernel.values[value].op == "view":
-            [(value, index)] = needs(self.kernel.values[value], index).operands
-        source = self.kernel.values[value]
-        return Address(source.attrs[0], index) if source.op == "load" else None
+    def pieces(self, value: int, index: Index) -> list[Piece] | None:
+        """Where the element lies, if the value only views and joins stored memory: in the first piece whose tests are
+        all ≥ 0."""
+        pieces: list[Piece] = []
+        pending: list[tuple[list[Index], int, Index]] = [([], value, index)]
+        while pending:
+            tests, value, index = pending.pop()
+            source = self.kernel.values[value]
+            if source.op == "load":
+                pieces.append(Piece(tests, Address(source.attrs[0], index)))
+            elif source.op in ("view", "concat"):
+                (first, *second), inside = needs(source, index)
+                pending += [*((tests, *other) for other in second if inside), ([*tests, *inside], *first)]
+            else:
+                return None
+        return pieces
 
     def begin(self) -> None:
         self._lines, self._names = [], {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -14,16 +14,17 @@ import numpy as np
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...resources import resource
-from ...schedule import Plan
 from ..device import Device, Executable, Memory
+from ..image import Side
 from .compiler import Compiler
-from .emit import Machine, emit, prelude
+from .emit import CKernel, Machine, emit, prelude
 
 CPU_TARGET = Target(
     launch_seconds=1.5e-6,
     bytes_per_second=40e9,
     ops_per_second=80e9,
     matmul_flops=150e9,
+    small_seconds=1e-4,
     max_buffers=30,
     max_bytes=2**40,
     alignment=64,
@@ -47,28 +48,39 @@ class HostMemory(Memory):
 class Cpu(Device[HostMemory]):
     name = "cpu"
     target = CPU_TARGET
+    Code = CKernel
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
         threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads)
 
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        return repr((self.target, self.machine))
+
     @cached_property
     def runtime(self) -> ctypes.CDLL:
         library = self.compiler.library((resource("kernels") / "c" / "runtime.c").read_text(encoding="utf-8"))
         pointer, number = ctypes.c_void_p, ctypes.c_int
-        library.run_plan.argtypes = [pointer, number, number, pointer, pointer, ctypes.c_longlong]
+        library.run_plan.argtypes = [pointer, number, number, pointer, pointer, ctypes.c_longlong, pointer]
         library.run_plan.restype = None
         return library
 
     def allocate(self, nbytes: int) -> HostMemory:
         return HostMemory(nbytes)
 
-    def source(self, kernel: Kernel, name: str) -> str:
-        return emit(kernel, self.machine).source.replace("NAME", name)
+    def emit(self, kernel: Kernel) -> CKernel:
+        return emit(kernel, self.machine)
 
-    def load(self, plan: Plan) -> Executable:
-        return _CpuExecutable(self, plan)
+    def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
+        return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)
+
+    def source(self, kernel: Kernel, name: str) -> str:
+        return self.emit(kernel).source.replace("NAME", name)
+
+    def load(self, side: Side) -> Executable:
+        return _CpuExecutable(self, side)
 
 
 def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
@@ -77,46 +89,55 @@ def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
 
 
 class _CpuExecutable(Executable):
-    def __init__(self, cpu: Cpu, plan: Plan) -> None:
-        super().__init__(cpu, plan)
-        kernels = {launch.kernel: emit(launch.kernel, cpu.machine) for launch in plan.launches}
-        functions = self._build(cpu, list(kernels))
+    def __init__(self, cpu: Cpu, side: Side) -> None:
+        super().__init__(cpu, side)
+        self._functions = self._build(cpu, side.codes)
         self._slots = [
-            np.array([memory.address + offset for memory, offset, _ in map(self.locate, launch.slots)], np.uint64)
-            for launch in plan.launches
+            np.array([memory.address + offset for memory, offset, _ in map(self.locate, call.slots)], np.uint64)
+            for call in side.calls
         ]
-        steps = [
-            (functions[x.kernel], slots.ctypes.data, kernels[x.kernel].tasks)
-            for x, slots in zip(plan.launches, self._slots)
-        ]
-        self._steps = np.array(steps, np.uint64)
-        threads = min(cpu.machine.threads, max(kernel.tasks for kernel in kernels.values()))
-        each = -(-max(kernel.scratch_bytes for kernel in kernels.values()) // 64) * 64
-        self.scratch_bytes = threads * each
-        self._scratch, self._counters = HostMemory(threads * each), HostMemory(64 * len(steps) * (threads + 1))
+        self._steps, self._tasks = self._tables(side.packs)
+        self.dispatches = len(side.packs)
+        threads = min(cpu.machine.threads, int(self._steps[:, 1].max()))
+        self._scratch = HostMemory(cpu.scratch_bytes(side.codes))
+        self._counters = HostMemory(64 * len(side.calls) * (threads + 1))
         self._run_plan = cpu.runtime.run_plan
         self._first_step = self._steps.ctypes.data
+        each = len(self._scratch.bytes) // cpu.machine.threads
         self._workspace = threads, self._counters.address, self._scratch.address, each
         self._inputs = self.input_arrays([memory.bytes for memory in self.chunks])
 
-    def _build(self, cpu: Cpu, kernels: list[Kernel]) -> dict[Kernel, int]:
+    def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
-        parts = min(cpu.machine.threads, -(-len(kernels) // 4))
-        groups = [kernels[i::parts] for i in range(parts)]
-        sources = [
-            "\n".join(
-                [prelude(cpu.machine.width), *(cpu.source(kernel, f"kernel{i}") for i, kernel in enumerate(group))]
-            )
-            for group in groups
-        ]
+        parts = min(cpu.machine.threads, -(-len(codes) // 4))
+        named = [code.source.replace("NAME", f"kernel{i // parts}") for i, code in enumerate(codes)]
+        sources = ["\n".join([prelude(cpu.machine.width), *named[part::parts]]) for part in range(parts)]
         with ThreadPoolExecutor(parts) as pool:
             libraries = list(pool.map(cpu.compiler.library, sources))
         weakref.finalize(self, _unload, libraries).atexit = False
-        return {
-            kernel: ctypes.cast(library[f"kernel{i}"], ctypes.c_void_p).value or 0
-            for group, library in zip(groups, libraries)
-            for i, kernel in enumerate(group)
-        }
+        functions = (libraries[i % parts][f"kernel{i // parts}"] for i in range(len(codes)))
+        return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
-    def launch(self, launches: range) -> None:
-        self._run_plan(self._first_step + launches.start * self._steps.strides[0], len(launches), *self._workspace)
+    def _tables(self, packs: Sequence[range]) -> tuple[np.ndarray, np.ndarray]:
+        """runtime.c's steps, and the tasks that they point into."""
+        rows, starts = list[tuple[int, ...]](), []
+        for pack in packs:
+            starts.append(len(rows))
+            # Every kernel's tasks are spread over the whole step, so a thread gets the same part of each.
+            spread = []
+            for i in pack:
+                code, slots = self.side.calls[i].code, self._slots[i].ctypes.data
+                count = self.side.codes[code].tasks
+                spread += [((task + 0.5) / count, i, self._functions[code], slots, task) for task in range(count)]
+            rows += [row[2:] for row in sorted(spread)]
+        tasks = np.array(rows, np.uint64)
+        steps = [tasks.ctypes.data + np.array(starts) * tasks.strides[0], np.diff([*starts, len(rows)])]
+        return np.stack(steps, 1).astype(np.uint64), tasks
+
+    def launch(self, packs: range) -> None:
+        self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._workspace, None)
+
+    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
+        (steps, _tasks), times = self._tables(packs), np.zeros(len(packs) + 1)
+        self._run_plan(steps.ctypes.data, len(packs), *self._workspace, times.ctypes.data)
+        return list(zip(packs, np.diff(times).tolist()))

@@ -38,10 +38,10 @@ class CWriter(Writer):
 
     def rows_in_memory(self, value: int, index: Index, row: str, column: str) -> Address | None:
         """The address of a matrix that can be used where it lies: evenly spaced, contiguous rows."""
-        found = self.address(value, index)
-        return (
-            found if found and found.index.stride_in(row) is not None and found.index.stride_in(column) == 1 else None
-        )
+        if len(pieces := self.pieces(value, index) or []) != 1:
+            return None
+        found = pieces[0].address
+        return found if found.index.stride_in(row) is not None and found.index.stride_in(column) == 1 else None
 
     def point(self, pointer: str, address: Address) -> str:
         return f"{pointer} = b{address.slot} + ({self.index(address.index)});"

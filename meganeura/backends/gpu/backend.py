@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -16,10 +16,11 @@ import wgpu
 from ...errors import CompileError, DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ...schedule import Plan
 from ..device import Device, Executable, Memory
+from ..image import Side
 from . import native
-from .emit import emit, with_prelude
+from .emit import WgslKernel, emit
+from .shader import Shader, Use, shader, split, with_prelude
 
 # The limits that the kernels can use more of, at the values that WebGPU guarantees.
 DEFAULT_LIMITS = {
@@ -32,6 +33,7 @@ DEFAULT_LIMITS = {
 }
 _IN_FLIGHT = 4  # calls queued ahead of the device: enough to keep it busy, few enough to bound the uploads' memory
 _SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
+_MOST_TIMED = 2048  # dispatches for one set of timestamps
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
 
@@ -77,14 +79,17 @@ class GpuMemory(Memory):
 class Gpu(Device[GpuMemory]):
     """The best adapter, with all that it offers or with the given `limits`."""
 
+    Code = WgslKernel
+
     def __init__(self, limits: dict[str, int] | None = None) -> None:
         if (adapter := _best_adapter()) is None:
             raise DeviceError(
                 "no GPU adapter was found. Install the Vulkan, Metal or Direct3D 12 driver of your GPU (on Debian, "
                 'mesa-vulkan-drivers also has a software one), or use device="cpu"'
             )
+        features = [] if limits else sorted({"timestamp-query"} & adapter.features)
         limits = limits or {name: adapter.limits[name] for name in DEFAULT_LIMITS}
-        self.device = adapter.request_device_sync(required_limits=limits)
+        self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
         self.name = f"gpu ({adapter.info['device']})"
         self.is_software = adapter.info["adapter_type"] == "CPU"
         self.shared_bytes = limits["max-compute-workgroup-storage-size"]
@@ -93,22 +98,27 @@ class Gpu(Device[GpuMemory]):
             bytes_per_second=2e12,
             ops_per_second=2e13,
             matmul_flops=3e13,
+            small_seconds=3e-5,
             max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
             max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             alignment=256,
             parallel_results=2**22,
         )
+        self.identity = repr((self.name, self.target, self.shared_bytes))
         self.submissions: deque[int] = deque()
         self.pipeline = lru_cache(maxsize=512)(self._pipeline)
 
     def allocate(self, nbytes: int) -> GpuMemory:
         return GpuMemory(self.device, nbytes)
 
-    def source(self, kernel: Kernel, name: str) -> str:
-        return emit(kernel, self.shared_bytes).code
+    def emit(self, kernel: Kernel) -> WgslKernel:
+        return emit(kernel, self.shared_bytes)
 
-    def load(self, plan: Plan) -> Executable:
-        return _GpuExecutable(self, plan)
+    def source(self, kernel: Kernel, name: str) -> str:
+        return shader([Use(0, self.emit(kernel), [(None, 0, 0)] * len(kernel.slots))]).code
+
+    def load(self, side: Side) -> Executable:
+        return _GpuExecutable(self, side)
 
     def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
         """Waits for the device once, not once for each."""
@@ -127,9 +137,10 @@ class Gpu(Device[GpuMemory]):
         staging.destroy()
         return np.split(data, starts[1:-1])
 
-    def _pipeline(self, code: str, slots: int) -> tuple[Any, Any]:
+    def _pipeline(self, code: str, buffers: int, tables: int) -> tuple[Any, Any]:
         """A shader's pipeline, and the layout of its bindings."""
-        entries = [{"binding": slot, "visibility": "COMPUTE", "buffer": {"type": "storage"}} for slot in range(slots)]
+        types = ["storage"] * buffers + ["uniform"] * tables
+        entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": type}} for i, type in enumerate(types)]
         try:
             bindings = self.device.create_bind_group_layout(entries=entries)
             layout = self.device.create_pipeline_layout(bind_group_layouts=[bindings])
@@ -139,36 +150,58 @@ class Gpu(Device[GpuMemory]):
             raise CompileError(f"the shader compiler of {self.name} failed: {error.message}") from None
 
 
+class _Dispatch(NamedTuple):
+    calls: Sequence[int]
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int]
+
+
 class _GpuExecutable(Executable):
-    def __init__(self, gpu: Gpu, plan: Plan) -> None:
-        super().__init__(gpu, plan)
+    def __init__(self, gpu: Gpu, side: Side) -> None:
+        super().__init__(gpu, side)
         self._gpu = gpu
-        shaders = {launch.kernel: emit(launch.kernel, gpu.shared_bytes) for launch in plan.launches}
-        if gpu.is_software and any(shader.longest_loop > _SOFTWARE_LOOP_LIMIT for shader in shaders.values()):
+        if gpu.is_software and any(code.longest_loop > _SOFTWARE_LOOP_LIMIT for code in side.codes):
             raise DeviceError(f'this attention is too long for the software adapter {gpu.name}; use device="cpu"')
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self._pipelines = dict(
-                zip(shaders, pool.map(lambda k: gpu.pipeline(shaders[k].code, len(k.slots)), shaders))
-            )
+        self._bound = self._bind(side.packs)
+        self._starts = [0, *accumulate(map(len, self._bound))]
+        self._dispatches = [native.dispatch(*dispatch[1:]) for pack in self._bound for dispatch in pack]
+        self.dispatches = len(self._dispatches)
 
-        self._bind_groups, self._dispatches = [], []
-        for launch in plan.launches:
-            pipeline, layout = self._pipelines[launch.kernel]
-            entries = [
-                {
-                    "binding": slot,
-                    "resource": {"buffer": memory.buffer, "offset": offset, "size": -(-nbytes // 16) * 16},
-                }
-                for slot, (memory, offset, nbytes) in enumerate(map(self.locate, launch.slots))
-            ]
-            self._bind_groups.append(gpu.device.create_bind_group(layout=layout, entries=entries))
-            self._dispatches.append(native.dispatch(pipeline, self._bind_groups[-1], shaders[launch.kernel].grid))
-
-        ends = [
-            max((r.offset + r.nbytes for r in plan.inputs if r.chunk == c), default=0) for c in range(len(self.chunks))
-        ]
+        inputs = [port.region for port in side.inputs]
+        ends = [max((r.offset + r.nbytes for r in inputs if r.chunk == c), default=0) for c in range(len(self.chunks))]
         self._staging = [np.zeros(end, np.uint8) for end in ends]
         self._inputs = self.input_arrays(self._staging)
+
+    def _bind(self, packs: Sequence[range]) -> list[list[_Dispatch]]:
+        gpu, side = self._gpu, self.side
+        shaders: list[list[tuple[list[int], Shader]]] = []
+        for pack in packs:
+            uses = [Use(i, side.codes[side.calls[i].code], list(map(self.locate, side.calls[i].slots))) for i in pack]
+            parts = split(uses, gpu.target.max_buffers, gpu.shared_bytes)
+            shaders.append([([use.number for use in part], shader(part)) for part in parts])
+        layouts = {x.code: (len(x.buffers), int(bool(x.table))) for pack in shaders for _, x in pack}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pipelines = dict(zip(layouts, pool.map(lambda code: gpu.pipeline(code, *layouts[code]), layouts)))
+
+        # All the tables lie in one buffer.
+        words, starts, unit = list[int](), {}, gpu.target.alignment // 4
+        for calls, x in (pair for pack in shaders for pair in pack):
+            starts[calls[0]] = 4 * len(words)
+            words += [*x.table, *[0] * (-len(x.table) % unit)]
+        tables = words and gpu.device.create_buffer_with_data(data=np.array(words, np.int32), usage="UNIFORM")
+
+        def bound(calls: list[int], x: Shader) -> _Dispatch:
+            pipeline, layout = pipelines[x.code]
+            ranges = [(memory.buffer, offset, size or memory.buffer.size) for memory, offset, size in x.buffers]
+            ranges += [(tables, starts[calls[0]], 4 * len(x.table))] * bool(x.table)
+            entries = [
+                {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+                for i, (buffer, offset, size) in enumerate(ranges)
+            ]
+            return _Dispatch(calls, pipeline, gpu.device.create_bind_group(layout=layout, entries=entries), x.grid)
+
+        return [[bound(*pair) for pair in pack] for pack in shaders]
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
         super().upload(inputs)
@@ -176,8 +209,32 @@ class _GpuExecutable(Executable):
             if staged.size:
                 memory.write(0, staged)
 
-    def launch(self, launches: range) -> None:
-        gpu = self._gpu
-        gpu.submissions.append(native.submit(gpu.device, self._dispatches[launches.start : launches.stop]))
+    def launch(self, packs: range) -> None:
+        gpu, dispatches = self._gpu, self._dispatches[self._starts[packs.start] : self._starts[packs.stop]]
+        gpu.submissions.append(native.submit(gpu.device, dispatches))
         if len(gpu.submissions) > _IN_FLIGHT:
             native.wait_for(gpu.device, gpu.submissions.popleft())
+
+    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
+        if "timestamp-query" not in self._gpu.device.features:
+            raise DeviceError(f"{self._gpu.name} has no timestamp queries, which a profile needs")
+        dispatches = [dispatch for pack in self._bind(packs) for dispatch in pack]
+        batches = (dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED))
+        return list(zip((x.calls for x in dispatches), (t for batch in batches for t in self._seconds(batch))))
+
+    def _seconds(self, dispatches: Sequence[_Dispatch]) -> list[float]:
+        """Each dispatch gets a pass of its own, with a timestamp at either end."""
+        device, count = self._gpu.device, 2 * len(dispatches)
+        stamps, encoder = device.create_query_set(type="timestamp", count=count), device.create_command_encoder()
+        for i, (_, pipeline, bind_group, grid) in enumerate(dispatches):
+            ends = {"query_set": stamps, "beginning_of_pass_write_index": 2 * i, "end_of_pass_write_index": 2 * i + 1}
+            compute = encoder.begin_compute_pass(timestamp_writes=ends)
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(*grid)
+            compute.end()
+        results = device.create_buffer(size=8 * count, usage="QUERY_RESOLVE|COPY_SRC")
+        encoder.resolve_query_set(stamps, 0, count, results, 0)
+        device.queue.submit([encoder.finish()])
+        ticks = np.frombuffer(device.queue.read_buffer(results), np.int64)
+        return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())

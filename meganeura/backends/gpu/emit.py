@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...ir.index import Index
@@ -13,16 +13,18 @@ from ...ir.sweep import BLOCK
 from ..codegen import Context, ceil_div, describe, render
 from .writer import WgslWriter
 
-_THREADS = 256
-_MOST_GROUPS = 65535  # along one axis
+_THREADS = 256  # only kernels with workgroups of one size can share a dispatch
 # What it takes to fill a large GPU. On a small one the same choices cost a few percent.
 _BUSY_GROUPS = 132
 _BUSY_THREADS = 2**17
 
 
-class Shader(NamedTuple):
-    code: str  # without the prelude
-    grid: tuple[int, int]
+class WgslKernel(NamedTuple):
+    code: str  # without its bindings and the prelude
+    types: tuple[str, ...]  # of each slot's elements
+    groups: int
+    threads: int
+    shared_bytes: int
     longest_loop: int  # iterations of one thread, where only the shapes bound them
 
 
@@ -34,14 +36,25 @@ class Tile(NamedTuple):
     column_squares: int
     cost: float  # for each element, next to the largest tile's
 
+    @property
+    def teams(self) -> int:
+        """Sets of threads that each cover the tile, for their share of k."""
+        return _THREADS * 16 * self.row_squares * self.column_squares // (self.rows * self.columns)
+
+    @property
+    def floats(self) -> int:
+        """Of workgroup memory: for the operands, and later for the teams' sums."""
+        return max(self.depth * (self.rows + self.columns + 8), 16 * _THREADS * (self.teams > 1))
+
 
 # Costs are from 4096³ products on an H100.
 _TILES = [
     Tile(128, 128, 16, 2, 2, 1.0),
     Tile(128, 64, 16, 2, 1, 1.04),
-    Tile(128, 32, 16, 2, 1, 1.12),
     Tile(64, 64, 16, 1, 1, 1.15),
-    Tile(32, 32, 16, 1, 1, 1.38),
+    Tile(64, 32, 32, 1, 1, 1.3),
+    Tile(32, 32, 32, 1, 1, 1.5),
+    Tile(16, 16, 64, 1, 1, 2.5),
 ]
 
 
@@ -57,7 +70,7 @@ def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
 def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     terms = 8 if c["rows"] * c["length"] >= 8 * _BUSY_THREADS else 2  # for each thread
     team = min(_THREADS, _power_of_two(max(c["length"] // terms, min(c["length"], 8))))
-    threads = _THREADS if c["rows"] * team >= _BUSY_GROUPS * _THREADS else max(team, 64)
+    threads = _THREADS
     while threads > 1 and 4 * threads * len(c["known"]) > shared_bytes:
         threads //= 2
     team = min(team, threads)
@@ -70,7 +83,7 @@ def _columns(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
     return {"groups": ceil_div(results, _THREADS // team), "team": team}
 
 
-def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -> Context:
+def _side(writer: WgslWriter, c: Context, name: str, tile: Tile) -> Context:
     """How an operand is fetched: in fours, along lines that run the way it is contiguous."""
     p, left = c["p"], name == "left"
     extent, span, squares = (p.m, tile.rows, tile.row_squares) if left else (p.n, tile.columns, tile.column_squares)
@@ -84,9 +97,8 @@ def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -
 
         line, four = Index.var("line", lines), Index.var("quad", ceil_div(length, 4)) * 4 + Index.var("lane", 4)
         wide = writer.four_in_memory(c[name], index(b, line, four)) if length % 4 == 0 else None
-        found = writer.address(c[name], index(b, line, Index.var("at", length)))
-        contiguous = bool(found and found.index.stride_in("at") == 1)
-        lines_a_turn = threads * 4 // (tile.depth if along_k else span)
+        found = writer.pieces(c[name], index(b, line, Index.var("at", length)))
+        contiguous = bool(found and all(address.index.stride_in("at") == 1 for _, address in found))
         return {
             "rank": (bool(wide), contiguous, along_k == (left != (p.flip_a if left else p.flip_b))),
             "along_k": along_k,
@@ -94,7 +106,6 @@ def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -
             "length": length,
             "index": index,
             "wide": wide,
-            "lines_a_turn": lines_a_turn,
             "pitch": span + 4 * along_k,  # the padding spreads a transposing write over the banks
         }
 
@@ -104,7 +115,8 @@ def _side(writer: WgslWriter, c: Context, name: str, tile: Tile, threads: int) -
         "value": c[name],
         "ragged": bool(extent % span or p.k % tile.depth),
         "tiles": ceil_div(extent, span),
-        "turns": span * tile.depth // (4 * threads),
+        "span": span,
+        "turns": span * tile.depth // (4 * _THREADS),
         "squares": squares,
         "spacing": span // squares,
     }
@@ -126,12 +138,11 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
             * tile.cost
         )
 
-    tile = min((t for t in _TILES if 4 * t.depth * (t.rows + t.columns + 8) <= shared_bytes), key=time)
-    threads = tile.rows * tile.columns // (16 * tile.row_squares * tile.column_squares)
+    tile = min((t for t in _TILES if 4 * t.floats <= shared_bytes), key=time)
     if p.n % 4 == 0:
         writer.wide.update(slot for _, slot in writer.kernel.stores if writer.kernel.slots[slot] == "float32")
-    sides = [_side(writer, c, name, tile, threads) for name in ("left", "right")]
-    return {"groups": groups(tile), "threads": threads, "tile": tile, "sides": sides, "wide": writer.wide}
+    sides = [_side(writer, c, name, tile) for name in ("left", "right")]
+    return {"groups": groups(tile), "tile": tile, "sides": sides, "wide": writer.wide}
 
 
 def _scatter(writer: WgslWriter, c: Context, shared_bytes: int) -> Context:
@@ -182,27 +193,22 @@ _TILING: dict[str, Callable[[WgslWriter, Context, int], Context]] = {
 }
 
 
+def _shared_bytes(code: str) -> int:
+    """What the code declares. Attention's `Own` is a vector."""
+    lanes = int(own[1]) if (own := re.search(r"alias Own = vec(\d)", code)) else 1
+    arrays = re.findall(r"^var<workgroup> \w+: array<(\w+), (\d+)>", code, re.MULTILINE)
+    return sum(ceil_div(int(length) * (lanes if type == "Own" else 1), 4) * 16 for type, length in arrays)
+
+
 @lru_cache(maxsize=1024)
-def emit(kernel: Kernel, shared_bytes: int) -> Shader:
+def emit(kernel: Kernel, shared_bytes: int) -> WgslKernel:
     writer = WgslWriter(kernel)
     context: Context = describe(writer) | {"threads": _THREADS, "assign_four": writer.assign_four}
     context |= _TILING[kernel.archetype](writer, context, shared_bytes)
-    layers = ceil_div(context["groups"], _MOST_GROUPS)
-    grid = ceil_div(context["groups"], layers), layers
-    body = render(f"wgsl/{kernel.archetype}.wgsl", context | {"grid": grid})
-    bindings = render("wgsl/bindings.wgsl", {"kernel": kernel, "wide": writer.wide})
-    return Shader(bindings + body, grid, context.get("longest_loop", 0))
-
-
-@cache
-def _prelude() -> dict[str, str]:
-    functions = re.split(r"^(?=fn )", render("wgsl/prelude.wgsl", {}), flags=re.MULTILINE)[1:]
-    return {text[3 : text.index("(")]: text for text in functions}
-
-
-def with_prelude(code: str) -> str:
-    """The code with the prelude's functions that it calls. Parsing all of them would slow every shader's start."""
-    parts, unused = [code], dict(_prelude())
-    for part in parts:
-        parts += [unused.pop(name) for name in re.findall(r"(\w+)\(", part) if name in unused]
-    return "\n".join(parts)
+    code = render(f"wgsl/{kernel.archetype}.wgsl", context)
+    types = tuple(
+        "vec4<f32>" if slot in writer.wide else "f32" if dtype == "float32" else "i32"
+        for slot, dtype in enumerate(kernel.slots)
+    )
+    sizes = context["groups"], context["threads"], _shared_bytes(code), context.get("longest_loop", 0)
+    return WgslKernel(code, types, *sizes)

@@ -56,5 +56,10 @@ def submit(device: Any, dispatches: Sequence[Dispatch]) -> int:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
+def seconds_a_tick(device: Any) -> float:
+    """Of the device's timestamps."""
+    return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) * 1e-9
+
+
 def wait_for(device: Any, submission: int) -> None:
     _api.libf.wgpuDevicePoll(device._internal, True, [submission])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ...ir import DType
 from ...ir.index import Atom, Index
 from ...ir.kernel import Kernel
 from ..codegen import Address, Writer
-from ..codegen.expressions import SUFFIX
+from ..codegen.expressions import SUFFIX, Piece
 
 
 class WgslWriter(Writer):
@@ -14,17 +16,23 @@ class WgslWriter(Writer):
         super().__init__(kernel)
         self.wide: set[int] = set()  # the slots that are bound as arrays of vec4
 
-    def four_in_memory(self, value: int, index: Index) -> Address | None:
+    def four_in_memory(self, value: int, index: Index) -> list[Piece] | None:
         """The vec4 that holds the value's elements for `lane` 0 to 3, if one does."""
-        found = self.address(value, index)
-        if not found or found.index % 4 != Index.var("lane", 4) or (found.index // 4).stride_in("lane") != 0:
+        if not (pieces := self.pieces(value, index)):
             return None
-        self.wide.add(found.slot)
-        return Address(found.slot, found.index // 4)
+        for tests, (_, at) in pieces:
+            if at % 4 != Index.var("lane", 4) or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
+                return None
+        self.wide.update(slot for _, (slot, _) in pieces)
+        return [Piece(tests, Address(slot, at // 4)) for tests, (slot, at) in pieces]
 
-    def assign_four(self, target: str, address: Address) -> str:
+    def assign_four(self, target: str, pieces: Sequence[Piece]) -> str:
         self.begin()
-        return self.end([f"{target} = b{address.slot}[{self.index(address.index)}];"])
+        branches = []
+        for tests, (slot, at) in pieces:
+            inside = " & ".join(f"({self.index(test)} >= 0)" for test in tests)
+            branches.append(f"{f'if ({inside}) ' * bool(tests)}{{ {target} = load_four{slot}({self.index(at)}); }}")
+        return self.end([" else ".join(branches)])
 
     def type_of(self, dtype: DType) -> str:
         return SUFFIX[dtype]
@@ -49,4 +57,4 @@ class WgslWriter(Writer):
         return f"load{slot}({self.index(index)}{f' + {row[0]} * {row[2]}' if row else ''})"
 
     def save(self, slot: int, index: Index, value: str) -> str:
-        return f"b{slot}[{self.index(index)}] = {value};"
+        return f"store{slot}({self.index(index)}, {value});"

@@ -1,0 +1,67 @@
+"""A schedule with its kernels as source code: all that it takes to run a program, and no graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..ir import DType, Shape, Variable
+from ..ir.kernel import Kernel
+from ..schedule import Location, Plan, Region, Schedule
+
+
+class Call(NamedTuple):
+    code: int
+    slots: tuple[Location, ...]
+
+
+class Port(NamedTuple):
+    region: Region
+    shape: Shape
+    dtype: DType
+
+
+class Side(NamedTuple):
+    """One device's share; see `Plan`."""
+
+    codes: Sequence[Any]  # what the device's `emit` gave for each different kernel
+    calls: Sequence[Call]
+    packs: Sequence[range]
+    chunks: Sequence[int]
+    inputs: Sequence[Port]
+    outputs: Mapping[str, Port]
+    variables: Mapping[Variable, bool]  # and whether the program writes each
+
+
+class Turn(NamedTuple):
+    """See `Segment`."""
+
+    side: int
+    transfers: Sequence[tuple[Location, Location]]  # from the other side, to this one
+    packs: range
+
+
+class Image(NamedTuple):
+    sides: Sequence[Side]
+    turns: Sequence[Turn]
+
+
+def _side(plan: Plan, emit: Callable[[Kernel], Any]) -> Side:
+    computation = plan.computation
+    numbers = {kernel: i for i, kernel in enumerate(dict.fromkeys(launch.kernel for launch in plan.launches))}
+    written = {variable for group in computation.updates for variable in group}
+    results = computation.outputs
+    return Side(
+        codes=[emit(kernel) for kernel in numbers],
+        calls=[Call(numbers[launch.kernel], launch.slots) for launch in plan.launches],
+        packs=plan.packs,
+        chunks=plan.chunks,
+        inputs=[Port(region, node.shape, node.dtype) for region, node in zip(plan.inputs, computation.inputs)],
+        outputs={name: Port(region, results[name].shape, results[name].dtype) for name, region in plan.outputs.items()},
+        variables={variable: variable in written for variable in plan.variables},
+    )
+
+
+def image_of(schedule: Schedule, emitters: Sequence[Callable[[Kernel], Any]]) -> Image:
+    turns = [Turn(side, [transfer[1:] for transfer in moved], packs) for side, moved, packs in schedule.segments]
+    return Image([_side(plan, emit) for plan, emit in zip(schedule.plans, emitters)], turns)

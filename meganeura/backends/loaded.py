@@ -1,0 +1,69 @@
+"""An image on its devices. With parts of a GPU program on the CPU, the two take turns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .device import Device
+from .image import Image, Turn
+
+
+class Timing(NamedTuple):
+    """Of one dispatch."""
+
+    side: int
+    calls: Sequence[int]
+    seconds: float
+
+
+class Loaded:
+    def __init__(self, image: Image, devices: Sequence[Device[Any]]) -> None:
+        self.image = image
+        self.sides = [device.load(side) for device, side in zip(devices, image.sides)]
+
+    def _turns(self) -> Iterator[Turn]:
+        """Each turn, once what it needs from the other side has arrived."""
+        for side in self.sides:
+            side.bring_variables()
+        for turn in self.image.turns:
+            if turn.transfers:
+                here, there = self.sides[turn.side], self.sides[1 - turn.side]
+                arrived = there.device.read_all([there.locate(source) for source, _ in turn.transfers])
+                for (_, destination), data in zip(turn.transfers, arrived):
+                    memory, offset, _ = here.locate(destination)
+                    memory.write(offset, data)
+            yield turn
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        """Copies the inputs and starts the program. It may return before the device is done."""
+        for side in self.sides:
+            side.upload(inputs)
+        for turn in self._turns():
+            self.sides[turn.side].launch(turn.packs)
+
+    def read(self, name: str) -> np.ndarray:
+        return next(side for side in self.sides if name in side.side.outputs).read(name)
+
+    def time(self, runs: int, packed: bool) -> list[list[Timing]]:
+        """Runs the program on the last inputs, and then puts back its variables and outputs."""
+        variables = {v: v.read() for side in self.image.sides for v, written in side.variables.items() if written}
+        places = [side.locate(port.region) for side in self.sides for port in side.side.outputs.values()]
+        outputs = [memory.read(offset, nbytes) for memory, offset, nbytes in places]
+        try:
+            return [self._timed(packed) for _ in range(runs)]
+        finally:
+            for variable, value in variables.items():
+                variable.write(value)
+            for (memory, offset, _), data in zip(places, outputs):
+                memory.write(offset, data)
+
+    def _timed(self, packed: bool) -> list[Timing]:
+        timings = []
+        for side, _, span in self._turns():
+            packs = self.image.sides[side].packs[span.start : span.stop]
+            packs = packs if packed else [range(call, call + 1) for pack in packs for call in pack]
+            timings += [Timing(side, *timing) for timing in self.sides[side].timed(packs)]
+        return timings

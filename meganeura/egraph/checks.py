@@ -1,0 +1,127 @@
+"""Whether a term makes sense. A user's rule can build any, and generated code trusts its shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..ir import Node
+from ..ir.shapes import replaced
+from ..ir.types import INT_MAX, STORAGE
+from ..ops.core import broadcasts_to
+from .terms import POINTWISE, Term
+
+_BINARY = {"add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "and", "or", "pow", "floordiv", "mod", "hash"}
+# The operand types of ops that take more than floats.
+_TYPES = {
+    **dict.fromkeys(
+        ["add", "sub", "mul", "max", "min", "lt", "le", "eq", "pow", "floordiv", "mod", "neg", "abs", "to_bool"],
+        ("float32", "int32"),
+    ),
+    **dict.fromkeys(["and", "or", "not", "to_float32"], ("bool", "int32")),
+    **{"to_int32": ("bool", "float32"), "hash": ("int32",), "stop_gradient": tuple(STORAGE)},
+}
+
+
+def _pointwise(op: str, *xs: Node) -> bool:
+    known = op in POINTWISE and (op in _BINARY) == (len(xs) == 2)
+    return known and xs[0].dtype in _TYPES.get(op, ("float32",)) and xs[0].type == xs[-1].type
+
+
+def _has(x: Node, axis: int) -> bool:
+    return -len(x.shape) <= axis < 0
+
+
+def _fits(shape: Sequence[int]) -> bool:
+    return min(shape, default=1) > 0 and math.prod(shape) <= INT_MAX
+
+
+def _joins(x: Node, y: Node, axis: int) -> bool:
+    return (
+        _has(x, axis)
+        and x.dtype == y.dtype
+        and len(x.shape) == len(y.shape)
+        and len({replaced(t.shape, axis + len(t.shape)) for t in (x, y)}) == 1
+    )
+
+
+def _multiplies(a: Node, b: Node, flip_a: int, flip_b: int) -> bool:
+    matrices = min(len(a.shape), len(b.shape)) >= 2 and {flip_a, flip_b} <= {0, 1} and a.dtype == b.dtype == "float32"
+    return matrices and (a.shape[:-2], a.shape[-1 - flip_a]) == (b.shape[:-2], b.shape[flip_b - 2])
+
+
+def _indexes(table: Node, at: Node) -> bool:
+    return (len(table.shape), len(at.shape), at.dtype) == (3, 2, "int32") and table.shape[0] == at.shape[0]
+
+
+def _attends(q: Node, kt: Node, v: Node, bias: Node, keep: Node, scale: float, near: int, far: int, shape: Any) -> bool:
+    if not (_multiplies(q, kt, 0, 0) and all(len(x.shape) >= 2 and x.dtype == "float32" for x in (v, bias, keep))):
+        return False
+    batch, scores = math.prod(q.shape[:-2]), (q.shape[-2], kt.shape[-1])
+    sized = all((math.prod(x.shape[:-2]), x.shape[-2:]) == (batch, scores) for x in (bias, keep))
+    return sized and (math.prod(v.shape[:-2]), v.shape[-2], math.prod(shape)) == (
+        batch,
+        scores[1],
+        batch * scores[0] * v.shape[-1],
+    )
+
+
+def _scans(*arguments: Any) -> bool:
+    x, _, a, *_, op, _ = arguments
+    if (len(x.shape), len(a.shape)) != (3, 2) or op not in ("scan", "scan_state"):
+        return False
+    (batch, time, channels), states = x.shape, a.shape[1]
+    shapes = [
+        x.shape,
+        x.shape,
+        (channels, states),
+        *[(batch, time, states)] * 2,
+        (channels,),
+        (batch, channels, states),
+    ]
+    return all((t.shape, t.dtype) == (shape, "float32") for t, shape in zip(arguments[:-2], [*shapes, x.shape]))
+
+
+# Each takes what the term's builder takes.
+_CHECKS: dict[str, Callable[..., Any]] = {
+    "Const": lambda value, shape, dtype: (
+        _fits(shape) and abs(value) <= {"float32": math.inf, "int32": 2**31, "bool": 1}.get(dtype, -1)
+    ),
+    "MinusInfinity": _fits,
+    "Iota": lambda n: _fits([n]),
+    "Band": lambda shape, near, far: len(shape) == 2 and _fits(shape),
+    "Unary": lambda x, op: _pointwise(op, x),
+    "Binary": lambda x, y, op: _pointwise(op, x, y),
+    "Where": lambda c, x, y: (c.dtype, c.shape, x.type) == ("bool", x.shape, y.type),
+    "Reshape": lambda x, shape: _fits(shape) and math.prod(shape) == x.size,
+    "Broadcast": lambda x, shape: _fits(shape) and broadcasts_to(x.shape, shape),
+    "Transpose": lambda x, axes: sorted(axes) == list(range(-len(x.shape), 0)),
+    "Slice": lambda x, axis, start, count: _has(x, axis) and 0 <= start < start + count <= x.shape[axis],
+    "Concat": _joins,
+    "Reduce": lambda x, kind, axis: (
+        _has(x, axis)
+        and x.dtype in {"logsumexp": ["float32"]}.get(kind, ["float32", "int32"] * (kind in ("sum", "max", "min")))
+    ),
+    "Along": lambda x, op, axis: _has(x, axis) and op in ("softmax", "log_softmax") and x.dtype == "float32",
+    "Normalize": lambda x, eps, center: x.shape and x.dtype == "float32",
+    "Matmul": _multiplies,
+    "Gather": _indexes,
+    "Pick": lambda x, at, shape: (
+        (x.dtype, at.dtype, x.size % at.size, at.size) == ("float32", "int32", 0, math.prod(shape))
+    ),
+    "ScatterAdd": lambda x, at, v: _indexes(x, at) and (v.shape, v.dtype) == ((*at.shape, x.shape[2]), x.dtype),
+    "Attend": _attends,
+    "Scan": _scans,
+    "GatedScan": _scans,
+}
+
+
+def fault_in(term: Term, inputs: Sequence[Node], like: Node | None) -> str | None:
+    """`like` is an op of the same kind, for an `Other`."""
+    if like is not None:
+        sound = [x.type for x in inputs] == [x.type for x in like.inputs]
+    else:
+        sound = _CHECKS[term[0]](*inputs, *term[1:])
+    parts = [term[0], *(x.type for x in inputs), *map(repr, term[1:])]
+    return None if sound else f"it builds ({' '.join(parts)}), which is no valid op"

@@ -1,0 +1,135 @@
+"""From an e-graph of terms to the cheapest graph in it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cache
+
+from ..ir import Node, Shape, Target, make, originating
+from ..ir.shapes import ELEMENTWISE, STRIDED
+from .checks import fault_in
+from .cycles import acyclic
+from .engine import EGraph
+from .extract import Option, extract
+from .terms import ACTIVATIONS, BUILDERS, Encoding, Term, signatures
+
+_FREE = ("Const", "MinusInfinity", "Iota", "Band", "Reshape", "Broadcast", "Slice")
+_COMPOSITES = ("Along", "Normalize", "Pick", "Attend", "Scan", "GatedScan")
+_STABLE = {*ACTIVATIONS, "logsumexp"}
+_POINTWISE = ("Unary", "Binary", "Where")
+_AVOIDED = 10**18
+
+
+class _Prices:
+    """In femtoseconds. Fusion is still to come, so an elementwise op pays for its instructions and for one operand."""
+
+    def __init__(self, egraph: EGraph, shapes: dict[Hashable, Shape], target: Target, composites_free: bool) -> None:
+        self._shapes, self._composites_free = shapes, composites_free
+        self._launch, self._flop = target.launch_seconds * 1e15, 1e15 / target.matmul_flops
+        self._word, self._instruction = 4e15 / target.bytes_per_second, 1e15 / target.ops_per_second
+        self._products = {row[-1] for row in egraph.rows("Matmul")}
+        # Products with an epilogue, which they lose as the slice of a merged one.
+        reshaped = {key: x for x, _, key in egraph.rows("Reshape") if x in self._products}
+        operands = (x for name in _POINTWISE[:2] for row in egraph.rows(name) for x in row[1:-1])
+        self._finished = self._products & {reshaped.get(x, x) for x in operands}
+
+    def __call__(self, term: Term, children: Sequence[Hashable], key: Hashable) -> int:
+        name, size = term[0], math.prod(self._shapes[key])
+        if name in _FREE:
+            return 1 + round(size * self._word * (name == "Slice" and key in self._finished))
+        if self._composites_free and (name in _COMPOSITES or not _STABLE.isdisjoint(term[1:2])):
+            return 1  # they have the stable derivatives, so recognition takes them whatever they cost
+        if name == "Matmul":
+            a, b = (self._shapes[child] for child in children)
+            words = size + math.prod(a) + math.prod(b)
+            return round(self._launch + words * self._word + 2 * size * a[-1 - term[1]] * self._flop)
+        if name == "Concat":
+            return 1 + round(4 * size * self._instruction)
+        epilogue = name in _POINTWISE and not self._products.isdisjoint(children)
+        weight = ELEMENTWISE.get(term[1], 1) if name in _POINTWISE[:2] else 1
+        return 1 + round(size * (weight * self._instruction + self._word * (not epilogue)))
+
+
+def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free: bool) -> dict[Hashable, list[Option]]:
+    """Each class's e-nodes, labelled with their terms."""
+    dims = egraph.lists("Dim")
+    shape_at = cache(lambda key: dims(key)[::-1])
+    shapes = {key: shape_at(shape) for key, shape in egraph.rows("shape")}
+    price = _Prices(egraph, shapes, target, composites_free)
+    classes: dict[Hashable, list[Option]] = defaultdict(list)
+    for name, sorts in signatures().items():
+        tensors = [i for i, sort in enumerate(sorts) if sort == "Tensor"]
+        others = [(i, sort == "Shape") for i, sort in enumerate(sorts) if sort != "Tensor"]
+        for row, avoided in zip(egraph.rows(name), egraph.subsumed(name)):
+            children = tuple([row[i] for i in tensors])
+            term = name, *[shape_at(row[i]) if is_shape else row[i] for i, is_shape in others]
+            if row[-1] in shapes and all(map(shapes.__contains__, children)):
+                classes[row[-1]].append(Option(_AVOIDED * avoided or price(term, children, row[-1]), children, term))
+    arguments_of = egraph.lists("Arg")
+    for kind, rest, key in egraph.rows("Other"):
+        if (example := encoding.examples.get(kind)) and len(operands := arguments_of(rest)) == len(example.inputs):
+            free = example.op in STRIDED or not operands or key not in shapes
+            classes[key].append(Option(1 if free else price(("Other",), (), key), operands, ("Other", kind)))
+    return classes
+
+
+def cheapest(
+    egraph: EGraph, encoding: Encoding, roots: Sequence[Node], target: Target, composites_free: bool
+) -> list[Node]:
+    """New nodes for `roots`. Each carries its line of the user's code, and the rules that made it."""
+    egraph.run("(saturate (run shapes))")
+    classes, number = acyclic(_options(egraph, encoding, target, composites_free))
+    class_of = {t: number.get(key, -1) for t, key in egraph.rows("Node")}
+    wanted = [class_of[encoding.ids[root]] for root in roots]
+    if -1 in wanted:
+        raise egraph.failure("it deletes a tensor that is needed")
+    chosen = extract(classes, wanted, [0] * len(classes))
+
+    loaded: dict[int, list[int]] = defaultdict(list)
+    for t in range(len(encoding.nodes)):
+        loaded[class_of[t]].append(t)
+    made: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    for rule, key, constructor, _ in egraph.rows("made"):
+        made[number.get(key, -1)].append((rule, constructor))
+
+    def origin(c: int, option: Option) -> tuple[str, tuple[str, ...]]:
+        nodes = [encoding.nodes[t] for t in loaded[c]]
+        rules = {rule for node in nodes for rule in node.rules}
+        if c in made:
+            forms = (
+                (encoding.terms[t], tuple(class_of[encoding.ids[x]] for x in node.inputs))
+                for t, node in zip(loaded[c], nodes)
+            )
+            new = (option.label, option.children) not in forms
+            rules.update(rule for rule, name in made[c] if not name or (new and name == option.label[0]))
+        return nodes[0].source, tuple(sorted(rules))
+
+    # A class that was not in the graph takes after its first reader.
+    origins = {c: origin(c, option) for c, option in enumerate(chosen) if option and c in loaded}
+    for c, option in reversed(list(enumerate(chosen))):
+        for child in option.children if option else ():
+            origins.setdefault(child, origins[c])
+
+    built: dict[int, Node] = {}
+    for c, option in enumerate(chosen):
+        if option:
+            inputs = [built[child] for child in option.children]
+            like = encoding.examples[option.label[1]] if option.label[0] == "Other" else None
+            if egraph.has_users_rules and (fault := fault_in(option.label, inputs, like)):
+                raise egraph.failure(fault)
+            with originating(*origins[c]):
+                built[c] = _build(option.label, inputs, like)
+            if c in loaded and ((old := encoding.nodes[loaded[c][0]]).shape, old.dtype) != (
+                built[c].shape,
+                built[c].dtype,
+            ):
+                raise egraph.failure(f"it equates {old.type} with {built[c].type} (at {old.source})")
+    return [built[c] for c in wanted]
+
+
+def _build(term: Term, inputs: list[Node], like: Node | None) -> Node:
+    if like is None:
+        return BUILDERS[term[0]](*inputs, *term[1:])
+    return make(like.op, inputs, *like.attrs) if inputs else like

@@ -1,0 +1,38 @@
+"""The arguments that `compile` and `Trainer` share, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..backends import Cpu, Device, Interpreter, open_device
+from ..egraph import RuleFile, read_rules
+from ..ops.core import integer
+from .fallback import asked_parts
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: Device[Any] | Interpreter
+    optimize: bool
+    on_cpu: frozenset[str]
+    seed: int
+    rules: tuple[RuleFile, ...]
+    memory_limit: int | None
+    greedy: bool = False  # fuses only values that have one reader: the yardstick of benchmarks/optimizer.py
+
+    @staticmethod
+    def of(device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any) -> Settings:
+        parts, opened = asked_parts(on_cpu), open_device(device)
+        seed = integer("compile", "seed", seed) % 2**63
+        if memory_limit is not None:
+            whole = isinstance(memory_limit, float) and memory_limit.is_integer()  # such as 2e9
+            memory_limit = integer(
+                "compile", "memory_limit, in bytes,", int(memory_limit) if whole else memory_limit, 1
+            )
+        optimize, parts = bool(optimize) and isinstance(opened, Device), parts if is_gpu(opened) else frozenset()
+        return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit)
+
+
+def is_gpu(device: Device[Any] | Interpreter) -> bool:
+    return isinstance(device, Device) and not isinstance(device, Cpu)

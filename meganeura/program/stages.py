@@ -1,0 +1,73 @@
+"""The way from a computation to a schedule. A stage is made when it is first asked for."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from ..autodiff import differentiate
+from ..backends import Interpreter, open_device
+from ..egraph import Effort, KernelGraph, fuse, partition, recognise, simplify, unfused
+from ..errors import DeviceError
+from ..ir import Computation
+from ..ops.lowering import lower
+from ..schedule import Schedule, schedule
+from .fallback import scan_fallback
+from .marks import Resolved
+from .settings import Settings, is_gpu
+
+
+class Stages:
+    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings) -> None:
+        """`whole` is the user's computation, `resolved`, with whatever a trainer or a program has added."""
+        self.traced, self.settings = resolved.traced, settings
+        self._own, self._whole = resolved.computation, whole
+        self.effort = Effort()
+
+    @cached_property
+    def differentiated(self) -> Computation:
+        if not self.settings.optimize:
+            return differentiate(self._whole)
+        target, rules = self.settings.device.target, self.settings.rules
+        return differentiate(recognise(self._whole, self._own.roots, target, rules, self.effort))
+
+    @cached_property
+    def on_cpu(self) -> dict[str, str]:
+        """The parts of a GPU program that run on the CPU, and why."""
+        parts, device = {"optimizer": "asked for"} if self._whole.on_cpu else {}, self.settings.device
+        asked = "ssm_scan" in self.settings.on_cpu
+        if is_gpu(device) and (why := scan_fallback(self.differentiated, device.target, asked)):
+            parts["ssm_scan"] = why
+        return parts
+
+    @cached_property
+    def devices(self) -> list[Any]:
+        if not self.on_cpu:
+            return [self.settings.device]
+        if isinstance(cpu := open_device("cpu"), Interpreter):
+            parts = " and ".join(f"{part} ({why})" for part, why in self.on_cpu.items())
+            raise DeviceError(f"{parts} must run on the CPU's kernels, which need a C compiler, and there is none")
+        return [self.settings.device, cpu]
+
+    @cached_property
+    def simplified(self) -> Computation:
+        device = self.settings.device
+        lowered = lower(
+            self.differentiated, "fallback" if "ssm_scan" in self.on_cpu else "gpu" if is_gpu(device) else "cpu"
+        )
+        return simplify(lowered, device.target, self.settings.rules, self.effort) if self.settings.optimize else lowered
+
+    @cached_property
+    def fused(self) -> KernelGraph:
+        target = self.settings.device.target
+        parted = partition(self.simplified, target)
+        return fuse(parted, target, self.effort, self.settings.greedy) if self.settings.optimize else unfused(parted)
+
+    @cached_property
+    def scheduled(self) -> Schedule:
+        graph, limit, scratch = self.fused, self.settings.memory_limit, 0
+        if isinstance(self.settings.device, Interpreter):
+            limit = None
+        elif limit:
+            scratch = sum(x.scratch_bytes(x.emit(fused.kernel) for fused in graph.kernels) for x in self.devices)
+        return schedule(graph, [device.target for device in self.devices], self.settings.optimize, limit, scratch)

@@ -1,0 +1,139 @@
+"""Gives every tensor a place: a variable that it overwrites, an operand that it overwrites, or room in the arena."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from ..egraph import KernelGraph
+from ..errors import DeviceError
+from ..ir import Computation, Node, Target, Variable
+from ..ir.kernel import Fused, Kernel, Value
+from ..ir.shapes import ELEMENTWISE
+from .memory import Arena, Region
+from .placement import Run
+from .plan import Launch, Location, Plan
+
+
+class _Access(NamedTuple):
+    """Of a kernel, or of one end of a transfer."""
+
+    reads: Sequence[Node]
+    writes: Sequence[Node]
+    overwritable: frozenset[int] = frozenset()
+
+
+def _overwritable(kernel: Kernel) -> frozenset[int]:
+    """The slots that the kernel reads only at the element that it is about to write."""
+    if kernel.archetype not in ("map", "matmul", "scatter"):
+        return frozenset()
+    elsewhere: set[int] = set()
+    for i, value in reversed(list(enumerate(kernel.values))):
+        if i in elsewhere or value.op not in ELEMENTWISE:
+            elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
+    return frozenset(x.attrs[0] for i, x in enumerate(kernel.values) if x.op == "load" and i not in elsewhere)
+
+
+def _launch(fused: Fused, where: Mapping[Node, Location]) -> Launch:
+    """A result that overwrites an operand shares its slot, so the slots of a kernel never overlap."""
+    slots, stores = [where[node] for node in fused.reads], []
+    dtypes = [node.dtype for node in fused.reads]
+    for (value, _), node in zip(fused.kernel.stores, fused.writes):
+        if where[node] not in slots:
+            slots.append(where[node])
+            dtypes.append(node.dtype)
+        stores.append((value, slots.index(where[node])))
+    return Launch(Kernel(fused.kernel.values, tuple(stores), tuple(dtypes)), tuple(slots), fused)
+
+
+def _copy(source: Node) -> Fused:
+    kernel = Kernel((Value("load", (), (0,), source.dtype, source.size),), ((0, 1),), (source.dtype,) * 2)
+    return Fused(kernel, (source,), (replace(source),))
+
+
+def with_homes(graph: KernelGraph, kernels: Sequence[Fused]) -> tuple[list[Fused], dict[Node, Variable]]:
+    """Writes each new value straight into its variable if the old one is done with; otherwise copies it at the end."""
+    last_read = {
+        x.attrs[0]: (i, slot) for i, k in enumerate(kernels) for slot, x in enumerate(k.reads) if x.op == "state"
+    }
+    writer = {node: i for i, kernel in enumerate(kernels) for node in kernel.writes}
+    outputs = set(graph.outputs.values())
+    homes: dict[Node, Variable] = {}
+    copies = []
+    for variable, node in graph.updates.items():
+        read, slot = last_read.get(variable, (-1, 0))
+        safe = read < writer[node] or (read == writer[node] and slot in _overwritable(kernels[read].kernel))
+        if not safe or node in homes or node in outputs:
+            copies.append(_copy(node))
+            node = copies[-1].writes[0]
+        homes[node] = variable
+    return [*kernels, *copies], homes
+
+
+def _check_size(node: Node, computation: Computation, target: Target) -> None:
+    if node.nbytes > target.max_bytes:
+        name = computation.names.get(node.attrs[0]) if node.op == "state" else node.op == "input" and node.attrs[0]
+        what = repr(name) if name else f"the result of {node.op} (at {node.source})"
+        raise DeviceError(
+            f"{what}, {node.type}, takes {node.nbytes:,} bytes, but this device binds at most {target.max_bytes:,} "
+            'to a kernel; use a smaller batch or device="cpu"'
+        )
+
+
+def _place(steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, Location], outputs: set[Node]) -> None:
+    """Adds the tensors that are not in `where` yet. The accesses of a step happen at the same time."""
+    lasting = {*where, *outputs}
+    unread = Counter(node for step in steps for access in step for node in access.reads)
+    for step in steps:
+        released = []
+        for reads, writes, overwritable in step:
+            # Only the one remaining reader of a tensor may overwrite it.
+            spare = [x for slot, x in enumerate(reads) if slot in overwritable and unread[x] == 1 and x not in lasting]
+            for node in (x for x in writes if x not in where):
+                if old := next((x for x in spare if x.dtype == node.dtype), None):
+                    spare.remove(old)
+                    lasting.add(old)
+                where[node] = where[old] if old else arena.take(node.nbytes)
+            released += [*reads, *writes]
+        unread.subtract(node for access in step for node in access.reads)
+        for node in dict.fromkeys(released):
+            if not unread[node] and node not in lasting:
+                arena.release(_region(where[node]))
+
+
+def allocate(
+    graph: KernelGraph, runs: Sequence[Run], side: int, homes: Mapping[Node, Variable], target: Target
+) -> tuple[Plan, dict[Node, Location]]:
+    """One side's plan, and where its tensors are."""
+    computation = graph.computation
+    packs = [pack for run in runs if run.side == side for pack in run.packs]
+    steps: list[list[_Access]] = []
+    for run in runs:
+        steps.append([_Access((), run.arrivals) if run.side == side else _Access(run.arrivals, ())])
+        if run.side == side:
+            steps += [[_Access(k.reads, k.writes, _overwritable(k.kernel)) for k in pack] for pack in run.packs]
+    written = {node for step in steps for access in step for node in access.writes}
+    used = dict.fromkeys(node for step in steps for access in step for node in (*access.reads, *access.writes))
+    where: dict[Node, Location] = {x: homes[x] for pack in packs for k in pack for x in k.writes if x in homes}
+    where |= {x: x.attrs[0] for x in used if x.op == "state" and x not in written}
+    for node in (*computation.inputs, *used):
+        _check_size(node, computation, target)
+
+    arena = Arena(target)
+    inputs = tuple(arena.take(node.nbytes) for node in computation.inputs)
+    where.update(zip(computation.inputs, inputs))
+    _place(steps, arena, where, set(graph.outputs.values()))
+
+    launches = tuple(_launch(fused, where) for pack in packs for fused in pack)
+    spans = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, packs))]))
+    outputs = {name: _region(where[node]) for name, node in graph.outputs.items() if node in where}
+    variables = tuple(dict.fromkeys(place for place in where.values() if isinstance(place, Variable)))
+    return Plan(computation, launches, spans, tuple(arena.sizes), inputs, outputs, variables), where
+
+
+def _region(location: Location) -> Region:
+    assert isinstance(location, Region)
+    return location

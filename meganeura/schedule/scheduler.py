@@ -1,0 +1,67 @@
+"""Puts the scheduler's steps together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..egraph import KernelGraph
+from ..errors import UsageError
+from ..ir import Node, Target
+from ..ir.kernel import Fused
+from .allocate import allocate, with_homes
+from .order import order_kernels
+from .packing import pack
+from .placement import HOST, MAIN, cut, host_kernels
+from .plan import Schedule, Segment, Transfer
+from .recompute import Recomputation
+
+
+def _planned(graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool) -> Schedule:
+    on_host = host_kernels(replace(graph, kernels=tuple(ordered))) if len(targets) > 1 else set()
+    kernels, homes = with_homes(graph, ordered)
+    side_of: dict[Node, int] = {}
+    computed = set(graph.updates.values())
+    for fused in kernels:
+        final_copy = fused.writes[0] in homes and fused.writes[0] not in computed
+        side = side_of[fused.reads[0]] if final_copy else HOST if fused.writes[0] in on_host else MAIN
+        side_of |= dict.fromkeys(fused.writes, side)
+    # A variable lives where it is updated.
+    home_side = {variable: side_of[node] for node, variable in homes.items()}
+    states = (x for fused in kernels for x in fused.reads if x.op == "state" and x.attrs[0] in home_side)
+    runs = cut(kernels, side_of | {x: home_side[x.attrs[0]] for x in states})
+    if packed:
+        runs = [run._replace(packs=pack([k for [k] in run.packs], homes, targets[run.side])) for run in runs]
+
+    sides = range(1 + bool(on_host))
+    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side]) for side in sides))
+    segments, done = [], [0, 0]
+    for side, arrivals, packs in runs:
+        transfers = tuple(Transfer(node, places[1 - side][node], places[side][node]) for node in arrivals)
+        segments.append(Segment(side, transfers, range(done[side], done[side] + len(packs))))
+        done[side] += len(packs)
+    return Schedule(plans, tuple(segments))
+
+
+def schedule(
+    graph: KernelGraph, targets: Sequence[Target], packed: bool, memory_limit: int | None = None, scratch: int = 0
+) -> Schedule:
+    """A second target is the CPU, if parts of a GPU program run there. `scratch` bytes count toward the limit."""
+    ordered = order_kernels(graph, host_kernels(graph) if len(targets) > 1 else set())
+    planned = _planned(graph, ordered, targets, packed)
+    if memory_limit is None:
+        return planned
+    recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
+    # Gaps in the arena and packing add to the peak, so each try is measured.
+    while (excess := planned.nbytes + scratch - memory_limit) > 0:
+        if not recomputation.lower_by(excess):
+            if not packed:
+                fixed = sum(variable.nbytes for plan in planned.plans for variable in plan.variables)
+                raise UsageError(
+                    f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {least + scratch:,}, "
+                    f"of which {fixed:,} are parameters, buffers and moments; raise it or use a smaller batch"
+                )
+            packed = False
+        planned = _planned(graph, recomputation.kernels, targets, packed)
+        least = min(least, planned.nbytes)
+    return planned
