@@ -32,7 +32,7 @@ def against_reference(function, arrays, device, optimize=True, tolerance=2e-5):
 
 
 def plan_of(program):
-    return program._last.schedule.plans[0]
+    return program._last.stages.scheduled.plans[0]
 
 
 def archetypes(program):
