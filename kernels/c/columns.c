@@ -13,7 +13,7 @@
         const int j = first + u;
         {{ column.setup }}
         {{ r.type }} {{ r.name }}_term;
-        {{ terms([r], (o * length + var("i", length)) * inner + column.index) | indent(8) }}
+        {{ assign_all(terms([r]), (o * length + var("i", length)) * inner + column.index) | indent(8) }}
         totals[u] = {{ r.combine }}(totals[u], {{ r.name }}_term);
       }
     for (int j = first; j < first + count; j++) {

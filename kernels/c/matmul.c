@@ -85,7 +85,7 @@ multiply({{ rows }}, {{ panel_vectors }}, depth, {{ call }});
           for (int jv = first_vector; jv < first_vector + vectors; jv++) {
             {{ js.setup }}
             const vf product = c[(i - i0) * {{ block_vectors }} + jv - first_vector];
-            {{ store((b * p.m + i) * p.n + js.index, known) | indent(12) }}
+            {{ store((b * p.m + i) * p.n + js.index, {anchor: "product"}) | indent(12) }}
           }
     }
   }

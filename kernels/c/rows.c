@@ -17,7 +17,7 @@
 {% for r in round %}
         {{ r.type }} {{ r.name }}_term;
 {% endfor %}
-        {{ terms(round, element, known) | indent(8) }}
+        {{ assign_all(terms(round), element, known) | indent(8) }}
 {% for r in round %}
         if (n < W) {{ r.name }}_term = where_{{ r.suffix }}(LANES < n, {{ r.name }}_term, {{ r.neutral }});
         {{ r.name }}_part[u] = {{ r.combine }}({{ r.name }}_part[u], {{ r.name }}_term);

@@ -1,14 +1,29 @@
 {# The three passes of attention; see c/attention.c for what each computes. A workgroup holds a block of its own
-   positions and meets the other side's a block at a time. Its threads stand 16 x 16, and each has R own positions
-   (the lanes of `Own`) by R other positions, or by R columns of the result. #}
+   positions and meets the other side's a block at a time. Each thread has R own positions (the lanes of `Own`), and for
+   them every X-th other position and every X-th four of the result's columns. The operands' blocks lie in workgroup
+   memory if they fit, as rows of fours with an odd pitch. #}
 {% extends "wgsl/kernel.wgsl" %}
-{% set B, pitch = 16 * R, 16 * R + 4 %}
+{% from "wgsl/grid.wgsl" import stand %}
+{% set R, C, X, Y = block.own_each, block.other_each, block.columns, block.rows %}
+{% set owns = [("x", own_near)] + ([("y", own_far)] if part != "forward" else []) %}
+{% set others = [("near", other_near), ("far", other_far)] %}
+{% macro own_lanes(expression) %}Own({% for r in range(R) %}{{ expression | replace("#", r) }}, {% endfor %}){% endmacro %}
 
-{% macro fetcher(name, operand, positions) %}
-fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, t: i32, d: i32) -> f32 {
-  var value = 0.0;
-  if ((t < {{ positions }}) & (d < {{ operand.width }})) {{ assign("value", operand.value, operand.index(var("t", positions), var("d", operand.width))) | indent(2) }}
-  return value;
+{% macro declare(name, operand, positions, count) %}
+{% set t = var("t", positions) %}
+{% if staged %}
+var<workgroup> {{ name }}_block: array<vec4<f32>, {{ count * pitch(operand.width) }}>;
+{% endif %}
+// Past the last position it repeats that one; past the width it gives zeros.
+fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, position: i32, quad: i32) -> vec4<f32> {
+  let t = min(position, {{ positions - 1 }});
+  var four = vec4<f32>();
+{% if operand.width % 4 %}
+  for (var d = quad * 4; d < min(quad * 4 + 4, {{ operand.width }}); d++) {{ assign("four[d & 3]", operand.value, operand.index(t, var("d", operand.width))) | indent(2) }}
+{% else %}
+  {{ assign_four("four", operand.value, operand.index(t, var("quad", operand.width // 4) * 4)) | indent(2) }}
+{% endif %}
+  return four;
 }
 {% endmacro %}
 
@@ -16,162 +31,174 @@ fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, t: i32, d: i32) -> f32 {
 {% set query, key = (var("t", other), var("o", own)) if part == "keys" else (var("o", own), var("t", other)) %}
 alias Own = vec{{ R }}<f32>;
 const LOWEST = -0x1.fffffep+127f;  // stands for minus infinity
-var<workgroup> mine: array<f32, {{ step * pitch }}>;
-var<workgroup> theirs: array<f32, {{ [step * pitch, f.width + B, f.value_width + B] | max }}>;
-var<workgroup> weights: array<Own, {{ B * 17 }}>;  // [other][own]
-{{ fetcher("x", own_near, own) }}
-{{ fetcher("y", own_far, own) if part != "forward" }}
-{{ fetcher("near", other_near, other) }}
-{{ fetcher("far", other_far, other) }}
-// For one pair of positions: the score, whether it counts, and dropout's multiplier.
-fn score(b: i32, own_head: i32, member: i32, o: i32, t: i32, product: f32) -> vec3<f32> {
-  if ((o >= {{ own }}) | (t >= {{ other }}) | (t - o < {{ -behind }}) | (t - o > {{ ahead }})) { return vec3(LOWEST, 0.0, 0.0); }
-  var s = product * {{ scale }};
-  var keep = 1.0;
-{% if bias is not none %}
-  var bias: f32;
-  {{ assign("bias", bias, score_index(query, key)) | indent(2) }}
-  if (bits_of(bias) == -0x800000) { return vec3(LOWEST, 0.0, 0.0); }
-  s += bias;
-{% endif %}
-{% if keep is not none %}
-  {{ assign("keep", keep, score_index(query, key)) | indent(2) }}
-{% endif %}
-  return vec3(s, 1.0, keep);
+var<workgroup> weights: array<Own, {{ C * X * (Y + 1) }}>;  // [other][own]
+var<workgroup> spare: array<Own, {{ (C if part == "keys" else 1) * X * (Y + 1) }}>;
+{% for name, operand in owns %}{{ declare(name, operand, own, R * Y) }}{% endfor %}
+{% for name, operand in others %}{{ declare(name, operand, other, C * X) }}{% endfor %}
+{% for name, value in [("bias", bias), ("keep", keep)] if value is not none %}
+fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, own: i32, other: i32) -> f32 {
+  let o = min(own, {{ own - 1 }});
+  let t = min(other, {{ other - 1 }});
+  var value: f32;
+  {{ assign("value", value, score_index(query, key)) | indent(2) }}
+  return value;
 }
-{% if part != "forward" %}
-
-// The pair's weight, and the gradient of its score.
-fn gradients(b: i32, own_head: i32, member: i32, o: i32, t: i32, product: f32, slope: f32) -> vec2<f32> {
-  let s = score(b, own_head, member, o, t, product);
-  if (s.y == 0.0) { return vec2<f32>(); }
-{% for name in ["peak", "log_total", "delta"] %}
-  var {{ name }}: f32;
-  {{ assign(name, stats, stat_index(loop.index0, query)) | indent(2) }}
 {% endfor %}
-  let p = exp(s.x - peak - log_total);
-  return vec2(p * s.z, p * (slope * s.z - delta));
+{% if part != "forward" %}
+fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
+  let query = min(position, {{ f.queries - 1 }});
+  var three: vec3<f32>;
+{% for i in range(3) %}
+  {{ assign("three[%d]" % i, stats, stat_index(i, var("query", f.queries))) | indent(2) }}
+{% endfor %}
+  return three;
 }
 {% endif %}
 {% endblock %}
 
-{% macro own_lanes(expression) %}Own({% for r in range(R) %}{{ expression | replace("#", r) }}, {% endfor %}){% endmacro %}
+{% macro stage(operands, first, count) %}
+{% for name, operand in operands if staged %}
+{% set quads = -(-operand.width // 4) %}
+for (var turn = 0u; turn < {{ -(-count * quads // threads) }}u; turn++) {
+  let at = turn * {{ threads }}u + thread_id;
+  {{ "if (at < %du) " % (count * quads) if count * quads % threads }}{ {{ name }}_block[at / {{ quads }}u * {{ pitch(operand.width) }}u + at % {{ quads }}u] = fetch_{{ name }}(b, own_head, member, {{ first }} + i32(at / {{ quads }}u), i32(at % {{ quads }}u)); }
+}
+{% endfor %}
+{% endmacro %}
+
+{% macro four(name, width, first, position, quad) -%}
+{{ "%s_block[(%s) * %d + %s]" % (name, position, pitch(width), quad) if staged else "fetch_%s(b, own_head, member, %s + %s, %s)" % (name, first, position, quad) }}
+{%- endmacro %}
 
 {# name[c] = own · other, over the operands' width. #}
 {% macro dots(name, own_name, other_name, width) %}
-{% for c in range(R) %}var {{ name }}{{ c }} = Own(); {% endfor %}
+{% for c in range(C) %}var {{ name }}{{ c }} = Own(); {% endfor %}
 
-for (var d0 = 0; d0 < {{ width }}; d0 += {{ step }}) {
-{% for turn in range(B * step // 256) %}
-  {
-    let t = i32(thread_id / {{ step }}u) + {{ turn * 256 // step }};
-    let d = thread & {{ step - 1 }};
-    mine[d * {{ pitch }} + t] = fetch_{{ own_name }}(b, own_head, member, own0 + t, d0 + d);
-    theirs[d * {{ pitch }} + t] = fetch_{{ other_name }}(b, own_head, member, t0 + t, d0 + d);
-  }
+for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
+{% for r in range(R) %}
+  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), "quad") }};
 {% endfor %}
-  workgroupBarrier();
-  for (var d = 0; d < {{ [step, width] | min }}; d++) {
-    let x = {{ own_lanes("mine[d * %d + y * %d + #]" % (pitch, R)) }};
-    {% for c in range(R) %}{{ name }}{{ c }} += x * theirs[d * {{ pitch }} + column + {{ c }}]; {% endfor %}
+{% for c in range(C) %}
+  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), "quad") }};
+{% endfor %}
+{% for d in "xyzw" %}
+  {% for c in range(C) %}{{ name }}{{ c }} += {{ own_lanes("mine#." ~ d) }} * theirs{{ c }}.{{ d }}; {% endfor %}
 
-  }
-  workgroupBarrier();
+{% endfor %}
 }
 {% endmacro %}
 
-{# total += weightsᵀ · other operand. #}
+{# total += factorsᵀ · other operand. Threads past the width repeat its last four. #}
 {% macro accumulate(total, factors, other_name, width) %}
-{% for c in range(R) %}
-weights[(column + {{ c }}) * 17 + y] = {{ factors }}{{ c }};
-{% endfor %}
-{% set bands = -(-width // B) %}
-{% set rows = rows_that_fit(bands * B) %}
-for (var t1 = 0; t1 < {{ B }}; t1 += {{ rows }}) {
-  for (var turn = 0; turn < {{ -(-rows * bands * B // 256) }}; turn++) {
-    let at = thread_id + u32(turn) * 256u;
-    if (at < {{ rows * bands * B }}u) {
-      theirs[at] = fetch_{{ other_name }}(b, own_head, member, t0 + t1 + i32(at / {{ bands * B }}u), i32(at % {{ bands * B }}u));
-    }
-  }
-  workgroupBarrier();
-  for (var t = 0; t < {{ rows }}; t++) {
-    let w = weights[(t1 + t) * 17 + y];
-{% for band in range(bands) %}
-    {% for c in range(R) %}{{ total }}{{ band * R + c }} += w * theirs[t * {{ bands * B }} + column + {{ band * B + c }}]; {% endfor %}
+{% set quads = -(-width // 4) %}
+for (var t = 0; t < {{ C * X }}; t++) {
+  let w = {{ factors }}[t * {{ Y + 1 }} + y];
+{% for band in range(-(-quads // X)) %}
+  let theirs{{ band }} = {{ four(other_name, width, "t0", "t", "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
+  {% for r in range(R) %}{{ total }}{{ band }}_{{ r }} += w[{{ r }}] * theirs{{ band }}; {% endfor %}
 
 {% endfor %}
-  }
-  workgroupBarrier();
 }
 {% endmacro %}
 
-{# Combines a value over the 16 threads that share own positions. #}
+{# Combines a value over the threads that share own positions. #}
 {% macro across(name, value, combine) %}
-weights[(thread & 15) * 17 + y] = {{ value }};
+spare[x * {{ Y + 1 }} + y] = {{ value }};
 workgroupBarrier();
-var {{ name }} = weights[y];
-{% for other_thread in range(1, 16) %}
-{{ name }} = {{ combine % (name, "weights[%d + y]" % (other_thread * 17)) }};
-{% endfor %}
-workgroupBarrier();
+var {{ name }} = spare[y];
+for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * %d + y]" % (Y + 1)) }}; }
 {% endmacro %}
 
 {% block body %}
 {% set totals = [("first", results[0])] + ([("second", results[1])] if part == "keys" else []) %}
-  let own0 = group % {{ blocks }} * {{ B }};
-  let own_head = group / {{ blocks }} % {{ own_heads }};
-  let b = group / {{ blocks * own_heads }};
-  let y = thread >> 4u;
+  // Under a causal mask the longest blocks start first.
+  let own0 = ({{ "%d - " % (blocks - 1) if behind > ahead }}group / {{ f.batch * own_heads }}) * {{ R * Y }};
+  let own_head = group % {{ own_heads }};
+  let b = group / {{ own_heads }} % {{ f.batch }};
+  {{ stand("thread", X) | indent(2) }}
   let row = own0 + y * {{ R }};
-  let column = (thread & 15) * {{ R }};
 {% for name, result in totals %}
-  {% for c in range(-(-result.width // B) * R) %}var {{ name }}{{ c }} = Own(); {% endfor %}
+{% for band in range(-(-result.width // (4 * X))) %}
+  {% for r in range(R) %}var {{ name }}{{ band }}_{{ r }} = vec4<f32>(); {% endfor %}
 
 {% endfor %}
+{% endfor %}
+  var member = 0;
+  {{ stage(owns, "own0", R * Y) | indent(2) }}
+{% if part == "forward" %}
   var top = Own(LOWEST);  // each query's running maximum, and this thread's part of its sum of exponentials
   var total = Own();
+{% elif part == "queries" %}
+  {% for r in range(R) %}let stats{{ r }} = fetch_stats(b, own_head, 0, row + {{ r }}); {% endfor %}
 
-  for (var member = 0; member < {{ members }}; member++) {
-    for (var t0 = max(own0 - {{ behind }}, 0); t0 < min(own0 + {{ B + ahead }}, {{ other }}); t0 += {{ B }}) {
+  let peak = {{ own_lanes("stats#.x") }};
+  let log_total = {{ own_lanes("stats#.y") }};
+  let delta = {{ own_lanes("stats#.z") }};
+{% endif %}
+
+  for (; member < {{ members }}; member++) {
+    for (var t0 = max(own0 - {{ behind }}, 0); t0 < min(own0 + {{ R * Y + ahead }}, {{ other }}); t0 += {{ C * X }}) {
+      {{ stage(others, "t0", C * X) | indent(6) }}
+{% for c in range(C) if part == "keys" %}
+      let stats{{ c }} = fetch_stats(b, own_head, member, t0 + x + {{ c * X }});
+{% endfor %}
+      workgroupBarrier();
       {{ dots("s", "x", "near", f.width) | indent(6) }}
+{% if part != "forward" %}
+      {{ dots("slope", "y", "far", f.value_width) | indent(6) }}
+{% endif %}
+{% for c in range(C) %}
+      let t{{ c }}_at = t0 + x + {{ c * X }};
+      let lead{{ c }} = t{{ c }}_at - row - vec{{ R }}({{ range(R) | join(", ") }});
+      var seen{{ c }} = (lead{{ c }} >= vec{{ R }}({{ -behind }})) & (lead{{ c }} <= vec{{ R }}({{ ahead }})) & vec{{ R }}(t{{ c }}_at < {{ other }});
+      s{{ c }} *= {{ scale }};
+{% if bias is not none %}
+      let bias{{ c }} = {{ own_lanes("fetch_bias(b, own_head, member, row + #, t%d_at)" % c) }};
+      seen{{ c }} &= bitcast<vec{{ R }}<i32>>(bias{{ c }}) != vec{{ R }}(-0x800000);
+      s{{ c }} += bias{{ c }};
+{% endif %}
+      let keep{{ c }} = {{ own_lanes("fetch_keep(b, own_head, member, row + #, t%d_at)" % c) if keep is not none else "1.0" }};
+{% endfor %}
 {% if part == "forward" %}
       var highest = top;
-{% for c in range(R) %}
-{% for r in range(R) %}
-      let pair{{ c }}_{{ r }} = score(b, own_head, member, row + {{ r }}, t0 + column + {{ c }}, s{{ c }}[{{ r }}]);
-{% endfor %}
-      s{{ c }} = {{ own_lanes("pair%d_#.x" % c) }};
-      highest = max(highest, s{{ c }});
+{% for c in range(C) %}
+      highest = max(highest, select(Own(LOWEST), s{{ c }}, seen{{ c }}));
 {% endfor %}
       {{ across("new_top", "highest", "max(%s, %s)") | indent(6) }}
       let shrink = exp(top - new_top);
       top = new_top;
       total *= shrink;
-      {% for c in range(-(-f.value_width // B) * R) %}first{{ c }} *= shrink; {% endfor %}
+{% for band in range(-(-f.value_width // (4 * X))) %}
+      {% for r in range(R) %}first{{ band }}_{{ r }} *= shrink[{{ r }}]; {% endfor %}
 
-{% for c in range(R) %}
-      s{{ c }} = exp(s{{ c }} - top) * {{ own_lanes("pair%d_#.y" % c) }};
-      total += s{{ c }};
-{% if keep is not none %}
-      s{{ c }} *= {{ own_lanes("pair%d_#.z" % c) }};
-{% endif %}
 {% endfor %}
-      {{ accumulate("first", "s", "far", f.value_width) | indent(6) }}
+{% endif %}
+{% for c in range(C) %}
+{% set at = "(x + %d) * %d + y" % (c * X, Y + 1) %}
+{% if part == "forward" %}
+      let p{{ c }} = select(Own(), exp(s{{ c }} - top), seen{{ c }});
+      total += p{{ c }};
+      weights[{{ at }}] = p{{ c }} * keep{{ c }};
 {% else %}
-      {{ dots("slope", "y", "far", f.value_width) | indent(6) }}
-{% for c in range(R) %}
-{% for r in range(R) %}
-      let pair{{ c }}_{{ r }} = gradients(b, own_head, member, row + {{ r }}, t0 + column + {{ c }}, s{{ c }}[{{ r }}], slope{{ c }}[{{ r }}]);
-{% endfor %}
-      s{{ c }} = {{ own_lanes("pair%d_#.x" % c) }};
-      slope{{ c }} = {{ own_lanes("pair%d_#.y" % c) }};
-{% endfor %}
-      {{ accumulate("first", "slope", "near", f.width) | indent(6) }}
+{% set peak, log_total, delta = ["stats%d.x" % c, "stats%d.y" % c, "stats%d.z" % c] if part == "keys" else ["peak", "log_total", "delta"] %}
+      // The select keeps a driver from adding the two statistics first.
+      let p{{ c }} = select(Own(), exp(select(s{{ c }} - {{ peak }}, Own(), s{{ c }} == Own({{ peak }})) - {{ log_total }}), seen{{ c }});
+      weights[{{ at }}] = select(Own(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }});
 {% if part == "keys" %}
-      {{ accumulate("second", "s", "far", f.value_width) | indent(6) }}
+      spare[{{ at }}] = p{{ c }} * keep{{ c }};
 {% endif %}
 {% endif %}
+{% endfor %}
+      workgroupBarrier();
+{% if part == "forward" %}
+      {{ accumulate("first", "weights", "far", f.value_width) | indent(6) }}
+{% else %}
+      {{ accumulate("first", "weights", "near", f.width) | indent(6) }}
+{% endif %}
+{% if part == "keys" %}
+      {{ accumulate("second", "spare", "far", f.value_width) | indent(6) }}
+{% endif %}
+      workgroupBarrier();
     }
   }
 
@@ -185,14 +212,16 @@ workgroupBarrier();
   if (row + {{ r }} < {{ own }}) {
     let t = row + {{ r }};
 {% if part == "forward" %}
-    if (column == 0) {
+    if (x == 0) {
       {{ write(out, results[1].index(var("t", own), 0), "select(top[%d], 0.0, sum[%d] == 0.0)" % (r, r)) }}
       {{ write(out, results[2].index(var("t", own), 0), "select(log_f32(sum[%d]), 0.0, sum[%d] == 0.0)" % (r, r)) }}
     }
 {% endif %}
 {% for name, result in totals %}
-{% for c in range(-(-result.width // B) * R) %}
-    { let d = column + {{ c // R * B + c % R }}; if (d < {{ result.width }}) { {{ write(out, result.index(var("t", own), var("d", result.width)), "%s%d[%d]" % (name, c, r) ~ (" * factor[%d]" % r if name == "first" else "")) }} } }
+{% for band in range(-(-result.width // (4 * X))) %}
+{% for lane in range(4) %}
+    { let d = x * 4 + {{ band * 4 * X + lane }}; {{ "if (d < %d) " % result.width if result.width % (4 * X) }}{ {{ write(out, result.index(var("t", own), var("d", result.width)), "%s%d_%d[%d]" % (name, band, r, lane) ~ (" * factor[%d]" % r if name == "first" else "")) }} } }
+{% endfor %}
 {% endfor %}
 {% endfor %}
   }

@@ -2,68 +2,56 @@
    through workgroup memory a stretch of k at a time, while the next stretch is already being fetched. A small
    tile has threads to spare, so several teams each take a share of every stretch, and add their sums at the end. #}
 {% extends "wgsl/kernel.wgsl" %}
+{% from "wgsl/grid.wgsl" import stand %}
 {% set b = var("b", p.batch) %}
 
 {% block declarations %}
 var<workgroup> tiles: array<f32, {{ tile.floats }}>;  // [k][row], then [k][column]
 {% for side in sides %}
 
-// Four elements along the direction in which the operand is contiguous; zeros outside it.
-fn fetch_{{ side.name }}(b: i32, line: i32, quad: i32) -> vec4<f32> {
-  var four = vec4<f32>();
-{% if side.ragged %}
-  if ((line >= {{ side.lines }}) | (quad * 4 >= {{ side.length }})) { return four; }
-{% endif %}
-{% if side.wide %}
-  {{ assign_four("four", side.wide) | indent(2) }}
-{% else %}
+// Four elements along the direction in which the operand is contiguous. Past the end of k they are zeros. Past the
+// other end they repeat the last, and go into results that are dropped.
+fn fetch_{{ side.name }}(b: i32, asked_line: i32, asked_quad: i32) -> vec4<f32> {
+{% set quads, line = -(-side.length // 4), var("line", side.lines) %}
+  let line = {{ "min(asked_line, %d)" % (side.lines - 1) if side.ragged_lines else "asked_line" }};
+  let quad = {{ "min(asked_quad, %d)" % (quads - 1) if side.ragged_quads else "asked_quad" }};
+  var four: vec4<f32>;
+{% if side.length % 4 %}
 {% for lane in range(4) %}
   {
-    let at = quad * 4 + {{ lane }};
-    {{ "if (at < %d) " % side.length if side.length % 4 }}{{ assign("four[%d]" % lane, side.value, side.index(b, var("line", side.lines), var("at", side.length))) | indent(4) }}
+    let at = min(quad * 4 + {{ lane }}, {{ side.length - 1 }});
+    {{ assign("four[%d]" % lane, side.value, side.index(b, line, var("at", side.length))) | indent(4) }}
   }
 {% endfor %}
+{% else %}
+  {{ assign_four("four", side.value, side.index(b, line, var("quad", quads) * 4), side.step) | indent(2) }}
+{% endif %}
+{% if p.k % tile.depth %}
+  four = select(vec4<f32>(), four, {{ "asked_quad * 4 + vec4(0, 1, 2, 3) < vec4(%d)" % p.k if side.along_k else "asked_line == line" }});
 {% endif %}
   return four;
 }
 {% endfor %}
 
-{% set element = (b * p.m + var("i", p.m)) * p.n + var("j", p.n) %}
-{% for value, slot in kernel.stores %}
-fn epilogue{{ slot }}(b: i32, i: i32, j: i32, product: f32) -> {{ type_of(kernel.slots[slot]) }} {
-  var result: {{ type_of(kernel.slots[slot]) }};
-  {{ assign("result", value, element, known) | indent(2) }}
-  return result;
-}
-{% endfor %}
-
-fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
+fn finish(b: i32, i: i32, column: i32, products: vec4<f32>) {
 {% if p.m % tile.rows or p.n % tile.columns %}
-  if ((i >= {{ p.m }}) | (j >= {{ p.n }})) { return; }
+  if ((i >= {{ p.m }}) | (column >= {{ p.n }})) { return; }
 {% endif %}
-{% for _, slot in kernel.stores %}
-  let results{{ slot }} = vec4(
-{% for lane in range(4) %}
-    epilogue{{ slot }}(b, i, {{ ("min(j + %d, %d)" % (lane, p.n - 1)) if p.n % 4 else "j + %d" % lane }}, products[{{ lane }}]),
-{% endfor %}
-  );
-{% endfor %}
-{% for _, slot in kernel.stores %}
-{% if slot in wide %}
-  store_four{{ slot }}((b * {{ p.m }} + i) * {{ p.n // 4 }} + (j >> 2u), results{{ slot }});
+{% set row = (b * p.m + var("i", p.m)) * p.n %}
+{% if p.n % 4 %}
+  for (var j = column; j < min(column + 4, {{ p.n }}); j++) {{ store(row + var("j", p.n), {anchor: "products[j - column]"}) | indent(2) }}
 {% else %}
-{% for lane in range(4) %}
-  if (j + {{ lane }} < {{ p.n }}) { {{ write(slot, element + lane, "results%d[%d]" % (slot, lane)) }} }
-{% endfor %}
+  let j = column >> 2u;
+  {{ store_four(row + var("j", p.n // 4) * 4, {anchor: "products[#]"}) | indent(2) }}
 {% endif %}
-{% endfor %}
 }
 {% endblock %}
 
-{# The line and the four that a thread fetches in a turn. Along k, four neighbouring threads share a line. #}
-{% macro line(side, turn) %}{{ side.name }}_line + {{ turn * threads // 4 % side.span if side.along_k else turn * threads * 4 // side.span }}{% endmacro %}
-{% macro quad(side, turn) %}{{ side.name }}_quad + {{ turn * threads // (4 * side.span) * 4 if side.along_k else 0 }}{% endmacro %}
-{% macro tile_at(side, k, at) %}tiles[{{ tile.depth * sides[0].pitch if side.name == "right" else 0 }} + ({{ k }}) * {{ side.pitch }} + {{ at }}]{% endmacro %}
+{# The line and the four that a thread fetches in a turn. Along k, up to four neighbouring threads share a line. #}
+{% set run = [4, tile.depth // 4] | min %}
+{% macro line(side, turn) %}{{ side.name }}_line + {{ turn * threads // run % side.span if side.along_k else turn * threads * 4 // side.span }}{% endmacro %}
+{% macro quad(side, turn) %}{{ side.name }}_quad + {{ turn * threads // (run * side.span) * run if side.along_k else 0 }}{% endmacro %}
+{% macro tile_at(side, k, at) %}tiles[{{ "half + " if tile.double }}{{ tile.depth * sides[0].pitch if side.name == "right" else 0 }} + ({{ k }}) * {{ side.pitch }} + {{ at }}]{% endmacro %}
 
 {% macro fetch(k0) %}
 {% for side in sides %}
@@ -77,6 +65,18 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% endfor %}
 {% endmacro %}
 
+{% macro multiply(k) %}
+{% for side in sides %}
+{% for square in range(side.squares) %}
+let {{ side.name[0] }}{{ square }} = vec4({% for lane in range(4) %}{{ tile_at(side, k, "%s_mine + %d" % (side.name, square * side.spacing + lane)) }}, {% endfor %});
+{% endfor %}
+{% endfor %}
+{% for r in range(sides[0].squares * 4) %}
+{% for c in range(sides[1].squares) %}sum{{ r }}_{{ c }} += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c }}; {% endfor %}
+
+{% endfor %}
+{% endmacro %}
+
 {% block body %}
 {% set left, right = sides %}
 {% set team_size, share = threads // tile.teams, tile.depth // tile.teams %}
@@ -84,12 +84,13 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
   let left_first = group / {{ right.tiles }} % {{ left.tiles }} * {{ tile.rows }};
   let right_first = group % {{ right.tiles }} * {{ tile.columns }};
   let team = i32(thread_id / {{ team_size }}u);
-  let left_mine = i32(thread_id % {{ team_size }}u / {{ right.spacing // 4 }}u) * 4;
-  let right_mine = (thread & {{ right.spacing // 4 - 1 }}) * 4;
+  {{ stand("(thread & %d)" % (team_size - 1), right.spacing // 4) | indent(2) }}
+  let left_mine = y * 4;
+  let right_mine = x * 4;
 {% for side in sides %}
 {% if side.along_k %}
-  let {{ side.name }}_line = (thread >> 2u) & {{ side.span - 1 }};
-  let {{ side.name }}_quad = (thread & 3) + i32(thread_id / {{ 4 * side.span }}u) * 4;
+  let {{ side.name }}_line = i32(thread_id / {{ run }}u) & {{ side.span - 1 }};
+  let {{ side.name }}_quad = (thread & {{ run - 1 }}) + i32(thread_id / {{ run * side.span }}u) * {{ run }};
 {% else %}
   let {{ side.name }}_line = i32(thread_id / {{ side.span // 4 }}u);
   let {{ side.name }}_quad = thread & {{ side.span // 4 - 1 }};
@@ -105,6 +106,10 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 
   {{ fetch("0") | indent(2) }}
   for (var k0 = 0; k0 < {{ p.k }}; k0 += {{ tile.depth }}) {
+{% if tile.double %}
+    // Stretches take turns in two halves of the memory, which saves a barrier.
+    let half = (k0 & {{ tile.depth }}) * {{ left.pitch + right.pitch }};
+{% endif %}
 {% for side in sides %}
 {% for turn in range(side.turns) %}
 {% for lane in range(4) %}
@@ -114,22 +119,28 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% endfor %}
 {% endfor %}
     workgroupBarrier();
+{% if X.branchless %}
+    let next = min(k0 + {{ tile.depth }}, {{ (p.k - 1) // tile.depth * tile.depth }});
+    {{ fetch("next") | indent(4) }}
+{% else %}
     if (k0 + {{ tile.depth }} < {{ p.k }}) {
       {{ fetch("k0 + %d" % tile.depth) | indent(6) }}
     }
-    for (var k = 0; k < {{ share }}; k++) {
-{% set k = "k * %d + team" % tile.teams if tile.teams > 1 else "k" %}
-{% for side in sides %}
-{% for square in range(side.squares) %}
-      let {{ side.name[0] }}{{ square }} = vec4({% for lane in range(4) %}{{ tile_at(side, k, "%s_mine + %d" % (side.name, square * side.spacing + lane)) }}, {% endfor %});
-{% endfor %}
-{% endfor %}
-{% for r in range(left.squares * 4) %}
-      {% for c in range(right.squares) %}sum{{ r }}_{{ c }} += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c }}; {% endfor %}
-
-{% endfor %}
+{% endif %}
+{% if X.unroll %}
+{% for k in range(share) %}
+    {
+      {{ multiply("%d + team" % (k * tile.teams) if tile.teams > 1 else k) | indent(6) }}
     }
+{% endfor %}
+{% else %}
+    for (var k = 0; k < {{ share }}; k++) {
+      {{ multiply("k * %d + team" % tile.teams if tile.teams > 1 else "k") | indent(6) }}
+    }
+{% endif %}
+{% if not tile.double %}
     workgroupBarrier();
+{% endif %}
   }
 
 {% if tile.teams == 1 %}
@@ -139,9 +150,14 @@ fn finish(b: i32, i: i32, j: i32, products: vec4<f32>) {
 {% endfor %}
 {% endfor %}
 {% else %}
-{% for r in range(4) %}
-  {% for lane in range(4) %}tiles[(team * {{ tile.rows }} + left_mine + {{ r }}) * {{ tile.columns }} + right_mine + {{ lane }}] = sum{{ r }}_0[{{ lane }}]; {% endfor %}
+{% if tile.double %}
+  workgroupBarrier();
+{% endif %}
+{% for r in range(left.squares * 4) %}
+{% for c in range(right.squares) %}
+  {% for lane in range(4) %}tiles[(team * {{ tile.rows }} + left_mine + {{ r // 4 * left.spacing + r % 4 }}) * {{ tile.columns }} + right_mine + {{ c * right.spacing + lane }}] = sum{{ r }}_{{ c }}[{{ lane }}]; {% endfor %}
 
+{% endfor %}
 {% endfor %}
   workgroupBarrier();
   for (var four = thread; four < {{ tile.rows * tile.columns // 4 }}; four += {{ threads }}) {

@@ -1,25 +1,26 @@
 {# Shared by rows and columns: `team` threads, `apart` apart, each take every team-th term and then combine them. #}
-{% macro declare(reducers, threads, team) %}
+{% macro declare(reducers) %}
 {% for r in reducers if team > 1 %}
 var<workgroup> {{ r.name }}_parts: array<{{ r.type }}, {{ threads }}>;
 {% endfor %}
 {% endmacro %}
 
-{% macro reduce(round, length, team, apart, compute_terms) %}
+{% macro reduce(round, element, apart) %}
+{% set steps = length // lanes %}
 {% for r in round %}
 var {{ r.name }} = {{ r.neutral }};
 {% endfor %}
-for (var turn = 0; turn < {{ -(-length // team) }}; turn++) {
-  let j = turn * {{ team }} + member;
-{% if length % team %}
-  if (j >= {{ length }}) { break; }
-{% endif %}
+for (var turn = 0; turn < {{ -(-steps // team) }}; turn++) {
+{# No branch, so that the loads of several turns can be under way at once. #}
+  let j = {{ "min(turn * %d + member, %d)" % (team, steps - 1) if steps % team else "turn * %d + member" % team }};
 {% for r in round %}
-  var {{ r.name }}_term: {{ r.type }};
+  var {{ r.name }}_term: {{ "vec4<%s>" % r.type if lanes > 1 else r.type }};
 {% endfor %}
-  {{ compute_terms | indent(2) }}
+  {{ (assign_fours if lanes > 1 else assign_all)(terms(round), element, known) | indent(2) }}
 {% for r in round %}
-  {{ r.name }} = {{ r.combine }}({{ r.name }}, {{ r.name }}_term);
+{% set term, both = r.name ~ "_term", r.combine ~ "(%s, %s)" %}
+{% set term = both % (both % (term ~ ".x", term ~ ".y"), both % (term ~ ".z", term ~ ".w")) if lanes > 1 else term %}
+  {{ r.name }} = {{ both % (r.name, "select(%s, %s, turn * %d + member == j)" % (r.neutral, term, team) if steps % team else term) }};
 {% endfor %}
 }
 {% if team > 1 %}

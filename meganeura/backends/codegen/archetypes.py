@@ -13,7 +13,7 @@ from ...ir.kernel import Product
 from ...ir.sweep import CHUNK, Sweep
 from ...ir.types import INT_MAX, INT_MIN
 from ...resources import resource
-from .expressions import SUFFIX, Known, Writer
+from .expressions import SUFFIX, Writer
 
 if TYPE_CHECKING:
     import jinja2
@@ -60,8 +60,8 @@ def _reductions(writer: Writer) -> Context:
     rounds = [[r for position, r in reducers.items() if depth[position] == level + 1] for level in range(max(depth))]
     _, outer, length, inner = kernel.values[kernel.anchors[0]].attrs[0]
 
-    def terms(round: Sequence[Reducer], index: Index, known: Known | None = None) -> str:
-        return writer.assign_all([(f"{r.name}_term", r.operand) for r in round], index, known)
+    def terms(round: Sequence[Reducer]) -> list[tuple[str, int]]:
+        return [(f"{r.name}_term", r.operand) for r in round]
 
     shape = {"rows": outer, "rounds": rounds} if inner == 1 else {"outer": outer, "inner": inner, "r": rounds[0][0]}
     return {**shape, "length": length, "terms": terms, "known": {position: r.name for position, r in reducers.items()}}
@@ -81,7 +81,7 @@ def _matmul(writer: Writer) -> Context:
         "right": value.args[1],
         "left_index": indexer(p.m, p.k, p.flip_a),
         "right_index": indexer(p.k, p.n, p.flip_b),
-        "known": {anchor: "product"},
+        "anchor": anchor,
     }
 
 
@@ -171,7 +171,7 @@ def describe(writer: Writer) -> Context:
     """The variables of the kernel's template that do not depend on the device."""
     kernel = writer.kernel
     result, out = kernel.stores[0]
-    calls = {name: getattr(writer, name) for name in ("assign", "store", "read", "write", "type_of")}
+    calls = {name: getattr(writer, name) for name in ("assign", "assign_all", "store", "read", "write", "type_of")}
     common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
     return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
 

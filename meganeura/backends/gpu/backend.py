@@ -111,8 +111,8 @@ class Gpu(Device[GpuMemory]):
     def allocate(self, nbytes: int) -> GpuMemory:
         return GpuMemory(self.device, nbytes)
 
-    def emit(self, kernel: Kernel) -> WgslKernel:
-        return emit(kernel, self.shared_bytes)
+    def emit(self, kernel: Kernel, variant: int = 0) -> Any:
+        return emit(kernel, self.shared_bytes, variant)
 
     def source(self, kernel: Kernel, name: str) -> str:
         return shader([Use(0, self.emit(kernel), [(None, 0, 0)] * len(kernel.slots))]).code

@@ -1,4 +1,4 @@
-"""Expressions in WGSL, where every value is a scalar."""
+"""Expressions in WGSL, where every value is a scalar. A block may take four neighbouring elements at once."""
 
 from __future__ import annotations
 
@@ -8,31 +8,62 @@ from ...ir import DType
 from ...ir.index import Atom, Index
 from ...ir.kernel import Kernel
 from ..codegen import Address, Writer
-from ..codegen.expressions import SUFFIX, Piece
+from ..codegen.expressions import SUFFIX, Known, Piece
 
 
 class WgslWriter(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.wide: set[int] = set()  # the slots that are bound as arrays of vec4
+        self._lane: int | None = None
 
-    def four_in_memory(self, value: int, index: Index) -> list[Piece] | None:
-        """The vec4 that holds the value's elements for `lane` 0 to 3, if one does."""
-        if not (pieces := self.pieces(value, index)):
+    def four_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
+        """The vec4 that holds the value's elements from `first` on, `step` apart, if one does."""
+        lane = Index.var("lane", 4)
+        if self.kernel.values[value].dtype != "float32" or not (pieces := self.pieces(value, first + lane * step)):
             return None
         for tests, (_, at) in pieces:
-            if at % 4 != Index.var("lane", 4) or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
+            if at % 4 != lane or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
                 return None
-        self.wide.update(slot for _, (slot, _) in pieces)
         return [Piece(tests, Address(slot, at // 4)) for tests, (slot, at) in pieces]
 
-    def assign_four(self, target: str, pieces: Sequence[Piece]) -> str:
+    def _four(self, values: Sequence[int], first: Index, known: Known, step: int = 1) -> list[tuple[str, ...]]:
+        """Each value's four elements. A known value's name has # where the lane goes."""
+        lanes = []
+        for self._lane in range(4):
+            own = {value: name.replace("#", str(self._lane)) for value, name in known.items()}
+            lanes.append(self._evaluate(values, first + self._lane * step, own))
+        self._lane = None
+        return list(zip(*lanes))
+
+    def assign_four(self, target: str, value: int, first: Index, step: int = 1) -> str:
+        """A block that sets a vec4. Of the parts of a concat, it reads only the one that it needs."""
         self.begin()
+        if not (pieces := self.four_in_memory(value, first, step)):
+            return self.end([f"{target} = vec4({', '.join(self._four([value], first, {}, step)[0])});"])
         branches = []
         for tests, (slot, at) in pieces:
+            self.wide.add(slot)
             inside = " & ".join(f"({self.index(test)} >= 0)" for test in tests)
             branches.append(f"{f'if ({inside}) ' * bool(tests)}{{ {target} = load_four{slot}({self.index(at)}); }}")
         return self.end([" else ".join(branches)])
+
+    def assign_fours(self, pairs: Sequence[tuple[str, int]], first: Index, known: Known | None = None) -> str:
+        self.begin()
+        results = self._four([value for _, value in pairs], first, known or {})
+        return self.end([f"{target} = vec4({', '.join(four)});" for (target, _), four in zip(pairs, results)])
+
+    def store_four(self, first: Index, known: Known | None = None) -> str:
+        """Like `store`, from an index that is a multiple of four."""
+        self.begin()
+        results, statements = self._four([value for value, _ in self.kernel.stores], first, known or {}), []
+        for (_, slot), four in zip(self.kernel.stores, results):
+            if self.kernel.slots[slot] == "float32":
+                self.wide.add(slot)
+                statements.append(f"store_four{slot}({self.index(first // 4)}, vec4({', '.join(four)}));")
+            else:
+                statements += [self.write(slot, first + lane, result) for lane, result in enumerate(four)]
+        return self.end(statements)
 
     def type_of(self, dtype: DType) -> str:
         return SUFFIX[dtype]
@@ -54,6 +85,11 @@ class WgslWriter(Writer):
         return f"splat_int({self.index(index)})"
 
     def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
+        in_step = self._lane is not None and index.terms and index % 4 == Index(self._lane)
+        if in_step and self.kernel.slots[slot] == "float32" and (not row or row[2] % 4 == 0):
+            self.wide.add(slot)
+            at = self.index(index // 4) + (f" + {row[0]} * {row[2] // 4}" if row else "")
+            return f"{self.define('vec4<f32>', f'load_four{slot}({at})')}[{self._lane}]"
         return f"load{slot}({self.index(index)}{f' + {row[0]} * {row[2]}' if row else ''})"
 
     def save(self, slot: int, index: Index, value: str) -> str:
