@@ -1,20 +1,16 @@
-"""Each stage as a list of entries, and those as text or Graphviz."""
+"""Each stage as a list of entries, and those as text."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from ..backends import Device
-from ..egraph import KernelGraph
-from ..errors import UsageError
-from ..ir import Computation, Node, Variable, toposort
-from ..ir.kernel import Fused, Value
-from ..schedule import Region, Schedule
-from .stages import Stages
-
-_STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
+from ...egraph import KernelGraph
+from ...ir import Computation, Node, Variable, toposort
+from ...ir.kernel import Fused, Value
+from ...schedule import Region, Schedule
+from .running import packs_of
 
 
 class Entry(NamedTuple):
@@ -67,13 +63,19 @@ def _place(source: str) -> str:
     return repr(os.path.basename(source))[1:-1]
 
 
+def attributes(node: Node) -> list[str]:
+    """Those that the node's type does not already show."""
+    if node.op in ("input", "state", "reshape", "broadcast", "random_key"):
+        return []
+    return [str(x) for x in (node.attrs[:1] if node.op == "const" else node.attrs)]
+
+
 def list_graph(computation: Computation) -> list[Entry]:
     name = _Names(computation)
     for node in toposort(computation.roots):
         result, reads = name(node), [name(child) for child in node.inputs]
         if node.op not in ("input", "state"):
-            attrs = {"const": node.attrs[:1], "reshape": (), "broadcast": (), "random_key": ()}.get(node.op, node.attrs)
-            heading = f"{result}: {node.type} = {node.op}({', '.join([*reads, *map(str, attrs)])})"
+            heading = f"{result}: {node.type} = {node.op}({', '.join([*reads, *attributes(node)])})"
             name.entries.append(Entry([result], reads, heading, source=_place(node.source)))
     return name.finish(computation.outputs, {v: node for group in computation.updates for v, node in group.items()})
 
@@ -131,14 +133,14 @@ def list_kernels(graph: KernelGraph) -> list[Entry]:
 def list_schedule(schedule: Schedule) -> list[Entry]:
     """The transfers and kernels in the order of running; each kernel with its number in the source, and its results."""
     name, numbers = _Names(schedule.plans[0].computation), schedule.kernel_numbers()
-    for side, transfers, packs in schedule.segments:
+    for i, (side, transfers, launches) in enumerate(packs_of(schedule)):
         for node, _, _ in transfers:
             heading = f"transfer {name(node)} to the {('GPU', 'CPU')[side]}: {node.nbytes:,} bytes"
             name.entries.append(Entry([], [name(node)], heading, kind="transfer"))
-        plan = schedule.plans[side]
-        for launch in (plan.launches[i] for pack in packs for i in plan.packs[pack]):
+        pack = f"pack {i}" if len(launches) == 1 else f"pack {i} ({len(launches)} side by side)"
+        for launch in launches:
             entry = _kernel(launch.fused, name)
-            body = [f"kernel{numbers[side, launch.kernel]}{', on the CPU' * side}"]
+            body = [f"kernel{numbers[side, launch.kernel]} in {pack}{', on the CPU' * side}"]
             for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
                 place = launch.slots[slot]
                 at = f"chunk {place.chunk} + {place.offset}" if isinstance(place, Region) else name.variable(place)
@@ -147,47 +149,8 @@ def list_schedule(schedule: Schedule) -> list[Entry]:
     return name.entries
 
 
-def source(schedule: Schedule, devices: Sequence[Device[Any]]) -> str:
-    return "\n\n".join(
-        f"// kernel{i}: {kernel.archetype}\n{devices[side].source(kernel, f'kernel{i}')}"
-        for (side, kernel), i in schedule.kernel_numbers().items()
-    )
-
-
 def as_text(entries: list[Entry]) -> str:
     lines = []
     for entry in entries:
         lines += [entry.heading + (f"  # {entry.source}" if entry.source else ""), *(f"    {x}" for x in entry.body)]
     return "\n".join(lines)
-
-
-_COLOURS = {"given": "#eeeeee", "result": "#d5f0d5", "matmul": "#ffe0b8", "attention": "#f3d1f4", "map": "#dbe9ff"}
-
-
-def as_dot(entries: list[Entry]) -> str:
-    def escaped(line: str) -> str:
-        return line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + "\\l"
-
-    lines = ["digraph {", '  node [shape=box, style="filled,rounded", fontname="monospace", fontsize=10];']
-    definers = {name: i for i, entry in enumerate(entries) for name in entry.defines}
-    for i, entry in enumerate(entries):
-        label = "".join(map(escaped, [entry.heading, *entry.body]))
-        lines.append(f'  n{i} [label="{label}", fillcolor="{_COLOURS.get(entry.kind, "#fff8d6")}"];')
-        lines += [f"  n{j} -> n{i};" for j in dict.fromkeys(definers[name] for name in entry.reads)]
-    return "\n".join([*lines, "}"])
-
-
-FORMATS: dict[str, Callable[[list[Entry]], str]] = {"text": as_text, "dot": as_dot}
-
-
-def dump(stages: Stages, format: str, stage: str) -> str:
-    if stage not in _STAGES:
-        raise UsageError(f"unknown stage {stage!r}: the stages are {', '.join(_STAGES)}")
-    if format not in FORMATS:
-        raise UsageError(f"unknown format {format!r}: the formats are {', '.join(FORMATS)}")
-    if stage == "source":
-        if format != "text" or not isinstance(stages.settings.device, Device):
-            raise UsageError('the stage "source" is text, and exists only on a device that compiles kernels')
-        return source(stages.scheduled, stages.devices)
-    listing: Any = {"fused": list_kernels, "scheduled": list_schedule}.get(stage, list_graph)
-    return FORMATS[format](listing(getattr(stages, stage)))
