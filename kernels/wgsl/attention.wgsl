@@ -3,7 +3,7 @@
    them every X-th other position and every X-th four of the result's columns. The operands' blocks lie in workgroup
    memory if they fit, as rows of fours with an odd pitch. #}
 {% extends "wgsl/kernel.wgsl" %}
-{% from "wgsl/grid.wgsl" import stand %}
+{% from "wgsl/grid.wgsl" import repeat, stand with context %}
 {% set R, C, X, Y = block.own_each, block.other_each, block.columns, block.rows %}
 {% set owns = [("x", own_near)] + ([("y", own_far)] if part != "forward" else []) %}
 {% set others = [("near", other_near), ("far", other_far)] %}
@@ -31,8 +31,8 @@ fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, position: i32, quad: i32
 {% set query, key = (var("t", other), var("o", own)) if part == "keys" else (var("o", own), var("t", other)) %}
 alias Own = vec{{ R }}<f32>;
 const LOWEST = -0x1.fffffep+127f;  // stands for minus infinity
-var<workgroup> weights: array<Own, {{ C * X * (Y + 1) }}>;  // [other][own]
-var<workgroup> spare: array<Own, {{ (C if part == "keys" else 1) * X * (Y + 1) }}>;
+var<workgroup> weights: array<vec{{ R }}<f32>, {{ C * X * (Y + 1) }}>;  // [other][own]
+var<workgroup> spare: array<vec{{ R }}<f32>, {{ (C if part == "keys" else 1) * X * (Y + 1) }}>;
 {% for name, operand in owns %}{{ declare(name, operand, own, R * Y) }}{% endfor %}
 {% for name, operand in others %}{{ declare(name, operand, other, C * X) }}{% endfor %}
 {% for name, value in [("bias", bias), ("keep", keep)] if value is not none %}
@@ -56,13 +56,22 @@ fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
 {% endif %}
 {% endblock %}
 
-{% macro stage(operands, first, count) %}
+{# A block goes through registers, so that the next can be on its way while this one is used. #}
+{% macro fetch(operands, first, count, keyword="") %}
 {% for name, operand in operands if staged %}
 {% set quads = -(-operand.width // 4) %}
-for (var turn = 0u; turn < {{ -(-count * quads // threads) }}u; turn++) {
-  let at = turn * {{ threads }}u + thread_id;
-  {{ "if (at < %du) " % (count * quads) if count * quads % threads }}{ {{ name }}_block[at / {{ quads }}u * {{ pitch(operand.width) }}u + at % {{ quads }}u] = fetch_{{ name }}(b, own_head, member, {{ first }} + i32(at / {{ quads }}u), i32(at % {{ quads }}u)); }
-}
+{% for start in range(0, count * quads, threads) %}
+{{ keyword }}{{ name }}_next{{ loop.index0 }} = fetch_{{ name }}(b, own_head, member, {{ first }} + i32((thread_id + {{ start }}u) / {{ quads }}u), i32((thread_id + {{ start }}u) % {{ quads }}u));
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
+{% macro stage(operands, count) %}
+{% for name, operand in operands if staged %}
+{% set quads = -(-operand.width // 4) %}
+{% for start in range(0, count * quads, threads) %}
+{{ "if (thread < %d) " % (count * quads - start) if start + threads > count * quads }}{ {{ name }}_block[(thread_id + {{ start }}u) / {{ quads }}u * {{ pitch(operand.width) }}u + (thread_id + {{ start }}u) % {{ quads }}u] = {{ name }}_next{{ loop.index0 }}; }
+{% endfor %}
 {% endfor %}
 {% endmacro %}
 
@@ -74,31 +83,31 @@ for (var turn = 0u; turn < {{ -(-count * quads // threads) }}u; turn++) {
 {% macro dots(name, own_name, other_name, width) %}
 {% for c in range(C) %}var {{ name }}{{ c }} = Own(); {% endfor %}
 
-for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
+{% call(quad) repeat("quad", -(-width // 4)) %}
 {% for r in range(R) %}
-  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), "quad") }};
+  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), quad) }};
 {% endfor %}
 {% for c in range(C) %}
-  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), "quad") }};
+  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), quad) }};
 {% endfor %}
 {% for d in "xyzw" %}
   {% for c in range(C) %}{{ name }}{{ c }} += {{ own_lanes("mine#." ~ d) }} * theirs{{ c }}.{{ d }}; {% endfor %}
 
 {% endfor %}
-}
+{% endcall %}
 {% endmacro %}
 
 {# total += factorsᵀ · other operand. Threads past the width repeat its last four. #}
 {% macro accumulate(total, factors, other_name, width) %}
 {% set quads = -(-width // 4) %}
-for (var t = 0; t < {{ C * X }}; t++) {
-  let w = {{ factors }}[t * {{ Y + 1 }} + y];
+{% call(t) repeat("t", C * X) %}
+  let w = {{ factors }}[{{ t }} * {{ Y + 1 }} + y];
 {% for band in range(-(-quads // X)) %}
-  let theirs{{ band }} = {{ four(other_name, width, "t0", "t", "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
+  let theirs{{ band }} = {{ four(other_name, width, "t0", t, "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
   {% for r in range(R) %}{{ total }}{{ band }}_{{ r }} += w[{{ r }}] * theirs{{ band }}; {% endfor %}
 
 {% endfor %}
-}
+{% endcall %}
 {% endmacro %}
 
 {# Combines a value over the threads that share own positions. #}
@@ -124,7 +133,11 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {% endfor %}
 {% endfor %}
   var member = 0;
-  {{ stage(owns, "own0", R * Y) | indent(2) }}
+  let begin = max(own0 - {{ behind }}, 0);
+  let end = min(own0 + {{ R * Y + ahead }}, {{ other }});
+  {{ fetch(owns, "own0", R * Y, "let ") | indent(2) }}
+  {{ fetch(others, "begin", C * X, "var ") | indent(2) }}
+  {{ stage(owns, R * Y) | indent(2) }}
 {% if part == "forward" %}
   var top = Own(LOWEST);  // each query's running maximum, and this thread's part of its sum of exponentials
   var total = Own();
@@ -137,12 +150,18 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {% endif %}
 
   for (; member < {{ members }}; member++) {
-    for (var t0 = max(own0 - {{ behind }}, 0); t0 < min(own0 + {{ R * Y + ahead }}, {{ other }}); t0 += {{ C * X }}) {
-      {{ stage(others, "t0", C * X) | indent(6) }}
+{% if members > 1 %}
+    if (member > 0) {
+      {{ fetch(others, "begin", C * X) | indent(6) }}
+    }
+{% endif %}
+    for (var t0 = begin; t0 < end; t0 += {{ C * X }}) {
+      {{ stage(others, C * X) | indent(6) }}
 {% for c in range(C) if part == "keys" %}
       let stats{{ c }} = fetch_stats(b, own_head, member, t0 + x + {{ c * X }});
 {% endfor %}
       workgroupBarrier();
+      {{ fetch(others, "t0 + %d" % (C * X), C * X) | indent(6) }}
       {{ dots("s", "x", "near", f.width) | indent(6) }}
 {% if part != "forward" %}
       {{ dots("slope", "y", "far", f.value_width) | indent(6) }}

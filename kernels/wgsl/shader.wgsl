@@ -4,6 +4,9 @@
 {% for type in bindings %}
 @group(0) @binding({{ loop.index0 }}) var<storage, read_write> b{{ loop.index0 }}: array<{{ type }}>;
 {% endfor %}
+{% for name, type, length in pools %}
+var<workgroup> {{ name }}: array<{{ type }}, {{ length }}>;
+{% endfor %}
 {% if table %}
 @group(0) @binding({{ bindings | length }}) var<uniform> table: array<vec4<i32>, {{ table }}>;
 var<private> entry: i32;  // of the current call

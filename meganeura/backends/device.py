@@ -27,6 +27,7 @@ class Memory(ABC):
     def write(self, offset: int, data: np.ndarray) -> None: ...
 
 
+Timer = Callable[[], list[tuple[Sequence[int], float]]]
 M = TypeVar("M", bound=Memory)
 
 
@@ -62,8 +63,8 @@ class Device(ABC, Generic[M]):
     def allocate(self, nbytes: int) -> M: ...
 
     @abstractmethod
-    def emit(self, kernel: Kernel) -> Any:
-        """The kernel as a `Code`."""
+    def emit(self, kernel: Kernel, variant: int = 0) -> Any:
+        """The kernel as a `Code`, or None past its last variant. The first is the default."""
 
     def scratch_bytes(self, codes: Iterable[Any]) -> int:
         """The working memory that running them takes."""
@@ -110,8 +111,8 @@ class Executable(ABC):
         """Starts those packs. It may return before the device is done."""
 
     @abstractmethod
-    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
-        """Runs the calls, packed as given. For each dispatch, its calls and its seconds on the device."""
+    def timer(self, packs: Sequence[range]) -> Timer:
+        """What runs the calls, packed as given, at least once, and gives each dispatch's calls and seconds."""
 
     def bring_variables(self) -> None:
         if self._version != Variable.version:

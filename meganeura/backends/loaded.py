@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .device import Device
+from .device import Device, Timer
 from .image import Image, Turn
 
 
@@ -53,17 +53,17 @@ class Loaded:
         places = [side.locate(port.region) for side in self.sides for port in side.side.outputs.values()]
         outputs = [memory.read(offset, nbytes) for memory, offset, nbytes in places]
         try:
-            return [self._timed(packed) for _ in range(runs)]
+            timers = [self._timer(turn, packed) for turn in self.image.turns]
+            return [
+                [Timing(turn.side, *timing) for turn, timer in zip(self._turns(), timers) for timing in timer()]
+                for _ in range(runs)
+            ]
         finally:
             for variable, value in variables.items():
                 variable.write(value)
             for (memory, offset, _), data in zip(places, outputs):
                 memory.write(offset, data)
 
-    def _timed(self, packed: bool) -> list[Timing]:
-        timings = []
-        for side, _, span in self._turns():
-            packs = self.image.sides[side].packs[span.start : span.stop]
-            packs = packs if packed else [range(call, call + 1) for pack in packs for call in pack]
-            timings += [Timing(side, *timing) for timing in self.sides[side].timed(packs)]
-        return timings
+    def _timer(self, turn: Turn, packed: bool) -> Timer:
+        packs = self.image.sides[turn.side].packs[turn.packs.start : turn.packs.stop]
+        return self.sides[turn.side].timer(packs if packed else [range(i, i + 1) for pack in packs for i in pack])

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
+from typing import Any
+
 import numpy as np
 
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...resources import resource
-from ..device import Device, Executable, Memory
+from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from .compiler import Compiler
 from .emit import CKernel, Machine, emit, prelude
@@ -70,8 +72,8 @@ class Cpu(Device[HostMemory]):
     def allocate(self, nbytes: int) -> HostMemory:
         return HostMemory(nbytes)
 
-    def emit(self, kernel: Kernel) -> CKernel:
-        return emit(kernel, self.machine)
+    def emit(self, kernel: Kernel, variant: int = 0) -> Any:
+        return emit(kernel, self.machine) if not variant else None
 
     def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
         return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)
@@ -137,7 +139,11 @@ class _CpuExecutable(Executable):
     def launch(self, packs: range) -> None:
         self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._workspace, None)
 
-    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
-        (steps, _tasks), times = self._tables(packs), np.zeros(len(packs) + 1)
-        self._run_plan(steps.ctypes.data, len(packs), *self._workspace, times.ctypes.data)
-        return list(zip(packs, np.diff(times).tolist()))
+    def timer(self, packs: Sequence[range]) -> Timer:
+        tables, times = self._tables(packs), np.zeros(len(packs) + 1)
+
+        def run() -> list[tuple[Sequence[int], float]]:
+            self._run_plan(tables[0].ctypes.data, len(packs), *self._workspace, times.ctypes.data)
+            return list(zip(packs, np.diff(times).tolist()))
+
+        return run

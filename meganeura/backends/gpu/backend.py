@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import wgpu
 from ...errors import CompileError, DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ..device import Device, Executable, Memory
+from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from . import native
 from .emit import WgslKernel, emit
@@ -33,7 +34,9 @@ DEFAULT_LIMITS = {
 }
 _IN_FLIGHT = 4  # calls queued ahead of the device: enough to keep it busy, few enough to bound the uploads' memory
 _SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
-_MOST_TIMED = 2048  # dispatches for one set of timestamps
+_MOST_TIMED = 2000  # dispatches for one set of timestamps
+_EMPTY_PASSES = 9
+_WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
 
@@ -210,31 +213,39 @@ class _GpuExecutable(Executable):
                 memory.write(0, staged)
 
     def launch(self, packs: range) -> None:
-        gpu, dispatches = self._gpu, self._dispatches[self._starts[packs.start] : self._starts[packs.stop]]
+        self._submit(self._dispatches[self._starts[packs.start] : self._starts[packs.stop]])
+
+    def _submit(self, dispatches: Sequence[native.Dispatch]) -> None:
+        gpu = self._gpu
         gpu.submissions.append(native.submit(gpu.device, dispatches))
         if len(gpu.submissions) > _IN_FLIGHT:
             native.wait_for(gpu.device, gpu.submissions.popleft())
 
-    def timed(self, packs: Sequence[range]) -> list[tuple[Sequence[int], float]]:
+    def timer(self, packs: Sequence[range]) -> Timer:
         if "timestamp-query" not in self._gpu.device.features:
-            raise DeviceError(f"{self._gpu.name} has no timestamp queries, which a profile needs")
+            raise DeviceError(f"{self._gpu.name} has no timestamp queries, which timing kernels needs")
         dispatches = [dispatch for pack in self._bind(packs) for dispatch in pack]
-        batches = (dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED))
-        return list(zip((x.calls for x in dispatches), (t for batch in batches for t in self._seconds(batch))))
+        batches = [dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED)]
+        return lambda: [timing for batch in batches for timing in zip((x.calls for x in batch), self._seconds(batch))]
 
     def _seconds(self, dispatches: Sequence[_Dispatch]) -> list[float]:
-        """Each dispatch gets a pass of its own, with a timestamp at either end."""
-        device, count = self._gpu.device, 2 * len(dispatches)
+        """Each dispatch gets a pass of its own between two timestamps. What an empty pass takes is subtracted."""
+        device, count = self._gpu.device, 2 * (len(dispatches) + _EMPTY_PASSES)
         stamps, encoder = device.create_query_set(type="timestamp", count=count), device.create_command_encoder()
-        for i, (_, pipeline, bind_group, grid) in enumerate(dispatches):
-            ends = {"query_set": stamps, "beginning_of_pass_write_index": 2 * i, "end_of_pass_write_index": 2 * i + 1}
+        for i in range(0, count, 2):
+            ends = {"query_set": stamps, "beginning_of_pass_write_index": i, "end_of_pass_write_index": i + 1}
             compute = encoder.begin_compute_pass(timestamp_writes=ends)
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, bind_group)
-            compute.dispatch_workgroups(*grid)
+            for _, pipeline, bind_group, grid in dispatches[i // 2 : i // 2 + 1]:
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bind_group)
+                compute.dispatch_workgroups(*grid)
             compute.end()
         results = device.create_buffer(size=8 * count, usage="QUERY_RESOLVE|COPY_SRC")
         encoder.resolve_query_set(stamps, 0, count, results, 0)
-        device.queue.submit([encoder.finish()])
+        commands, warm = encoder.finish(), time.perf_counter() + _WARMING_SECONDS
+        while time.perf_counter() < warm and not self._gpu.is_software:
+            self._submit([native.dispatch(*dispatch[1:]) for dispatch in dispatches])
+        device.queue.submit([commands])
         ticks = np.frombuffer(device.queue.read_buffer(results), np.int64)
-        return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())
+        spans = (ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)
+        return list(np.maximum(spans[:-_EMPTY_PASSES] - np.median(spans[-_EMPTY_PASSES:]), 0).tolist())

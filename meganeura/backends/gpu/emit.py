@@ -12,20 +12,27 @@ from .tiling import THREADS, TILINGS
 from .writer import WgslWriter
 
 
+# Workgroup memory is one array for each type, so that the kernels of a pack use the same. Its name, and its elements' size.
+POOLS = {"f32": ("floats", 4), "i32": ("ints", 4), "vec2<f32>": ("pairs", 8), "vec4<f32>": ("fours", 16)}
+
+
 class WgslKernel(NamedTuple):
     code: str  # without its bindings and the prelude
     types: tuple[str, ...]  # of each slot's elements
     groups: int
     threads: int
-    shared_bytes: int
+    shared: tuple[tuple[str, int], ...]  # how much it uses of each of the arrays in POOLS
     longest_loop: int  # iterations of one thread, where only the shapes bound them
 
 
-def _shared_bytes(code: str) -> int:
-    """What the code declares. Attention's `Own` is a vector."""
-    lanes = {"vec4<f32>": 4, "Own": int(own[1]) if (own := re.search(r"alias Own = vec(\d)", code)) else 1}
-    arrays = re.findall(r"^var<workgroup> \w+: array<(\S+), (\d+)>", code, re.MULTILINE)
-    return sum(ceil_div(int(length) * lanes.get(type, 1), 4) * 16 for type, length in arrays)
+def _pooled(code: str) -> tuple[str, dict[str, int]]:
+    """Moves the arrays that a template declares in workgroup memory into the pools."""
+    used: dict[str, int] = {}
+    for line, name, type, length in re.findall(r"^(var<workgroup> (\w+): array<(\S+), (\d+)>.*\n)", code, re.MULTILINE):
+        start = used.get(type, 0)
+        code = re.sub(rf"\b{name}\[", f"{POOLS[type][0]}[{f'{start} + ' * bool(start)}", code.replace(line, ""))
+        used[type] = start + ceil_div(int(length), 4) * 4
+    return code, used
 
 
 @lru_cache(maxsize=1024)
@@ -37,10 +44,10 @@ def emit(kernel: Kernel, shared_bytes: int, variant: int = 0) -> WgslKernel | No
     if variant >= len(ways):
         return None
     context |= {"threads": THREADS} | ways[variant]
-    code = render(f"wgsl/{kernel.archetype}.wgsl", context)
+    code, shared = _pooled(render(f"wgsl/{kernel.archetype}.wgsl", context))
     types = tuple(
         "vec4<f32>" if slot in writer.wide else "f32" if dtype == "float32" else "i32"
         for slot, dtype in enumerate(kernel.slots)
     )
-    sizes = context["groups"], context["threads"], _shared_bytes(code), context.get("longest_loop", 0)
+    sizes = context["groups"], context["threads"], tuple(shared.items()), context.get("longest_loop", 0)
     return WgslKernel(code, types, *sizes)

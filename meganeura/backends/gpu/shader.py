@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ..codegen import ceil_div, render
-from .emit import WgslKernel
+from .emit import POOLS, WgslKernel
 
 _MOST_GROUPS = 65535  # along one axis
 _MOST_ENTRIES = 16384  # of a table: what WebGPU guarantees for a uniform buffer
-_DECLARED = re.compile(r"^(?:fn|var<workgroup>|alias|const) (\w+)", re.MULTILINE)
+_DECLARED = re.compile(r"^(?:fn|alias|const) (\w+)", re.MULTILINE)
 _ACCESSORS = r"(?:load|store)(?:_four)?\d+"
 
 
@@ -42,22 +42,30 @@ class _Member(NamedTuple):
     calls: int
 
 
+def _pools(kernels: Iterable[WgslKernel]) -> dict[str, int]:
+    return dict(sorted(pair for kernel in kernels for pair in kernel.shared))
+
+
+def _shared_bytes(*kernels: WgslKernel) -> int:
+    return sum(POOLS[type][1] * length for type, length in _pools(kernels).items())
+
+
 def split(uses: Sequence[Use], max_buffers: int, shared_bytes: int) -> Iterator[list[Use]]:
     """The calls of a pack, in as few dispatches as come readily."""
     while uses:
         first, *others = uses
         taken, left = [first], []
-        views, members = set(first.views), {(first.kernel, *first.views)}
-        shared, entries = first.kernel.shared_bytes, len(first.slots)
+        views, kernels, entries = set(first.views), {first.kernel}, len(first.slots)
         for use in others:
-            member = use.kernel, *(own := use.views)
-            more = 0 if member in members else use.kernel.shared_bytes
-            fits = shared + more <= shared_bytes and entries + len(use.slots) <= _MOST_ENTRIES
-            if fits and use.kernel.threads == first.kernel.threads and len(views.union(own)) <= max_buffers:
+            bound = views.union(use.views)
+            fits = len(bound) <= max_buffers and entries + len(use.slots) <= _MOST_ENTRIES
+            if (
+                fits
+                and use.kernel.threads == first.kernel.threads
+                and _shared_bytes(use.kernel, *kernels) <= shared_bytes
+            ):
                 taken.append(use)
-                views.update(own)
-                members.add(member)
-                shared, entries = shared + more, entries + len(use.slots)
+                views, kernels, entries = bound, kernels | {use.kernel}, entries + len(use.slots)
             else:
                 left.append(use)
         yield taken
@@ -70,7 +78,7 @@ def shader(uses: Sequence[Use]) -> Shader:
         code, grid = _code((_Member(kernel, tuple(range(len(slots))), 1),), kernel.types, packed=False)
         return Shader(code, grid, [(memory, offset, -(-n // 16) * 16) for memory, offset, n in slots], ())
     # Kernels that work in workgroup memory take longest, so they start first. Any fixed order lets shaders repeat.
-    uses = sorted(uses, key=lambda use: (-use.kernel.shared_bytes, use.kernel.code))
+    uses = sorted(uses, key=lambda use: (-_shared_bytes(use.kernel), use.kernel.code))
     views = {view: i for i, view in enumerate(dict.fromkeys(view for use in uses for view in use.views))}
     alike: dict[tuple[WgslKernel, tuple[int, ...]], list[Use]] = {}
     for use in uses:
@@ -98,7 +106,8 @@ def _code(members: tuple[_Member, ...], bindings: tuple[str, ...], packed: bool)
     layers = ceil_div(groups, _MOST_GROUPS)
     grid = ceil_div(groups, layers), layers
     context = {"members": parts, "bindings": bindings, "table": packed * ceil_div(entries, 4), "grid": grid}
-    return render("wgsl/shader.wgsl", context | {"threads": members[0].kernel.threads}), grid
+    pools = [(POOLS[type][0], type, length) for type, length in _pools(member.kernel for member in members).items()]
+    return render("wgsl/shader.wgsl", context | {"threads": members[0].kernel.threads, "pools": pools}), grid
 
 
 @cache

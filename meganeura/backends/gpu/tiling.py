@@ -17,7 +17,7 @@ THREADS = 256  # only kernels with workgroups of one size can share a dispatch
 # What it takes to fill a large GPU. On a small one the same choices cost a few percent.
 _BUSY_GROUPS = 132
 _BUSY_THREADS = 2**17
-X = {"branchless": False, "unroll": False}
+X = {"order": 0, "unroll": False}
 
 
 class Tile(NamedTuple):
@@ -161,7 +161,14 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
             _side(left, tile, p.m, p.k, tile.rows, tile.row_squares),
             _side(right, tile, p.n, p.k, tile.columns, tile.column_squares),
         ]
-        return {"groups": groups(tile), "threads": tile.threads, "tile": tile, "sides": sides, "X": X}
+        return {
+            "groups": groups(tile),
+            "threads": tile.threads,
+            "tile": tile,
+            "sides": sides,
+            "X": X,
+            "unrolled": X["unroll"],
+        }
 
     return [way(tile) for tile in sorted(_TILES, key=time) if 4 * tile.floats <= shared_bytes]
 
@@ -193,6 +200,7 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Contex
             "block": block,
             "staged": scores + operands <= shared_bytes,
             "pitch": _pitch,
+            "unrolled": X["unroll"],
             "longest_loop": c["members"] * ceil_div(seen, other) * (2 * other + 12 * (near + far) + block.columns),
         }
 
