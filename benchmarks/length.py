@@ -7,7 +7,7 @@ import numpy as np
 
 import meganeura as mn
 
-from .steps import seconds_a_step
+from .timing import seconds_a_step
 from .workloads import tokens
 
 

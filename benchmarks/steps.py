@@ -1,123 +1,126 @@
-"""Times a training step of each workload beside PyTorch: python -m benchmarks.steps --device cpu
+"""Times a training step of each workload beside its peers: python -m benchmarks.steps --device cpu
 
 A step takes a batch from host memory and does the forward pass, the mean cross-entropy, the backward pass and an AdamW
-update, in strict float32. Both sides start from the same weights and must give the same first losses. A figure is
-the median of five runs of many steps, each ending by reading the loss; the sides take turns.
+update, in strict float32. Each side has a process of its own, with empty caches. All start from the same weights and
+must give the same first losses. A figure is the median of five runs of many steps; the sides take turns.
 """
 
-import argparse
-import statistics
-import time
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
-import meganeura as mn
-
-from .mamba import jax_step
+from .timing import Process, heading, medians, mib, ms, parser_for, row, seconds_a_step, workloads_of
 from .workloads import WORKLOADS
 
-PEERS = {"eager": "PyTorch", "compile": "torch.compile", "jax": "JAX"}  # JAX runs only the Mamba
-DEFAULTS = {"cpu": ["mlp", "cnn", "gpt-s", "mamba", "smollm2"], "gpu": list(WORKLOADS)}
+OURS = "meganeura"
+PEERS = {"eager": "PyTorch eager", "compile": "torch.compile", "jax": "JAX"}
+# By default: each peer that can be the fastest. Compiling the two deep models for a CPU takes many minutes.
+DEFAULT_PEERS = {
+    "gpu": dict.fromkeys(WORKLOADS, ("eager", "compile")),
+    "cpu": dict.fromkeys(WORKLOADS, ("eager", "compile"))
+    | {"mlp": tuple(PEERS), "mamba": ("eager", "jax"), "smollm2": ("eager",)},
+}
+_side = {}  # in a side's own process
 
 
-def torch_step(workload, model, device, compiled):
-    twin = workload.theirs()
-    twin.load_state_dict({name: torch.from_numpy(value) for name, value in model.state_dict().items()})
-    twin.to(device)
-    decayed, exempt = ([p for p in twin.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False))
-    optimizer = torch.optim.AdamW([{"params": decayed}, {"params": exempt, "weight_decay": 0}], fused=True)
+def start(name, side, device):
+    """The seconds to the first loss, the first losses, and what else the side knows of itself."""
+    workload = WORKLOADS[name]
+    if side == OURS:
+        trainer = workload.trainer(device)
+        step = trainer.step
+    elif side == "jax":
+        from .jax_peers import JaxStep
 
-    def loss_of(x, y):
-        return F.cross_entropy(twin(x).flatten(0, -2), y.flatten())
+        step = JaxStep(name, workload.model().state_dict())
+    else:
+        from .torch_peers import TorchStep
 
-    if compiled:
-        torch.compiler.reset()
-        loss_of = torch.compile(loss_of, mode="reduce-overhead" if device == "cuda" else None)
+        step = TorchStep(name, workload.model().state_dict(), device, side == "compile")
+    _side.update(step=step, batches=workload.batches())
+    figures = {"first": timed(1), "losses": [float(step(*batch)) for batch in _side["batches"][1:5]]}
+    if side != OURS:
+        return figures | {"peak": step.peak_bytes, "version": step.version}
+    report = trainer.report
+    return figures | {"peak": report.peak_bytes, "dispatches": report.dispatches, "version": report.device}
 
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = loss_of(
-            torch.from_numpy(x).to(device, non_blocking=True), torch.from_numpy(y).to(device, non_blocking=True)
+
+def timed(count):
+    return seconds_a_step(_side["step"], _side["batches"], count)
+
+
+def started(name, side, device, after=None):
+    process = Process(after)
+    return process, process.call(start, name, side, device)
+
+
+def measure(name, sides, device, seconds):
+    """`sides` holds each side's process and first figures."""
+    figures = {side: found for side, (_, found) in sides.items()}
+    for side, found in figures.items():
+        np.testing.assert_allclose(
+            found["losses"], figures[OURS]["losses"], rtol=1e-3, err_msg=f"{name}: {side} differs"
         )
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
-def seconds_a_step(step, batches, count):
-    start = time.perf_counter()
-    for i in range(count):
-        loss = step(*batches[i % len(batches)])
-    float(loss)
-    return (time.perf_counter() - start) / count
+    for side, median in medians({side: partial(x.call, timed) for side, (x, _) in sides.items()}, seconds).items():
+        figures[side]["seconds"] = median
+    for process, _ in sides.values():
+        process.close()
+    process, again = started(name, OURS, device, after=sides[OURS][0])
+    process.close()
+    figures[OURS]["cached"] = again["first"]
+    return figures
 
 
-def measure(name, device, peers, seconds):
-    workload, rng = WORKLOADS[name], np.random.default_rng(0)
-    mn.seed(0)
-    model, batches = workload.ours(), [workload.batch(rng) for _ in range(8)]
-    trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(), device=device)
-    sides = {"meganeura": trainer.step}
-    for peer in peers:
-        if peer != "jax":
-            sides[peer] = torch_step(workload, model, "cuda" if device == "gpu" else "cpu", peer == "compile")
-        elif name == "mamba":
-            sides[peer] = jax_step(model.state_dict())
+def print_tables(results):
+    peers = [peer for peer in PEERS if any(peer in figures for figures in results.values())]
 
-    first, losses, counts = {}, {}, {}
-    for side, step in sides.items():
-        first[side] = seconds_a_step(step, batches, 1)
-        losses[side] = [float(step(*batch)) for batch in batches[1:4]]
-        np.testing.assert_allclose(losses[side], losses["meganeura"], rtol=1e-3, err_msg=f"{name}: {side} differs")
-        counts[side] = max(2, round(seconds / seconds_a_step(step, batches, 3)))
-    runs = {side: [] for side in sides}
-    for _ in range(5):
-        for side, step in sides.items():
-            time.sleep(0.05)  # lets the other side's threads fall asleep
-            runs[side].append(seconds_a_step(step, batches, counts[side]))
+    def theirs(figures, key, show):
+        return [show(figures[peer][key]) if figures.get(peer, {}).get(key) else "" for peer in peers]
 
-    ours, report = statistics.median(runs["meganeura"]), trainer.report
-    theirs = [statistics.median(runs[peer]) if peer in runs else None for peer in peers]
-    cells = [name, f"{ours * 1e3:.4g}", *(f"{t * 1e3:.4g} ({t / ours:.2f}×)" if t else "" for t in theirs)]
-    cells += [
-        " / ".join(f"{t:.1f}" for t in first.values()),
-        str(report.dispatches),
-        f"{report.peak_bytes / 2**20:.0f}",
-    ]
-    return cells, report.device
+    heading("ms a step", OURS, *map(PEERS.get, peers), "fastest peer / ours", "dispatches")
+    for name, figures in results.items():
+        ours, others = figures[OURS], [figures[peer]["seconds"] for peer in peers if peer in figures]
+        ratio = f"{min(others) / ours['seconds']:.2f}" if others else ""
+        row(name, ms(ours["seconds"]), *theirs(figures, "seconds", ms), ratio, ours["dispatches"])
+    print()
+    heading("first step, s", f"{OURS}, cold", "cached", *map(PEERS.get, peers))
+    for name, figures in results.items():
+        show = "{:.1f}".format
+        row(name, show(figures[OURS]["first"]), show(figures[OURS]["cached"]), *theirs(figures, "first", show))
+    print()
+    heading("peak MiB", OURS, *map(PEERS.get, peers))
+    for name, figures in results.items():
+        row(name, mib(figures[OURS]["peak"]), *theirs(figures, "peak", mib))
+    print("\n" + "; ".join(dict.fromkeys(x["version"] for figures in results.values() for x in figures.values())))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: eager and jax; on a GPU eager and compile")
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each run")
+    parser = parser_for(__doc__)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: those that can be the fastest")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="peers that compile at once, on a machine with cores to spare"
+    )
+    parser.add_argument("--json", type=Path, help="where to save the figures, for benchmarks.plot")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    peers = ["eager", "compile" if args.device == "gpu" else "jax"] if args.peers is None else args.peers
-    if peers and args.device == "gpu" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA device; give --peers with nothing after it to time meganeura alone")
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    names = workloads_of(args)
+    peers = {name: DEFAULT_PEERS[args.device][name] if args.peers is None else args.peers for name in names}
+    peers = {name: [x for x in asked if x != "jax" or name in ("mlp", "mamba")] for name, asked in peers.items()}
 
-    heads = [
-        "workload",
-        "meganeura, ms",
-        *(f"{PEERS[peer]}, ms" for peer in peers),
-        "first step, s",
-        "dispatches",
-        "MiB",
-    ]
-    print("| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
-    for name in args.workloads or DEFAULTS[args.device]:
-        cells, device = measure(name, args.device, peers, args.seconds)
-        print("| " + " | ".join(cells) + " |", flush=True)
-    print(f"\n{device}; PyTorch {torch.__version__} with {torch.get_num_threads()} threads")
+    results = {}
+    for group in [names] if args.jobs > 1 else [[name] for name in names]:
+        sides = {name: {OURS: started(name, OURS, args.device)} for name in group}
+        pairs = [(name, peer) for peer in reversed(PEERS) for name in reversed(group) if peer in peers[name]]
+        with ThreadPoolExecutor(args.jobs) as pool:
+            for (name, peer), side in zip(pairs, pool.map(lambda pair: started(*pair, args.device), pairs)):
+                sides[name][peer] = side
+        for name in group:
+            results[name] = measure(name, sides[name], args.device, args.seconds)
+            if args.json:
+                args.json.write_text(json.dumps(results))
+    print_tables(results)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
    them every X-th other position and every X-th four of the result's columns. The operands' blocks lie in workgroup
    memory if they fit, as rows of fours with an odd pitch. #}
 {% extends "wgsl/kernel.wgsl" %}
-{% from "wgsl/grid.wgsl" import repeat, stand with context %}
+{% from "wgsl/grid.wgsl" import stand %}
 {% set R, C, X, Y = block.own_each, block.other_each, block.columns, block.rows %}
 {% set owns = [("x", own_near)] + ([("y", own_far)] if part != "forward" else []) %}
 {% set others = [("near", other_near), ("far", other_far)] %}
@@ -83,31 +83,31 @@ fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
 {% macro dots(name, own_name, other_name, width) %}
 {% for c in range(C) %}var {{ name }}{{ c }} = Own(); {% endfor %}
 
-{% call(quad) repeat("quad", -(-width // 4)) %}
+for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
 {% for r in range(R) %}
-  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), quad) }};
+  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), "quad") }};
 {% endfor %}
 {% for c in range(C) %}
-  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), quad) }};
+  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), "quad") }};
 {% endfor %}
 {% for d in "xyzw" %}
   {% for c in range(C) %}{{ name }}{{ c }} += {{ own_lanes("mine#." ~ d) }} * theirs{{ c }}.{{ d }}; {% endfor %}
 
 {% endfor %}
-{% endcall %}
+}
 {% endmacro %}
 
 {# total += factorsᵀ · other operand. Threads past the width repeat its last four. #}
 {% macro accumulate(total, factors, other_name, width) %}
 {% set quads = -(-width // 4) %}
-{% call(t) repeat("t", C * X) %}
-  let w = {{ factors }}[{{ t }} * {{ Y + 1 }} + y];
+for (var t = 0; t < {{ C * X }}; t++) {
+  let w = {{ factors }}[t * {{ Y + 1 }} + y];
 {% for band in range(-(-quads // X)) %}
-  let theirs{{ band }} = {{ four(other_name, width, "t0", t, "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
+  let theirs{{ band }} = {{ four(other_name, width, "t0", "t", "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
   {% for r in range(R) %}{{ total }}{{ band }}_{{ r }} += w[{{ r }}] * theirs{{ band }}; {% endfor %}
 
 {% endfor %}
-{% endcall %}
+}
 {% endmacro %}
 
 {# Combines a value over the threads that share own positions. #}

@@ -9,14 +9,3 @@ let x = ({{ thread }} >> 1u) & {{ columns - 1 }};
 let y = ({{ thread }} & 1) + i32(u32({{ thread }}) / {{ 2 * columns }}u) * 2;
 {%- endif %}
 {% endmacro %}
-
-{# A loop, written out if the tiling asks for that. Drivers then overlap its loads, but take longer to compile it. #}
-{% macro repeat(name, count) %}
-{% for i in range(count) if unrolled %}
-{
-{{ caller(i) }}}
-{% else %}
-for (var {{ name }} = 0; {{ name }} < {{ count }}; {{ name }}++) {
-{{ caller(name) }}}
-{% endfor %}
-{% endmacro %}

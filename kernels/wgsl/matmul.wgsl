@@ -2,7 +2,7 @@
    through workgroup memory a stretch of k at a time, while the next stretch is already being fetched. A small
    tile has threads to spare, so several teams each take a share of every stretch, and add their sums at the end. #}
 {% extends "wgsl/kernel.wgsl" %}
-{% from "wgsl/grid.wgsl" import repeat, stand with context %}
+{% from "wgsl/grid.wgsl" import stand %}
 {% set b = var("b", p.batch) %}
 
 {% block declarations %}
@@ -71,22 +71,11 @@ fn finish(b: i32, i: i32, column: i32, products: vec4<f32>) {
 let {{ side.name[0] }}{{ square }} = vec4({% for lane in range(4) %}{{ tile_at(side, k, "%s_mine + %d" % (side.name, square * side.spacing + lane)) }}, {% endfor %});
 {% endfor %}
 {% endfor %}
-{% if X.order == 0 %}
-{% for r in range(sides[0].squares * 4) %}
-{% for c in range(sides[1].squares) %}sum{{ r }}_{{ c }} += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c }}; {% endfor %}
-
-{% endfor %}
-{% elif X.order == 1 %}
-{% for r in range(sides[0].squares * 4) %}
-{% for c in (range(sides[1].squares * 4) | reverse if r % 2 else range(sides[1].squares * 4)) %}sum{{ r }}_{{ c // 4 }}[{{ c % 4 }}] += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c // 4 }}[{{ c % 4 }}]; {% endfor %}
-
-{% endfor %}
-{% else %}
+{# Down one column and up the next: each product shares a register with the one before, which spares a read. #}
 {% for c in range(sides[1].squares * 4) %}
-{% for r in (range(sides[0].squares * 4) | reverse if c % 2 else range(sides[0].squares * 4)) %}sum{{ r }}_{{ c // 4 }}[{{ c % 4 }}] += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c // 4 }}[{{ c % 4 }}]; {% endfor %}
+{% for r in range(sides[0].squares * 4) | sort(reverse=c is odd) %}sum{{ r }}_{{ c // 4 }}[{{ c % 4 }}] += l{{ r // 4 }}[{{ r % 4 }}] * r{{ c // 4 }}[{{ c % 4 }}]; {% endfor %}
 
 {% endfor %}
-{% endif %}
 {% endmacro %}
 
 {% block body %}
@@ -133,11 +122,15 @@ let {{ side.name[0] }}{{ square }} = vec4({% for lane in range(4) %}{{ tile_at(s
     workgroupBarrier();
     let next = min(k0 + {{ tile.depth }}, {{ (p.k - 1) // tile.depth * tile.depth }});
     {{ fetch("next") | indent(4) }}
-{% filter indent(4, first=True) %}
-{% call(k) repeat("k", share) %}
-  {{ multiply("%s * %d + team" % (k, tile.teams) if tile.teams > 1 else k) | indent(2) }}
-{% endcall %}
-{% endfilter %}
+{% for k in range(share) if tile.large %}
+    {
+      {{ multiply(k) | indent(6) }}
+    }
+{% else %}
+    for (var k = 0; k < {{ share }}; k++) {
+      {{ multiply("k * %d + team" % tile.teams if tile.teams > 1 else "k") | indent(6) }}
+    }
+{% endfor %}
 {% if not tile.double %}
     workgroupBarrier();
 {% endif %}

@@ -94,7 +94,6 @@ class Executable(ABC):
     """One device's share of a program, with its memory and its code."""
 
     dispatches: int
-    _inputs: Sequence[np.ndarray]  # where the host puts each input; see `input_arrays`
 
     def __init__(self, device: Device[Any], side: Side) -> None:
         self.device, self.side = device, side
@@ -102,9 +101,8 @@ class Executable(ABC):
         device.house(side.variables)
         self.chunks = [device.allocate(size) for size in side.chunks]
 
-    def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for room, array in zip(self._inputs, inputs):
-            room[...] = array
+    @abstractmethod
+    def upload(self, inputs: Sequence[np.ndarray]) -> None: ...
 
     @abstractmethod
     def launch(self, packs: range) -> None:
@@ -131,10 +129,3 @@ class Executable(ABC):
             return self.chunks[slot.chunk], slot.offset, slot.nbytes
         place = cast(_Place, slot.places[self.device])
         return place.memory, place.region.offset, place.region.nbytes
-
-    def input_arrays(self, chunks: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """A typed view for each input, into bytes that are laid out like the arena."""
-        return [
-            chunks[chunk][offset : offset + nbytes].view(STORAGE[dtype]).reshape(shape)
-            for (chunk, offset, nbytes), shape, dtype in self.side.inputs
-        ]

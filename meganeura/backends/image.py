@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..ir import DType, Shape, Variable
 from ..ir.kernel import Kernel
+from ..ir.types import STORAGE
 from ..schedule import Location, Plan, Region, Schedule
 
 
@@ -19,6 +22,11 @@ class Port(NamedTuple):
     region: Region
     shape: Shape
     dtype: DType
+
+    def within(self, data: np.ndarray, start: int = 0) -> np.ndarray:
+        """A typed view into bytes that are laid out like its chunk from `start` on."""
+        _, offset, nbytes = self.region
+        return data[offset - start :][:nbytes].view(STORAGE[self.dtype]).reshape(self.shape)
 
 
 class Side(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -173,12 +173,12 @@ class _Fusion:
             classes[c].append(Option(loading(t, elements(k, m)), (position[row[3]],), (nodes[t], "Load"), buffer(k, t)))
         return _viable(classes), {t: position[key] for t, key in stored}
 
-    def explained(self, fused: Fused) -> Fused:
-        """With the rules that made it."""
+    def explained(self, fused: Fused, copies: Counter[Node]) -> Fused:
+        """With the rules that made it. `copies` counts the kernels that compute each tensor."""
         rules = {_RULES[self.tables[node]] for node in fused.members}
         if any(node.op == "reduce" and node.size < fused.kernel.size for node in fused.members):
             rules = rules - {"fuse-row-reduction"} | {"fuse-row-statistic"}
-        if any(node in self.places and node not in fused.writes and node.op != "together" for node in fused.members):
+        if any(copies[node] > 1 and node in self.places and node not in fused.writes for node in fused.members):
             rules.add("recompute")
         if len(fused.writes) > 1 and not any(node.op == "together" for node in fused.members):
             rules.add("store-alongside")
@@ -228,4 +228,6 @@ def _fused(graph: FlatGraph, target: Target, effort: Effort, greedy: bool) -> Ke
     for c in sorted(stored.values()):
         if (option := chosen[c]) and option.children:
             results.setdefault(option.children[0] if option.label[1] == "Also" else c, []).append(option.children[-1])
-    return graph.finish([fusion.explained(graph.kernel(roots, resolve)) for roots in results.values()])
+    kernels = [graph.kernel(roots, resolve) for roots in results.values()]
+    copies = Counter(node for fused in kernels for node in fused.members)
+    return graph.finish([fusion.explained(fused, copies) for fused in kernels])

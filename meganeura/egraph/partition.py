@@ -44,16 +44,28 @@ def _reduce(x: Tensor, axis: int, kind: str) -> Tensor:
     return apply("reduce", [x], axis, kind)
 
 
+def _best_parts(node: Node, k: int, target: Target) -> int:
+    """More results use the device better, but must be stored and summed. The curve is fitted to an H100."""
+
+    def seconds(parts: int) -> float:
+        lack = target.parallel_results / 64 / (node.size * parts)
+        summing = target.launch_seconds + parts * node.nbytes / target.bytes_per_second
+        return 2 * node.size * k / target.matmul_flops * (1 + math.sqrt(lack) + lack / 2) + summing * (parts > 1)
+
+    choices = [parts for parts in (2**i for i in range(1, 31)) if 128 * parts <= k <= _LONGEST * parts]
+    fitting = [parts for parts in choices if parts * node.nbytes <= target.max_bytes]
+    best = min(fitting or choices[:1] or [1], key=seconds)
+    return best if k > _LONGEST or (fitting and seconds(best) < 0.9 * seconds(1)) else 1
+
+
 def _matmul(node: Node, target: Target) -> Node:
     a, b = map(Tensor, node.inputs)
     flip_a, flip_b = node.attrs
     axis_a, axis_b = a.ndim - 1 - flip_a, b.ndim - 2 + flip_b
     k = a.shape[axis_a]
-    shortest = max(256, node.size // 512)  # a part must be worth storing its result and reading it again
-    most = min(_LONGEST, max(shortest, k // max(1, target.parallel_results // node.size)))
-    if k <= _LONGEST and k < 2 * most:
+    if (parts := _best_parts(node, k, target)) == 1:
         return node
-    length, batch = _part_length(k, most), a.ndim - 2
+    length, batch = _part_length(k, min(_LONGEST, -(-k // parts // 16) * 16)), a.ndim - 2
     a = layout.moveaxis(_in_parts(a, axis_a, length), axis_a, batch)
     b = layout.moveaxis(_in_parts(b, axis_b, length), axis_b, batch)
     return _reduce(apply("matmul", [a, b], flip_a, flip_b), batch, "sum").reshape(node.shape)._node

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
@@ -67,6 +69,15 @@ class Resolved:
         self._on_host: list[tuple[Node, Bounds, str]] = []
         self._on_device: list[tuple[Node, Bounds, str]] = []
 
+        constants: dict[tuple[Any, ...], Node] = {}
+
+        def shared(node: Node) -> Node:
+            """Equal arrays become one, so that what each layer derives from its own copy is computed once."""
+            content = node.shape, node.dtype, hashlib.sha256(node.attrs[0].read().tobytes()).digest()
+            if content not in constants:
+                constants[content] = generated(node)
+            return make("reshape", [constants[content]], node.shape)
+
         def resolve(node: Node) -> Node:
             if node.op == "random_key":
                 return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
@@ -74,7 +85,7 @@ class Resolved:
                 checks = self._on_host if _origin(node.inputs[0]).op == "input" else self._on_device
                 checks.append((node.inputs[0], node.attrs[0], node.source))
                 return node.inputs[0]
-            return generated(node) if optimize and node.op == "state" else node
+            return shared(node) if optimize and node.op == "state" and node.attrs[0].kind == "constant" else node
 
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-
 from typing import Any
 
 import numpy as np
@@ -107,7 +106,7 @@ class _CpuExecutable(Executable):
         self._first_step = self._steps.ctypes.data
         each = len(self._scratch.bytes) // cpu.machine.threads
         self._workspace = threads, self._counters.address, self._scratch.address, each
-        self._inputs = self.input_arrays([memory.bytes for memory in self.chunks])
+        self._inputs = [port.within(self.chunks[port.region.chunk].bytes) for port in side.inputs]
 
     def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
@@ -135,6 +134,10 @@ class _CpuExecutable(Executable):
         tasks = np.array(rows, np.uint64)
         steps = [tasks.ctypes.data + np.array(starts) * tasks.strides[0], np.diff([*starts, len(rows)])]
         return np.stack(steps, 1).astype(np.uint64), tasks
+
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
+        for room, array in zip(self._inputs, inputs):
+            room[...] = array
 
     def launch(self, packs: range) -> None:
         self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._workspace, None)

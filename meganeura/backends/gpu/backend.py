@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import wgpu
 from ...errors import CompileError, DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
+from ...ir.types import STORAGE
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from . import native
@@ -32,7 +33,9 @@ DEFAULT_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-size-x": 256,
 }
-_IN_FLIGHT = 4  # calls queued ahead of the device: enough to keep it busy, few enough to bound the uploads' memory
+# Calls queued ahead of the device: enough to hide the way there and back, few enough to bound the uploads' memory.
+_MOST_CALLS, _MOST_QUEUED_BYTES = 32, 2**26
+_OWN_UPLOAD = 2**15  # bytes from which an input is not worth copying beside the others first
 _SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
 _MOST_TIMED = 2000  # dispatches for one set of timestamps
 _EMPTY_PASSES = 9
@@ -66,17 +69,17 @@ def default_gpu() -> Gpu:
 
 class GpuMemory(Memory):
     def __init__(self, device: Any, nbytes: int) -> None:
-        self._queue = device.queue
+        self._device = device
         try:
             self.buffer = device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
             raise DeviceError(f"the GPU cannot allocate {nbytes:,} more bytes: {error.message}") from None
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
-        return np.frombuffer(self._queue.read_buffer(self.buffer, offset, nbytes), np.uint8)
+        return np.frombuffer(self._device.queue.read_buffer(self.buffer, offset, nbytes), np.uint8)
 
     def write(self, offset: int, data: np.ndarray) -> None:
-        self._queue.write_buffer(self.buffer, offset, data)
+        native.write(self._device, self.buffer, offset, data)
 
 
 class Gpu(Device[GpuMemory]):
@@ -97,10 +100,10 @@ class Gpu(Device[GpuMemory]):
         self.is_software = adapter.info["adapter_type"] == "CPU"
         self.shared_bytes = limits["max-compute-workgroup-storage-size"]
         self.target = Target(
-            launch_seconds=3e-6,
-            bytes_per_second=2e12,
+            launch_seconds=2.8e-6,
+            bytes_per_second=2.6e12,
             ops_per_second=2e13,
-            matmul_flops=3e13,
+            matmul_flops=4.2e13,
             small_seconds=3e-5,
             max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
             max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
@@ -171,10 +174,24 @@ class _GpuExecutable(Executable):
         self._dispatches = [native.dispatch(*dispatch[1:]) for pack in self._bound for dispatch in pack]
         self.dispatches = len(self._dispatches)
 
-        inputs = [port.region for port in side.inputs]
-        ends = [max((r.offset + r.nbytes for r in inputs if r.chunk == c), default=0) for c in range(len(self.chunks))]
-        self._staging = [np.zeros(end, np.uint8) for end in ends]
-        self._inputs = self.input_arrays(self._staging)
+        self._stage_inputs()
+        queued = sum(port.region.nbytes for port in side.inputs) + 2**12 * self.dispatches
+        self._most_calls = max(3, min(_MOST_CALLS, _MOST_QUEUED_BYTES // queued))
+
+    def _stage_inputs(self) -> None:
+        """Small inputs that lie side by side go up together."""
+        self._rooms: dict[int, np.ndarray] = {}
+        self._batches: list[tuple[Memory, int, np.ndarray]] = []
+        ports = self.side.inputs
+        for (chunk, small), numbers in groupby(
+            range(len(ports)), lambda i: (ports[i].region.chunk, ports[i].region.nbytes < _OWN_UPLOAD)
+        ):
+            if small:
+                run = {i: ports[i] for i in numbers}
+                start, last = run[min(run)].region.offset, run[max(run)].region
+                staging = np.zeros(last.offset + last.nbytes - start, np.uint8)
+                self._batches.append((self.chunks[chunk], start, staging))
+                self._rooms |= {i: port.within(staging, start) for i, port in run.items()}
 
     def _bind(self, packs: Sequence[range]) -> list[list[_Dispatch]]:
         gpu, side = self._gpu, self.side
@@ -207,10 +224,14 @@ class _GpuExecutable(Executable):
         return [[bound(*pair) for pair in pack] for pack in shaders]
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        super().upload(inputs)
-        for memory, staged in zip(self.chunks, self._staging):
-            if staged.size:
-                memory.write(0, staged)
+        for i, array in enumerate(inputs):
+            if i in self._rooms:
+                self._rooms[i][...] = array
+            else:
+                (chunk, offset, _), _, dtype = self.side.inputs[i]
+                self.chunks[chunk].write(offset, np.ascontiguousarray(array, STORAGE[dtype]))
+        for memory, offset, staging in self._batches:
+            memory.write(offset, staging)
 
     def launch(self, packs: range) -> None:
         self._submit(self._dispatches[self._starts[packs.start] : self._starts[packs.stop]])
@@ -218,8 +239,9 @@ class _GpuExecutable(Executable):
     def _submit(self, dispatches: Sequence[native.Dispatch]) -> None:
         gpu = self._gpu
         gpu.submissions.append(native.submit(gpu.device, dispatches))
-        if len(gpu.submissions) > _IN_FLIGHT:
-            native.wait_for(gpu.device, gpu.submissions.popleft())
+        if len(gpu.submissions) > self._most_calls:
+            done = [gpu.submissions.popleft() for _ in range(len(gpu.submissions) - (self._most_calls + 1) // 2)]
+            native.wait_for(gpu.device, done[-1])
 
     def timer(self, packs: Sequence[range]) -> Timer:
         if "timestamp-query" not in self._gpu.device.features:

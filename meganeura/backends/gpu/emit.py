@@ -11,8 +11,7 @@ from ..codegen import ceil_div, describe, render
 from .tiling import THREADS, TILINGS
 from .writer import WgslWriter
 
-
-# Workgroup memory is one array for each type, so that the kernels of a pack use the same. Its name, and its elements' size.
+# Workgroup memory is one array for each type, which the kernels of a pack share: its name and its elements' bytes.
 POOLS = {"f32": ("floats", 4), "i32": ("ints", 4), "vec2<f32>": ("pairs", 8), "vec4<f32>": ("fours", 16)}
 
 

@@ -56,6 +56,11 @@ def submit(device: Any, dispatches: Sequence[Dispatch]) -> int:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
+def write(device: Any, buffer: Any, offset: int, data: Any) -> None:
+    """`data` is a contiguous array."""
+    _api.libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, offset, ffi.from_buffer(data), data.nbytes)
+
+
 def seconds_a_tick(device: Any) -> float:
     """Of the device's timestamps."""
     return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) * 1e-9

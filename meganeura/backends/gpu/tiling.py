@@ -17,7 +17,6 @@ THREADS = 256  # only kernels with workgroups of one size can share a dispatch
 # What it takes to fill a large GPU. On a small one the same choices cost a few percent.
 _BUSY_GROUPS = 132
 _BUSY_THREADS = 2**17
-X = {"order": 0, "unroll": False}
 
 
 class Tile(NamedTuple):
@@ -26,9 +25,18 @@ class Tile(NamedTuple):
     depth: int
     row_squares: int  # of 4 × 4, for each thread
     column_squares: int
-    double: bool
+    double: bool  # room for two stretches of k
     cost: float  # for each element, next to the largest tile's
-    threads: int = THREADS
+    resident: int = 1  # workgroups that must share a core for that
+
+    @property
+    def large(self) -> bool:
+        """Such a tile is for products that fill the device. Its inner loop is written out."""
+        return self.resident > 1
+
+    @property
+    def threads(self) -> int:
+        return 128 if self.large else THREADS
 
     @property
     def teams(self) -> int:
@@ -42,14 +50,18 @@ class Tile(NamedTuple):
         return max(operands, self.rows * self.columns * self.teams * (self.teams > 1))
 
 
-# Costs are from 4096³ products on an H100.
+# Costs are from an H100. It runs Vulkan with about 64 KiB of workgroup memory a core, so more of it slows a tile down.
 _TILES = [
-    Tile(128, 128, 16, 2, 2, False, 1.0),
-    Tile(128, 64, 16, 2, 1, False, 1.04),
-    Tile(64, 64, 16, 1, 1, False, 1.15),
-    Tile(64, 32, 32, 1, 1, False, 1.3),
-    Tile(32, 32, 32, 1, 1, False, 1.5),
-    Tile(16, 16, 64, 1, 1, False, 2.5),
+    Tile(128, 128, 8, 2, 4, True, 1.0, resident=2),
+    Tile(64, 128, 8, 2, 2, True, 1.04, resident=3),
+    Tile(128, 64, 8, 2, 2, True, 1.05, resident=3),
+    Tile(128, 64, 16, 2, 1, False, 1.25),
+    Tile(64, 64, 16, 1, 1, True, 1.27),
+    Tile(64, 64, 16, 1, 1, False, 1.33),
+    Tile(64, 32, 32, 1, 1, False, 1.6),
+    Tile(32, 32, 32, 1, 1, False, 1.8),
+    Tile(32, 16, 64, 1, 1, False, 2.4),
+    Tile(16, 16, 64, 1, 1, False, 3.7),
 ]
 
 
@@ -62,7 +74,8 @@ class Block(NamedTuple):
     other_each: int
 
 
-_BLOCKS = [Block(8, 8, 4, 4), Block(16, 16, 2, 2), Block(8, 8, 2, 2)]
+# For few blocks, for a forward pass that fills the device, for a backward one, and two more to tune with.
+_BLOCKS = [Block(8, 16, 2, 2), Block(8, 8, 4, 2), Block(8, 16, 4, 2), Block(16, 16, 2, 2), Block(8, 8, 2, 2)]
 
 
 def _power_of_two(n: int) -> int:
@@ -147,14 +160,10 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
         return p.batch * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.columns)
 
     def time(tile: Tile) -> float:
-        return (
-            ceil_div(groups(tile), _BUSY_GROUPS)
-            * tile.rows
-            * tile.columns
-            * ceil_div(p.k, tile.depth)
-            * tile.depth
-            * tile.cost
-        )
+        """Of the busiest core. Starting and finishing a tile take as long as some more of k, above all a large one."""
+        tiles, k = ceil_div(groups(tile), _BUSY_GROUPS), ceil_div(p.k, tile.depth) * tile.depth
+        tiles = ceil_div(tiles, 2) * 2 if tile.resident == 2 else max(tiles, tile.resident)
+        return tiles * tile.rows * tile.columns * (k + 24 + 24 * (tile.resident == 2)) * tile.cost
 
     def way(tile: Tile) -> Context:
         sides = [
@@ -166,8 +175,6 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
             "threads": tile.threads,
             "tile": tile,
             "sides": sides,
-            "X": X,
-            "unrolled": X["unroll"],
         }
 
     return [way(tile) for tile in sorted(_TILES, key=time) if 4 * tile.floats <= shared_bytes]
@@ -200,13 +207,12 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Contex
             "block": block,
             "staged": scores + operands <= shared_bytes,
             "pitch": _pitch,
-            "unrolled": X["unroll"],
             "longest_loop": c["members"] * ceil_div(seen, other) * (2 * other + 12 * (near + far) + block.columns),
         }
 
     ways = [way(block) for block in _BLOCKS]
-    busy = ways[0]["groups"] >= 4 * _BUSY_GROUPS
-    return sorted(ways if busy else ways[1:] + ways[:1], key=lambda way: not way["staged"])
+    best = 0 if heads * ceil_div(c["own"], 32) < 2 * _BUSY_GROUPS else 1 if f.part == "forward" else 2
+    return sorted([ways.pop(best), *ways], key=lambda way: not way["staged"])
 
 
 def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:

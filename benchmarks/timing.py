@@ -1,0 +1,105 @@
+"""What the benchmarks share: timing steps in turns, fresh processes, arguments and tables."""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from .workloads import WORKLOADS
+
+
+def seconds_a_step(step, batches, count):
+    """A run ends by reading the loss, which waits for the device."""
+    start = time.perf_counter()
+    for i in range(count):
+        loss = step(*batches[i % len(batches)])
+    float(loss)
+    return (time.perf_counter() - start) / count
+
+
+def medians(timers, seconds, runs=5):
+    """Each timer takes a count of steps and gives the seconds of one. They take turns, so that drift hits all alike."""
+    counts = {name: max(2, round(seconds / min(timer(2), timer(4)))) for name, timer in timers.items()}
+    times = {name: [] for name in timers}
+    for _ in range(runs):
+        for name, timer in timers.items():
+            time.sleep(0.02)  # lets the other side's threads fall asleep
+            times[name].append(timer(counts[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def step_times(trainers, batches, seconds):
+    return medians({name: partial(seconds_a_step, x.step, batches) for name, x in trainers.items()}, seconds)
+
+
+def _use_caches_in(folder):
+    names = (
+        "MEGANEURA_CACHE",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+        "__GL_SHADER_DISK_CACHE_PATH",
+        "MESA_SHADER_CACHE_DIR",
+    )
+    for name in names:
+        os.makedirs(path := os.path.join(folder, name), exist_ok=True)
+        os.environ[name] = path
+
+
+class Process:
+    """A new interpreter. Its compilers' and drivers' caches are empty, or those of the process `after`."""
+
+    def __init__(self, after=None):
+        self.caches = after.caches if after else tempfile.TemporaryDirectory()
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_caches_in, [self.caches.name])
+
+    def call(self, function, *arguments):
+        return self._pool.submit(function, *arguments).result()
+
+    def close(self):
+        self._pool.shutdown()
+
+
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each of five runs")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
+    return parser
+
+
+def workloads_of(args, default=WORKLOADS):
+    """`gpt-m` takes seconds a step on a small CPU, so there it runs only if asked for."""
+    return args.workloads or [name for name in default if args.device == "gpu" or name != "gpt-m"]
+
+
+def run_parts(parts, description):
+    """The command line of a benchmark whose parts are functions of its arguments."""
+    parser = parser_for(description + "\n\n" + "\n".join(f"  {name:11}{part.__doc__}" for name, part in parts.items()))
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    for name in args.parts or parts:
+        parts[name](args)
+        print()
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:,.0f}" if seconds >= 1 else f"{seconds * 1e3:#.3g}".rstrip(".")
+
+
+def mib(nbytes):
+    return f"{nbytes / 2**20:,.0f}"
