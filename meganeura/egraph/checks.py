@@ -8,7 +8,7 @@ from typing import Any
 
 from ..ir import Node
 from ..ir.shapes import replaced
-from ..ir.types import INT_MAX, STORAGE
+from ..ir.types import INT_MAX, INT_MIN, STORAGE
 from ..ops.core import broadcasts_to
 from .terms import POINTWISE, Term
 
@@ -35,6 +35,14 @@ def _has(x: Node, axis: int) -> bool:
 
 def _fits(shape: Sequence[int]) -> bool:
     return min(shape, default=1) > 0 and math.prod(shape) <= INT_MAX
+
+
+def _holds(dtype: str, value: float) -> bool:
+    if dtype == "float32":
+        return math.isinf(value) or abs(value) < 2.0**128
+    return value.is_integer() and (
+        INT_MIN <= value <= INT_MAX if dtype == "int32" else dtype == "bool" and value in (0, 1)
+    )
 
 
 def _joins(x: Node, y: Node, axis: int) -> bool:
@@ -85,9 +93,7 @@ def _scans(*arguments: Any) -> bool:
 
 # Each takes what the term's builder takes.
 _CHECKS: dict[str, Callable[..., Any]] = {
-    "Const": lambda value, shape, dtype: (
-        _fits(shape) and abs(value) <= {"float32": math.inf, "int32": 2**31, "bool": 1}.get(dtype, -1)
-    ),
+    "Const": lambda value, shape, dtype: _fits(shape) and _holds(dtype, value),
     "MinusInfinity": _fits,
     "Iota": lambda n: _fits([n]),
     "Band": lambda shape, near, far: len(shape) == 2 and _fits(shape),

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError
-from .rules import USERS, RuleFile, add_users_rules, own_commands
+from ..errors import CompileError, UsageError
+from .loading import Sources, count_rows, load, run_text
+from .rules import RuleFile, explained
+from .trial import NODE_LIMIT, TIME_LIMIT, Trial
 
 Facts = Mapping[str, Sequence[Sequence[int | float | str]]]
 
 SATURATED = "saturated"
 # Rules mostly saturate within thirty rounds. This stops a view that sinks down a long chain, one op a round.
 _MOST_ROUNDS = 64
-_MOST_SECONDS = 20.0
+_MOST_SECONDS, _LOADING_SECONDS = 20.0, 60.0
 _SPARE_ROWS, _MOST_GROWTH = 50_000, 8  # the node limit: these rows, and this many for each that was loaded
+_SPARE_BYTES, _BYTES_A_ROW = 2**30, 2**12  # likewise of the memory that a user's rules may take
 
 
 @dataclass
@@ -61,78 +62,86 @@ class EGraph:
         setup: str = "",
         users: Sequence[RuleFile] = (),
     ) -> None:
-        from egglog import bindings
-
-        self._stage, self._effort, self._users = stage, effort, users
-        self.has_users_rules, self._errors = bool(users), bindings.EggSmolError
-        with tempfile.TemporaryDirectory() as folder:
-            self._egraph = bindings.EGraph(fact_directory=folder)
-            for name in files:
-                self._run(own_commands(name, recorded="language.egg" in files))
-            for name, rows in facts.items():
-                Path(folder, f"{name}.tsv").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
-            self._run(setup + "".join(f'(input {name} "{name}.tsv")\n' for name in facts))
-        if users:
-            add_users_rules(self._egraph, users, stage)
-        self._deadline = time.perf_counter() + _MOST_SECONDS
-        self._most_rows = _SPARE_ROWS + _MOST_GROWTH * self._size()
-        self._users_matches: Counter[str] = Counter()
+        self._stage, self._effort, self._users, self.has_users_rules = stage, effort, users, bool(users)
+        self._suspects: dict[str, None] = {}  # the files and lines of their rules that have changed something
+        tables = {name: "".join("\t".join(map(str, row)) + "\n" for row in rows) for name, rows in facts.items()}
+        sources = Sources(stage, files, setup, tables, users)
+        self._trial = Trial(_SPARE_BYTES + _BYTES_A_ROW * sum(map(len, facts.values()))) if users else None
+        self._try_loading(sources)
+        with self._reporting():
+            self._egraph, self._places = load(sources)
+        self._deadline: float | None = None  # set by the first round; the steps before it only load the graph
+        self._most_rows = _SPARE_ROWS + _MOST_GROWTH * count_rows(self._egraph)
         effort.stopped[stage] = SATURATED
 
-    def _run(self, program: str | Sequence[Any]) -> list[Any]:
-        try:
-            return self._egraph.run_program(
-                *(self._egraph.parse_program(program) if isinstance(program, str) else program)
-            )
-        except self._errors as error:
-            raise self.failure(error.context) from None
+    @contextmanager
+    def _reporting(self, place: str | None = None) -> Iterator[None]:
+        from egglog.bindings import EggSmolError
 
-    def failure(self, cause: str) -> CompileError:
+        try:
+            yield
+        except EggSmolError as error:
+            exact, cause = explained(error.context, self._users)
+            if self._users and "Illegal merge attempted for function shape" in cause:
+                cause = "it equates tensors of different shapes"
+            raise self.failure(cause, exact or place) from None
+
+    def failure(self, cause: str, place: str | None = None) -> CompileError:
         if not self._users:
             return CompileError(f"egglog failed in the stage {self._stage}: {cause}")
-        cause = (
-            "it equates tensors of different shapes" if "Illegal merge attempted for function shape" in cause else cause
-        )
-        return CompileError(f"a rule in {' or '.join(file.name for file in self._users)} is wrong: {cause}")
+        place = place or " or ".join(self._suspects or (file.name for file in self._users))
+        return CompileError(f"{place}: the rule is wrong: {cause}")
 
-    def _size(self) -> int:
-        return sum(size for _, size in self._run("(print-size)")[0].sizes)
+    @property
+    def _halted(self) -> bool:
+        return self._effort.stopped[self._stage] in (NODE_LIMIT, TIME_LIMIT)
 
-    def run(self, schedule: str) -> bool:
-        """True if the e-graph changed."""
-        report = self._run(f"(run-schedule {schedule})")[0].report
+    def _try_loading(self, step: Sources | str) -> None:
+        if self._trial and isinstance(limit := self._trial.attempt(step, _LOADING_SECONDS), str):
+            raise UsageError(f"{' or '.join(file.name for file in self._users)}: loading the rules meets the {limit}")
+
+    def _may_run(self, program: str) -> bool:
+        """With a user's rules, no step is taken that would pass a limit."""
+        if self._deadline is None:
+            self._try_loading(program)
+        elif self._trial and not self._halted:
+            outcome = self._trial.attempt(program, self._deadline - time.perf_counter())
+            if isinstance(outcome, str) or outcome > self._most_rows:
+                self._effort.stopped[self._stage] = outcome if isinstance(outcome, str) else NODE_LIMIT
+        return not (self._trial and self._halted)
+
+    def run(self, schedule: str, place: str | None = None) -> bool:
+        """True if the e-graph changed. `place` is that of the user's rule that it runs."""
+        program = f"(run-schedule {schedule})"
+        if not self._may_run(program):
+            return False
+        with self._reporting(place):
+            report = run_text(self._egraph, program)[0].report
         matches = report.num_matches_per_rule
         self._effort.rules_fired += {name: n for name, n in matches.items() if not name.startswith("note-")}
         return bool(report.updated)
 
-    def _run_users(self, room: int) -> int:
-        """One round of their rules, but none that has more matches than there is room for. Gives the most matches."""
-        schedule = f"(let-scheduler careful (back-off :match-limit {room} :ban-length 1)) (run-with careful {USERS})"
-        matches = Counter(self._run(f"(run-schedule {schedule})")[0].report.num_matches_per_rule)
-        # A new scheduler finds the old matches again.
-        self._effort.rules_fired += matches - self._users_matches
-        self._users_matches |= matches
-        return max(matches.values(), default=0)
+    def _run_users(self) -> bool:
+        changed = self.run("(saturate (run shapes))")
+        for ruleset, place in self._places.items():
+            if self.run(f"(run {ruleset}) (saturate (run shapes)) (run guards)", place):
+                changed, self._suspects[place] = True, None
+        return changed
 
     def saturate(self, schedule: str, with_users: bool = False) -> None:
         """Runs rounds of the schedule until nothing changes or a limit is met. egglog 13.2 keeps no limit itself."""
         stopped = self._effort.stopped
+        self._deadline = self._deadline or time.perf_counter() + _MOST_SECONDS
         for _ in range(_MOST_ROUNDS):
-            if stopped[self._stage] in ("node limit", "time limit"):
+            if self._halted:
                 return
-            changed, rows = self.run(schedule), self._size()
-            if with_users and self._users and rows <= self._most_rows:
-                known, most = self._users_matches.total(), self._run_users(self._most_rows)
-                changed, rows = (
-                    changed or self._users_matches.total() > known or rows != self._size(),
-                    max(self._size(), most),
-                )
-            if rows > self._most_rows:
-                stopped[self._stage] = "node limit"
-            elif not changed:
+            changed = self.run(schedule) | (with_users and bool(self._places) and self._run_users())
+            if not changed or self._halted:
                 return
+            if count_rows(self._egraph) > self._most_rows:
+                stopped[self._stage] = NODE_LIMIT
             elif time.perf_counter() > self._deadline:
-                stopped[self._stage] = "time limit"
+                stopped[self._stage] = TIME_LIMIT
         if stopped[self._stage] == SATURATED:
             stopped[self._stage] = "round limit"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 from ..errors import UsageError
 from ..resources import resource
 
-USERS = "users"  # the ruleset of their rules
-_LONGEST = 2**16  # characters in a user's file: egglog 13.2 parses in quadratic time and memory
+_LONGEST = 2**18  # characters in a user's file
+_DEEPEST = 100  # brackets inside each other; egglog recurses through them
 _STAGES = ("recognise", "simplify")
+_TOKEN = re.compile(r';.*|"(?:\\.|[^"\\])*"|[^\s();"]+|\S')
+_PLACE = re.compile(r"In (\d+):\S+ of users-(\d+)-(\d+): ")  # in a command that `add_users_rules` has parsed
 _DECLARATIONS = ("Datatype", "Datatypes", "Sort", "FunctionCommand", "Relation", "Constructor", "ActionCommand")
 
 
@@ -68,72 +70,121 @@ def own_commands(name: str, recorded: bool) -> list[Any]:
     return commands
 
 
+def _commands(file: RuleFile) -> Iterator[tuple[int, str]]:
+    """The line and text of each. egglog 13.2 parses a whole file in quadratic time, and loses some commands' places."""
+    depth, start, line = 0, 0, 1
+    for token in _TOKEN.finditer(file.text):
+        if token[0].startswith(";"):
+            continue
+        if not depth:
+            start, line = token.start(), line + file.text.count("\n", start, token.start())
+        depth = max(0, depth + (token[0] == "(") - (token[0] == ")"))
+        if depth > _DEEPEST:
+            raise UsageError(f"{file.name}:{line}: more than {_DEEPEST} brackets are open at once")
+        if token[0] == '"':
+            raise UsageError(f"{file.name}:{line}: a string has no closing quote")
+        if token[0][0] in "“”„":  # egglog would take it for a variable, which matches anything
+            raise UsageError(f"{file.name}:{line}: {token[0]} needs plain quotes")
+        if not depth:
+            yield line, file.text[start : token.end()]
+    if depth:
+        raise UsageError(f"{file.name}:{line}: this bracket is never closed")
+
+
+def explained(message: str, files: Sequence[RuleFile]) -> tuple[str | None, str]:
+    """The file and line that an error of egglog's names, if any, and the rest of it in one line."""
+    found = _PLACE.search(message)
+    place = f"{files[int(found[2])].name}:{int(found[3]) + int(found[1]) - 1}" if found else None
+    return place, " ".join(_PLACE.sub("", message).removeprefix("Panic: ").split())
+
+
 @contextmanager
-def _located(file: RuleFile, line: int) -> Iterator[None]:
+def _located(place: str, files: Sequence[RuleFile]) -> Iterator[None]:
     from egglog import bindings as b
 
     try:
         yield
     except b.EggSmolError as error:
-        place = re.match(r"In (\d+):\S+ of " + re.escape(file.name) + ": ", error.context)
-        cause = " ".join(error.context[place.end() if place else 0 :].split())
-        raise UsageError(f"{file.name}:{place[1] if place else line}: {cause}") from None
+        exact, cause = explained(error.context, files)
+        raise UsageError(f"{exact or place}: {cause}") from None
 
 
-def _line(file: RuleFile, command: Any) -> int:
-    holders = (getattr(command, name, command) for name in ("rule", "rewrite", "action", "schedule"))
-    start = next((x.span.i for x in holders if hasattr(getattr(x, "span", None), "i")), None)
-    if start is None:  # push and pop keep no place
-        start = max(0, file.text.encode().find(b"(" + type(command).__name__.lower().encode()))
-    return file.text.encode()[:start].count(b"\n") + 1
+class _Rule(NamedTuple):
+    head: Sequence[Any]
+    body: Sequence[Any]
+    name: str
+    ruleset: str
+    span: Any
 
 
-def _rules_of(command: Any) -> list[tuple[Sequence[Any], Sequence[Any], str, str, Any]]:
-    """The head, body, name, ruleset and span of each rule that a command stands for."""
+def _rules_of(command: Any, default_name: str) -> list[_Rule]:
+    """The rules that a command stands for."""
     from egglog import bindings as b
 
     if isinstance(command, b.RuleCommand):
-        return [(command.rule.head, command.rule.body, command.rule.name, command.rule.ruleset, command.rule.span)]
-    rewrite, rules = command.rewrite, list[Any]()
+        rule = command.rule
+        return [_Rule(rule.head, rule.body, rule.name or default_name, rule.ruleset, rule.span)]
+    if not isinstance(command, b.RewriteCommand | b.BiRewriteCommand):
+        return []
+    rewrite, rules = command.rewrite, []
     span, matched = rewrite.span, b.Var(rewrite.span, "the-matched-term")
     ways = [(rewrite.lhs, rewrite.rhs), (rewrite.rhs, rewrite.lhs)][: 1 + isinstance(command, b.BiRewriteCommand)]
     for (old, new), suffix in zip(ways, ("", "-reversed")):
         head: list[Any] = [b.Union(span, matched, new)]
         if getattr(command, "subsume", False) and isinstance(old, b.Call):
             head.append(b.Change(span, b.Subsume(), old.name, old.args))
-        name = rewrite.name and rewrite.name + suffix
-        rules.append((head, [b.Eq(span, matched, old), *rewrite.conditions], name, command.name, span))
+        body = [b.Eq(span, matched, old), *rewrite.conditions]
+        rules.append(_Rule(head, body, (rewrite.name or default_name) + suffix, command.name, span))
     return rules
 
 
-def _add(egraph: Any, head: Sequence[Any], body: Sequence[Any], name: str, span: Any) -> None:
+def _add(egraph: Any, rule: _Rule) -> None:
     from egglog import bindings as b
 
+    egraph.run_program(b.AddRuleset(rule.span, rule.ruleset))
     try:
-        egraph.run_program(_recording(head, body, name, USERS, span))
+        egraph.run_program(_recording(*rule))
     except b.EggSmolError:  # it is wrong, or equates things other than tensors: as written, it tells which
-        egraph.run_program(b.RuleCommand(b.Rule(span, list(head), list(body), name, USERS)))
+        egraph.run_program(b.RuleCommand(b.Rule(rule.span, list(rule.head), list(rule.body), rule.name, rule.ruleset)))
 
 
-def add_users_rules(egraph: Any, files: Sequence[RuleFile], stage: str) -> None:
-    """A rule runs in both stages, unless its ruleset is named for one."""
-    egraph.run_program(*egraph.parse_program(f"(ruleset {USERS})"))
-    names: set[str] = set()
-    for file in files:
-        with _located(file, 1):
-            commands = egraph.parse_program(file.text, file.name)
-        for command in commands:
-            kind, line = type(command).__name__, _line(file, command)
-            with _located(file, line):
-                if kind in _DECLARATIONS:
-                    egraph.run_program(command)
-                elif kind in ("RuleCommand", "RewriteCommand", "BiRewriteCommand"):
-                    for head, body, given, ruleset, span in _rules_of(command):
-                        name = given or f"{os.path.basename(file.name)}:{line}"
+def _refusal(command: Any, rules: Sequence[_Rule], rulesets: Collection[str]) -> str | None:
+    from egglog import bindings as b
+
+    if not rules and type(command).__name__ not in (*_DECLARATIONS, "AddRuleset"):
+        return "a rule file may hold only rules, declarations and facts"
+    actions = [command.action] if isinstance(command, b.ActionCommand) else [x for rule in rules for x in rule.head]
+    if any(isinstance(x, b.Change) and isinstance(x.change, b.Delete) for x in actions):
+        return "nothing may be deleted; to have a term avoided, subsume it"
+    if rules and rules[0].ruleset not in rulesets:
+        return f"there is no ruleset {rules[0].ruleset}; name {' or '.join(_STAGES)} for one stage, or none for both"
+    return None
+
+
+def add_users_rules(egraph: Any, files: Sequence[RuleFile], stage: str) -> dict[str, str]:
+    """Gives each rule a ruleset of its own, so that an error can be traced to it. Returns their files and lines.
+
+    A rule runs in both stages, unless its ruleset is named for one.
+    """
+    names, rulesets, places = set[str](), {"", "tidy", *_STAGES}, dict[str, str]()
+    for number, file in enumerate(files):
+        short = os.path.basename(file.name).encode(errors="replace").decode()
+        for line, text in _commands(file):
+            with _located(place := f"{file.name}:{line}", files):
+                for command in egraph.parse_program(text, f"users-{number}-{line}"):
+                    rules = _rules_of(command, f"{short}:{line}")
+                    if refusal := _refusal(command, rules, rulesets):
+                        raise UsageError(f"{place}: {refusal}")
+                    if type(command).__name__ == "AddRuleset":
+                        rulesets.add(command.name)
+                    elif not rules:
+                        egraph.run_program(command)
+                    for rule in rules:
+                        name = rule.name
                         while name in names:
                             name += "'"
                         names.add(name)
-                        if ruleset == stage or ruleset not in _STAGES:
-                            _add(egraph, head, body, name, span)
-                elif kind != "AddRuleset":
-                    raise UsageError(f"{file.name}:{line}: a rule file may hold only rules, declarations and facts")
+                        if rule.ruleset == stage or rule.ruleset not in _STAGES:
+                            places[own := f"users-{len(places)}"] = place
+                            _add(egraph, rule._replace(name=name, ruleset=own))
+    return places

@@ -1,0 +1,40 @@
+"""A new e-graph in egglog, from plain text."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .rules import RuleFile, add_users_rules, own_commands
+
+
+class Sources(NamedTuple):
+    stage: str
+    files: Sequence[str]  # in rewrites/
+    setup: str
+    tables: Mapping[str, str]  # their rows, with tabs between the columns
+    users: Sequence[RuleFile]
+
+
+def run_text(egraph: Any, program: str) -> list[Any]:
+    return egraph.run_program(*egraph.parse_program(program))
+
+
+def count_rows(egraph: Any) -> int:
+    return sum(size for _, size in run_text(egraph, "(print-size)")[0].sizes)
+
+
+def load(sources: Sources) -> tuple[Any, dict[str, str]]:
+    """The e-graph, and the ruleset of each of the users' rules with its file and line."""
+    from egglog import bindings
+
+    with tempfile.TemporaryDirectory() as folder:
+        egraph = bindings.EGraph(fact_directory=folder)
+        for name in sources.files:
+            egraph.run_program(*own_commands(name, recorded="language.egg" in sources.files))
+        for name, rows in sources.tables.items():
+            Path(folder, f"{name}.tsv").write_text(rows)
+        run_text(egraph, sources.setup + "".join(f'(input {name} "{name}.tsv")\n' for name in sources.tables))
+    return egraph, add_users_rules(egraph, sources.users, sources.stage)
