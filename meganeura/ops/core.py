@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def apply(op: str, inputs: Iterable[Tensor], *attrs: Any) -> Tensor:
 
 
 def full(shape: Shape, value: float, dtype: DType = "float32") -> Tensor:
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore") if abs(value) > 1e38 else nullcontext():
         return apply("const", (), np.dtype(dtype).type(value).item(), shape, dtype)
 
 

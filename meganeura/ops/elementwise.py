@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ir import DType
 from ..ir.types import promote
-from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, joint_shape, tensor, type_error
+from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, full, joint_shape, tensor, type_error
 from .tensor import Tensor
 
 
@@ -18,8 +18,15 @@ def _promoted(*operands: Operand, least: DType = "bool") -> tuple[list[Tensor], 
     return xs, promote(dtype, *(x.dtype for x in xs))
 
 
+def _is_plain(x: Operand) -> bool:
+    return type(x) in (float, int) and abs(x) < 1e38
+
+
 def _aligned(name: str, *operands: Operand, least: DType) -> list[Tensor]:
     """The operands at their joint shape and widest type. `name` is what the user called."""
+    shapes = {x.shape if isinstance(x, Tensor) and x.dtype == "float32" else None for x in operands if not _is_plain(x)}
+    if len(shapes) == 1 and (shape := shapes.pop()) is not None:  # most calls, and thousands in an optimizer's update
+        return [x if isinstance(x, Tensor) else full(shape, x) for x in operands]
     xs, dtype = _promoted(*operands, least=least)
     shape = joint_shape(name, *xs)
     if name == "pow" and dtype == "int32" and xs[1]._node.op == "const" and xs[1]._node.attrs[0] < 0:

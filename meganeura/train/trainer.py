@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import Error, UsageError
-from ..ir import Computation, Node, Variable
+from ..ir import Computation, Node, Variable, originating
+from ..ir.node import user_line
 from ..ops.graph import Graph
 from ..ops.state import Parameter
 from ..optim import AdamW, Optimizer
@@ -181,7 +182,7 @@ class Trainer(Inspectable):
         variant = self._variants[key]
         frozen = tuple([x.frozen for x in variant.reached])
         if frozen not in variant.steps:
-            with collector_paused():
+            with collector_paused(), originating(user_line()):
                 variant.steps[frozen] = self._build(variant.resolved, variant.reached)
         return variant.steps[frozen]
 
