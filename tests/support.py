@@ -31,8 +31,18 @@ def against_reference(function, arrays, device, optimize=True, tolerance=2e-5):
     return program
 
 
+def assert_same_bits(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+
+
+def schedule_of(program):
+    return program._last.stages.scheduled
+
+
 def plan_of(program):
-    return program._last.stages.scheduled.plans[0]
+    return schedule_of(program).plans[0]
 
 
 def archetypes(program):

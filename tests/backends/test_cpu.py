@@ -68,17 +68,19 @@ def test_on_arm(arrays, tmp_path):
     plan, machine = plan_of(program), Machine(width=4, registers=32, threads=2)
     assert not plan.variables and len(plan.chunks) == 1 and len(set(archetypes(program))) == 7
     kernels = [emit(launch.kernel, machine) for launch in plan.launches]
-    steps = ", ".join(
-        f"{{kernel{i}, (void *[]){{{', '.join(f'arena + {slot.offset}' for slot in launch.slots)}}}, {kernel.tasks}}}"
-        for i, (launch, kernel) in enumerate(zip(plan.launches, kernels))
-    )
+    slots = [", ".join(f"arena + {slot.offset}" for slot in launch.slots) for launch in plan.launches]
+    packs = [
+        [f"{{kernel{i}, (void *[]){{{slots[i]}}}, {task}}}" for i in pack for task in range(kernels[i].tasks)]
+        for pack in plan.packs
+    ]
+    steps = ", ".join(f"{{(Task[]){{{', '.join(tasks)}}}, {len(tasks)}}}" for tasks in packs)
     main = f"""
         #include <stdio.h>
         static _Alignas(64) char arena[{plan.chunks[0]}], scratch[2 << 20];
-        static Counter counters[{3 * len(kernels)}];
+        static Counter counters[{3 * len(packs)}];
         int main(void) {{
           fread(arena, 1, sizeof arena, stdin);
-          run_plan((Step[]){{{steps}}}, {len(kernels)}, 2, counters, scratch, 1 << 20);
+          run_plan((Step[]){{{steps}}}, {len(packs)}, 2, counters, scratch, 1 << 20, NULL);
           fwrite(arena, 1, sizeof arena, stdout);
         }}"""
     sources = [kernel.source.replace("NAME", f"kernel{i}") for i, kernel in enumerate(kernels)]
@@ -87,7 +89,7 @@ def test_on_arm(arrays, tmp_path):
     )
     flags = [word for word in find_compiler().command[1:] if "native" not in word]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, "-static", "plan.c", "-pthread", "-lm"], cwd=tmp_path, check=True)
-    memory = program._last.executable.chunks[0].bytes
+    memory = program._last.executable.sides[0].chunks[0].bytes
     memory[max(r.offset + r.nbytes for r in plan.inputs) :] = 255
     done = subprocess.run(
         ["qemu-aarch64", "a.out"], cwd=tmp_path, input=memory.tobytes(), capture_output=True, check=True

@@ -112,9 +112,7 @@ def test_softplus_and_gate_go_into_one_kernel_with_the_state(left, rng):
         return (mn.silu(z) * y if left else y * mn.silu(z)), h
 
     program = against_reference(function, [*operands(rng, 2, 5, 3, 2), rng.normal(size=(2, 5, 3))], "cpu")
-    assert {"softplus-into-scan", "gate-into-scan" + "-left" * left, "state-from-gated-scan"} <= {
-        *program.report.rules_fired
-    }
+    assert {"softplus-into-scan", "gate-into-scan", "state-from-gated-scan"} <= {*program.report.rules_fired}
     assert archetypes(program).count("scan") == 1 and "softplus, gated" in program.dump()
     assert not re.search("sigmoid|log1p", program.dump())
 

@@ -7,8 +7,9 @@ import meganeura as mn
 from meganeura import backends, nn
 from meganeura.backends import Interpreter
 from meganeura.backends.gpu.backend import DEFAULT_LIMITS, Gpu
-from meganeura.program import pipeline
-from tests.support import assert_close
+from meganeura.program import stages
+from tests.schedule.invariants import check_schedule
+from tests.support import assert_close, schedule_of
 
 BATCHES = np.random.default_rng(0).integers(0, 11, (20, 2, 2, 19))
 PLACEMENTS = [(), ("ssm_scan",), ("optimizer",), ("ssm_scan", "optimizer")]
@@ -36,6 +37,7 @@ def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
     trainer, losses = runs[on_cpu]
     assert_close(losses, expected[1], 1e-5)
     assert set(trainer.report.on_cpu) == set(on_cpu) and bool(trainer.report.transfers) == bool(on_cpu)
+    check_schedule(schedule_of(trainer))
     # Another program, wholly on the GPU, sees the weights wherever they were updated.
     logits, exact = (
         mn.compile(trainer.model, "gpu")(BATCHES[0, 0]),
@@ -51,14 +53,14 @@ def test_without_rewrites(expected):
 
 def test_only_the_scans_operands_and_results_cross(runs):
     trainer = runs["ssm_scan",][0]
-    gpu, cpu = trainer._last.schedule.plans
+    gpu, cpu = schedule_of(trainer).plans
     assert "scan" not in {x.kernel.archetype for x in gpu.launches} and "matmul" not in {
         x.kernel.archetype for x in cpu.launches
     }
     wide, narrow, a, d = 2 * 19 * 16, 2 * 19 * 3, 16 * 3, 16
     # x, delta and z, b and c, a and d, their gradients, and the result and its gradient. The states stay.
     assert trainer.report.transfer_bytes == 2 * 4 * (2 * (3 * wide + 2 * narrow + a + d) + 2 * wide)
-    assert len(trainer._last.schedule.segments) == 9
+    assert len(schedule_of(trainer).segments) == 9
     for format in ("text", "dot"):
         assert trainer.dump(format, "scheduled").count("transfer %") == trainer.report.transfers
     assert "ssm_scan on the CPU" in str(trainer.report) and "@compute" in trainer.dump(stage="source")
@@ -122,6 +124,6 @@ def test_other_devices_accept_on_cpu_and_a_wrong_part_is_an_error(monkeypatch):
     with pytest.raises(mn.Error, match="not 'scan'"):
         mn.compile(abs, on_cpu=["scan"])
     trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device="gpu", on_cpu=["optimizer"])
-    monkeypatch.setattr(pipeline, "open_device", lambda name: Interpreter("cpu (NumPy)", "float32"))
+    monkeypatch.setattr(stages, "open_device", lambda name: Interpreter("cpu (NumPy)", "float32"))
     with pytest.raises(mn.Error, match=r"optimizer .* need a C compiler"):
         trainer.step([[1.0]], [[1.0]])

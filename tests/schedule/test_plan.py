@@ -10,13 +10,9 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.backends.cpu.backend import CPU_TARGET
 from meganeura.ir import Variable
-from meganeura.schedule import Region
 from meganeura.schedule.memory import Arena
-from tests.support import against_reference, plan_of
-
-
-def overlap(a, b):
-    return a.chunk == b.chunk and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
+from tests.schedule.invariants import check_schedule, overlap
+from tests.support import against_reference, plan_of, schedule_of
 
 
 @pytest.fixture(scope="module")
@@ -27,15 +23,7 @@ def trainer():
 
 
 def test_no_tensor_is_overwritten_before_its_last_read(trainer):
-    plan = plan_of(trainer)
-    holds = dict(zip(plan.computation.inputs, plan.inputs))
-    for launch in plan.launches:
-        for node, slot in zip(launch.fused.reads, launch.slots):
-            assert slot is node.attrs[0] if node.op == "state" else holds[node] == slot
-        for node, (_, slot) in zip(launch.fused.writes, launch.kernel.stores):
-            if isinstance(place := launch.slots[slot], Region):
-                holds = {x: region for x, region in holds.items() if not overlap(region, place)} | {node: place}
-    assert set(plan.outputs.values()) <= set(holds.values())
+    check_schedule(schedule_of(trainer))
 
 
 def test_weights_and_moments_are_updated_in_place_by_one_kernel(trainer):
@@ -74,7 +62,7 @@ def test_a_dropped_program_frees_its_memory(device):
     layer = nn.Linear(4, 4)
     program = mn.compile(layer, device)
     program(np.ones((4, 4)))
-    executable = program._last.executable
+    executable = program._last.executable.sides[0]
     memories = [weakref.ref(x) for x in (executable.chunks[0], executable.locate(layer.weight._variable)[0])]
     del program, executable, layer
     gc.collect()
