@@ -22,7 +22,7 @@ _MOST_GROWTH = 4  # of the number of kernels
 
 
 class _Repeat(NamedTuple):
-    merit: float  # bytes freed, times the steps over the budget that they are free for, over seconds
+    merit: float  # bytes freed, times the steps that they are free for, over seconds
     at: int  # the step before which the kernels run again
     steps: list[int]
 
@@ -47,6 +47,7 @@ class _Timeline:
                 changes[uses[0]] += node.nbytes
                 changes[len(kernels) if node in outputs else uses[-1] + 1] -= node.nbytes
         self.held = np.cumsum(changes[:-1])
+        self.peak = int(self.held.max())
 
     def latest(self, node: Node, before: int) -> Node:
         """The last copy of a tensor to be made before a step."""
@@ -68,8 +69,8 @@ class _Timeline:
                 return None
         return sorted(steps), sum(x.nbytes for x in kept)
 
-    def best_repeat(self, budget: int, target: Target) -> _Repeat | None:
-        peak, over = int(self.held.argmax()), np.cumsum(self.held > budget)
+    def best_repeat(self, target: Target) -> _Repeat | None:
+        peak = int(self.held.argmax())
         idle = {}  # the uses on either side of the peak
         for node, uses in self.uses.items():
             if uses[0] < peak < uses[-1] and node not in self.lasting and peak not in uses:
@@ -83,9 +84,9 @@ class _Timeline:
             made = [x for step in steps for x in self.kernels[step].writes]
             freed = sum(x.nbytes for x in made if x in idle and idle[x][1] >= at) - kept
             # What the chain makes on the way must not become a higher peak.
-            if freed > 0 and self.held[at] + sum(x.nbytes for x in made) - freed <= self.held[peak] + node.nbytes:
+            if freed > 0 and self.held[at] + sum(x.nbytes for x in made) - freed <= self.peak + node.nbytes:
                 seconds = sum(work(self.kernels[step].kernel).seconds(target) for step in steps)
-                repeats.append(_Repeat(freed * int(over[at - 1] - over[since]) / seconds, at, steps))
+                repeats.append(_Repeat(freed * (at - 1 - since) / seconds, at, steps))
         return max(repeats, default=None)
 
     def repeated(self, repeat: _Repeat) -> list[Fused]:
@@ -113,22 +114,30 @@ class _Timeline:
 
 
 class Recomputation:
-    """An order of kernels whose peak can be lowered step by step."""
+    """An order of kernels whose peak can be lowered step by step.
+
+    The steps do not depend on how much is asked for, so the smallest plan is found under any limit that needs it.
+    """
 
     def __init__(self, kernels: Sequence[Fused], graph: KernelGraph, target: Target) -> None:
-        self.kernels, self._graph, self._target = kernels, graph, target
-        self._originals: dict[Node, Node] = {}
-        self._repeats_left = _MOST_GROWTH * len(kernels)
+        self._graph, self._target = graph, target
+        self._timeline = _Timeline(kernels, graph, {})
+        self._most_kernels, self._patience = _MOST_GROWTH * len(kernels), max(32, len(kernels) // 8)
+        self._lowest, self._in_vain = self._timeline.peak, 0  # repeats since the peak last fell
+
+    @property
+    def kernels(self) -> Sequence[Fused]:
+        return self._timeline.kernels
 
     def lower_by(self, nbytes: int) -> bool:
         """Takes that much off the peak, or as much as it can. False if it could change nothing."""
-        before = self.kernels
-        timeline = _Timeline(self.kernels, self._graph, self._originals)
-        budget = int(timeline.held.max()) - nbytes
-        while timeline.held.max() > budget and self._repeats_left > 0:
-            if not (repeat := timeline.best_repeat(budget, self._target)):
+        before = timeline = self._timeline
+        while timeline.peak > before.peak - nbytes:
+            hopeless = self._in_vain >= self._patience or len(timeline.kernels) > self._most_kernels
+            if hopeless or not (repeat := timeline.best_repeat(self._target)):
                 break
-            self.kernels = timeline.repeated(repeat)
-            self._repeats_left -= len(repeat.steps)
-            timeline = _Timeline(self.kernels, self._graph, self._originals)
-        return self.kernels is not before
+            timeline = _Timeline(timeline.repeated(repeat), self._graph, timeline.originals)
+            self._in_vain = 0 if timeline.peak < self._lowest else self._in_vain + 1
+            self._lowest = min(self._lowest, timeline.peak)
+        self._timeline = timeline
+        return timeline is not before
