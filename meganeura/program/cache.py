@@ -1,7 +1,7 @@
 """Images on disk, by all that they depend on: the graph, the settings, the device and this package's own files.
 
-An entry is the SHA-256 of its JSON, a line end, and that JSON. It appears whole or not at all, and one that does not
-match its digest is made again. Entries hold no data of the model's, and may be deleted at any time.
+An entry is the SHA-256 of its name and its JSON, a line end, and that JSON. It appears whole or not at all, and one
+that does not match its digest is made again. Entries hold no data of the model's, and may be deleted at any time.
 """
 
 from __future__ import annotations
@@ -61,6 +61,9 @@ class Entry:
     def _describe(self, variable: Variable) -> tuple[Any, ...]:
         return self._numbers.setdefault(variable, len(self._numbers)), variable.kind, variable.shape, variable.dtype
 
+    def _digest(self, content: bytes) -> bytes:
+        return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()
+
     def store(self, image: Image, devices: Sequence[Device[Any]], figures: dict[str, Any]) -> None:
         def plain(value: Variable | range) -> Any:
             return self._numbers[value] if isinstance(value, Variable) else [value.start, value.stop]
@@ -72,7 +75,7 @@ class Entry:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
                 draft = Path(folder, "entry")
-                draft.write_bytes(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+                draft.write_bytes(self._digest(content) + b"\n" + content)
                 os.replace(draft, self._path)
 
     def load(self) -> tuple[Image, list[Any], dict[str, Any]] | None:
@@ -81,7 +84,7 @@ class Entry:
             digest, _, content = self._path.read_bytes().partition(b"\n")
         except OSError:
             return None
-        if digest != hashlib.sha256(content).hexdigest().encode():
+        if digest != self._digest(content):
             return None
         parts, variables = json.loads(content), list(self._numbers)
         devices: list[Any] = [self._device, *(open_device("cpu") for _ in parts["devices"][1:])]
