@@ -95,7 +95,10 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the trace."""
-        Path(path).write_text(self.trace(), encoding="utf-8")
+        try:
+            Path(path).write_text(self.trace(), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot write the trace {path}: {error.strerror}") from None
 
 
 def _what(kernel: Kernel) -> str:
