@@ -196,6 +196,7 @@ def test_the_checks_accept_every_op():
                 assert fault_in(term, node.inputs, None) is None, case.name
 
 
+@pytest.mark.slow
 def test_a_rule_that_never_fires_changes_nothing(saved):
     def plan(**arguments):
         trainer = mn.Trainer(mn.models.GPT(8, 4, 8, 1, 2, dropout=0.1), mn.cross_entropy, device="cpu", **arguments)
