@@ -12,8 +12,20 @@ from .device import Device
 from .image import Image, image_of
 from .interpreter import Interpreted, Interpreter
 from .loaded import Loaded, Timing
+from .tuning import fastest_variant
 
-__all__ = ["Cpu", "Device", "Image", "Interpreted", "Interpreter", "Loaded", "Timing", "image_of", "open_device"]
+__all__ = [
+    "Cpu",
+    "Device",
+    "Image",
+    "Interpreted",
+    "Interpreter",
+    "Loaded",
+    "Timing",
+    "fastest_variant",
+    "image_of",
+    "open_device",
+]
 
 
 @cache

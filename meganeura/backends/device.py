@@ -71,8 +71,8 @@ class Device(ABC, Generic[M]):
         return 0
 
     @abstractmethod
-    def source(self, kernel: Kernel, name: str) -> str:
-        """The kernel's code, without the prelude."""
+    def source(self, code: Any, name: str) -> str:
+        """Its text, without the prelude."""
 
     @abstractmethod
     def load(self, side: Side) -> Executable: ...

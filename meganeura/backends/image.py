@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,13 +54,13 @@ class Image(NamedTuple):
     turns: Sequence[Turn]
 
 
-def _side(plan: Plan, emit: Callable[[Kernel], Any]) -> Side:
+def _side(plan: Plan, codes: Mapping[Kernel, Any]) -> Side:
     computation = plan.computation
-    numbers = {kernel: i for i, kernel in enumerate(dict.fromkeys(launch.kernel for launch in plan.launches))}
+    numbers = {kernel: i for i, kernel in enumerate(codes)}
     written = {variable for group in computation.updates for variable in group}
     results = computation.outputs
     return Side(
-        codes=[emit(kernel) for kernel in numbers],
+        codes=list(codes.values()),
         calls=[Call(numbers[launch.kernel], launch.slots) for launch in plan.launches],
         packs=plan.packs,
         chunks=plan.chunks,
@@ -70,6 +70,6 @@ def _side(plan: Plan, emit: Callable[[Kernel], Any]) -> Side:
     )
 
 
-def image_of(schedule: Schedule, emitters: Sequence[Callable[[Kernel], Any]]) -> Image:
+def image_of(schedule: Schedule, codes: Sequence[Mapping[Kernel, Any]]) -> Image:
     turns = [Turn(side, [transfer[1:] for transfer in moved], packs) for side, moved, packs in schedule.segments]
-    return Image([_side(plan, emit) for plan, emit in zip(schedule.plans, emitters)], turns)
+    return Image(list(map(_side, schedule.plans, codes)), turns)

@@ -19,7 +19,7 @@ def _promoted(*operands: Operand, least: DType = "bool") -> tuple[list[Tensor], 
 
 
 def _is_plain(x: Operand) -> bool:
-    return type(x) in (float, int) and abs(x) < 1e38
+    return type(x) in (float, int) and -1e38 < x < 1e38
 
 
 def _aligned(name: str, *operands: Operand, least: DType) -> list[Tensor]:

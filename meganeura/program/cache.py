@@ -1,40 +1,16 @@
-"""Images on disk, by all that they depend on: the graph, the settings, the device and this package's own files.
-
-An entry is the SHA-256 of its name and its JSON, a line end, and that JSON. It appears whole or not at all, and one
-that does not match its digest is made again. Entries hold no data of the model's, and may be deleted at any time.
-"""
+"""Images on disk, by all that they depend on: the graph, the settings and the device."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
-import os
-import tempfile
 from collections.abc import Sequence
-from functools import cache
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from ..backends import Device, Image, open_device
 from ..backends.image import Call, Port, Side, Turn
 from ..ir import Computation, Variable, toposort
-from ..resources import cache_dir, resource
 from ..schedule import Location, Region
+from .disk import Record
 from .settings import Settings
-
-_FORMAT = 1
-
-
-@cache
-def _build() -> str:
-    """Stands for the version. Unlike a version number, it also changes with each edit of a checkout."""
-    digest = hashlib.sha256(version("egglog").encode())
-    sources = [Path(__file__).parent.parent.rglob("*.py"), *(resource(x).rglob("*.*") for x in ("rewrites", "kernels"))]
-    for path in (path for paths in sources for path in sorted(paths)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _frozen(value: Any) -> Any:
@@ -47,22 +23,18 @@ class Entry:
     def __init__(self, whole: Computation, settings: Settings, device: Device[Any]) -> None:
         self._device, self._numbers = device, dict[Variable, int]()
         ids: dict[Any, int] = {}
-        lines: list[Any] = [_FORMAT, _build(), device.identity, [rules.text for rules in settings.rules]]
-        lines += [[rules.name for rules in settings.rules], sorted(settings.on_cpu)]
-        lines += [settings.optimize, settings.greedy, settings.memory_limit]
+        lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
+        lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
         for node in toposort([*whole.inputs, *whole.roots]):
             ids[node] = len(ids)
             attrs = self._describe(node.attrs[0]) if node.op == "state" else node.attrs[node.op == "input" :]
             lines.append((node.op, [ids[child] for child in node.inputs], attrs))
         lines += [len(whole.inputs), {name: ids[node] for name, node in whole.outputs.items()}]
         lines += [[(self._describe(v), v in whole.on_cpu, ids[x]) for v, x in group.items()] for group in whole.updates]
-        self._path = cache_dir() / "plans" / hashlib.sha256(ascii(lines).encode()).hexdigest()[:32]
+        self._record = Record("plans", lines)
 
     def _describe(self, variable: Variable) -> tuple[Any, ...]:
         return self._numbers.setdefault(variable, len(self._numbers)), variable.kind, variable.shape, variable.dtype
-
-    def _digest(self, content: bytes) -> bytes:
-        return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()
 
     def store(self, image: Image, devices: Sequence[Device[Any]], figures: dict[str, Any]) -> None:
         def plain(value: Variable | range) -> Any:
@@ -70,23 +42,13 @@ class Entry:
 
         sides = [(*side[:-1], list(side.variables.items())) for side in image.sides]
         parts = {"sides": sides, "turns": image.turns, "devices": [x.identity for x in devices], "figures": figures}
-        content = json.dumps(parts, default=plain).encode()
-        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                draft = Path(folder, "entry")
-                draft.write_bytes(self._digest(content) + b"\n" + content)
-                os.replace(draft, self._path)
+        self._record.write(parts, plain)
 
     def load(self) -> tuple[Image, list[Any], dict[str, Any]] | None:
         """What `store` was given."""
-        try:
-            digest, _, content = self._path.read_bytes().partition(b"\n")
-        except OSError:
+        if (parts := self._record.read()) is None:
             return None
-        if digest != self._digest(content):
-            return None
-        parts, variables = json.loads(content), list(self._numbers)
+        variables = list(self._numbers)
         devices: list[Any] = [self._device, *(open_device("cpu") for _ in parts["devices"][1:])]
         if [getattr(device, "identity", None) for device in devices] != parts["devices"]:
             return None

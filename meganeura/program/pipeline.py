@@ -56,7 +56,7 @@ class Compiled:
             self._cached, (image, devices, self._figures) = True, found
         else:
             devices, self._figures = self.stages.devices, _figures(self.stages)
-            image = image_of(self.stages.scheduled, [device.emit for device in devices])
+            image = image_of(self.stages.scheduled, self.stages.codes)
             if "time limit" not in self.stages.effort.stopped.values():  # such a plan depends on the clock
                 entry.store(image, devices, self._figures)
         return Loaded(image, devices)

@@ -96,6 +96,7 @@ def compile(
     seed: int = 0,
     rules: Iterable[str | os.PathLike[str]] = (),
     memory_limit: int | None = None,
+    tune: bool = False,
 ) -> Program:
     """Compiles a graph, or a function or module once for each set of shapes that it is called with.
 
@@ -104,6 +105,6 @@ def compile(
     hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `on_cpu=["ssm_scan"]`
     runs the scans of a GPU program on the CPU. `training` turns dropout and batch statistics on, and `seed` sets the
     random draws. `rules` are egglog files with rewrites of your own. To stay within `memory_limit` bytes, values are
-    computed again instead of kept.
+    computed again instead of kept. `tune` times the variants of each costly kernel once, and keeps the fastest.
     """
-    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit))
+    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune))

@@ -19,10 +19,11 @@ class Settings:
     seed: int
     rules: tuple[RuleFile, ...]
     memory_limit: int | None
+    tune: bool
     greedy: bool = False  # fuses only values that have one reader: the yardstick of benchmarks/optimizer.py
 
     @staticmethod
-    def of(device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any) -> Settings:
+    def of(device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any, tune: bool) -> Settings:
         parts, opened = asked_parts(on_cpu), open_device(device)
         seed = integer("compile", "seed", seed) % 2**63
         if memory_limit is not None:
@@ -31,7 +32,7 @@ class Settings:
                 "compile", "memory_limit, in bytes,", int(memory_limit) if whole else memory_limit, 1
             )
         optimize, parts = bool(optimize) and isinstance(opened, Device), parts if is_gpu(opened) else frozenset()
-        return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit)
+        return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit, bool(tune))
 
 
 def is_gpu(device: Device[Any] | Interpreter) -> bool:

@@ -10,11 +10,13 @@ from ..backends import Interpreter, open_device
 from ..egraph import Effort, KernelGraph, fuse, partition, recognise, simplify, unfused
 from ..errors import DeviceError
 from ..ir import Computation
+from ..ir.kernel import Kernel
 from ..ops.lowering import lower
-from ..schedule import Schedule, schedule
+from ..schedule import Schedule, host_kernels, schedule
 from .fallback import scan_fallback
 from .marks import Resolved
 from .settings import Settings, is_gpu
+from .tuned import codes_of
 
 
 class Stages:
@@ -69,5 +71,14 @@ class Stages:
         if isinstance(self.settings.device, Interpreter):
             limit = None
         elif limit:
-            scratch = sum(x.scratch_bytes(x.emit(fused.kernel) for fused in graph.kernels) for x in self.devices)
+            last, hosted = self.devices[-1], host_kernels(graph) if self.on_cpu else None  # only a CPU has scratch
+            scratch = last.scratch_bytes(
+                last.emit(x.kernel) for x in graph.kernels if not hosted or x.writes[0] in hosted
+            )
         return schedule(graph, [device.target for device in self.devices], self.settings.optimize, limit, scratch)
+
+    @cached_property
+    def codes(self) -> list[dict[Kernel, Any]]:
+        """Of each side's kernels."""
+        tune, limited = self.settings.tune, self.settings.memory_limit is not None
+        return [codes_of(plan, device, tune, limited) for plan, device in zip(self.scheduled.plans, self.devices)]

@@ -28,7 +28,7 @@ class _Access(NamedTuple):
 
 def _overwritable(kernel: Kernel) -> frozenset[int]:
     """The slots that the kernel reads only at the element that it is about to write."""
-    if kernel.archetype not in ("map", "matmul", "scatter"):
+    if kernel.archetype not in ("map", "matmul", "columns", "scatter"):
         return frozenset()
     elsewhere: set[int] = set()
     for i, value in reversed(list(enumerate(kernel.values))):

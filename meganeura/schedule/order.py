@@ -28,9 +28,11 @@ def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
     homes = {node: variable for variable, node in graph.updates.items()}
     commits = {i for i, kernel in enumerate(kernels) if all(x in homes and not readers[x] for x in kernel.writes)}
 
+    written_bytes = [sum(node.nbytes for node in kernel.writes) for kernel in kernels]
+
     def is_free(i: int) -> bool:
         freed = sum(node.nbytes for node in kernels[i].reads if unread[node] == 1)
-        return sum(node.nbytes for node in kernels[i].writes) <= max(freed, _SMALL)
+        return written_bytes[i] <= max(freed, _SMALL)
 
     order: dict[int, None] = {}
     for needed in range(len(kernels)):
@@ -46,7 +48,8 @@ def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
             for reader in ready:
                 missing[reader] -= 1
             last_readers = (reader for node in kernels[i].reads if unread[node] == 1 for reader in readers[node])
-            for reader in (*last_readers, *reversed(ready)):
+            # A sum such as a bias's gradient goes before the kernel that carries on, or it would wait until the end.
+            for reader in sorted((*last_readers, *reversed(ready)), key=lambda i: written_bytes[i] <= _SMALL):
                 pending[hosted[reader]].append(reader)
 
     # A variable that other updates read, such as the step count, is overwritten after them. Updates on the

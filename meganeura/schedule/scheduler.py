@@ -16,6 +16,8 @@ from .placement import HOST, MAIN, cut, host_kernels
 from .plan import Schedule, Segment, Transfer
 from .recompute import Recomputation
 
+_FIXED = "parameters, buffers, moments and inputs"
+
 
 def _planned(graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool) -> Schedule:
     on_host = host_kernels(replace(graph, kernels=tuple(ordered))) if len(targets) > 1 else set()
@@ -52,14 +54,16 @@ def schedule(
     if memory_limit is None:
         return planned
     recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
+    fixed = sum(plan.nbytes - sum(plan.chunks) + sum(x.nbytes for x in plan.inputs) for plan in planned.plans)
+    if fixed > memory_limit:
+        raise UsageError(f"memory_limit is {memory_limit:,} bytes, but the {_FIXED} alone take {fixed:,}")
     # Gaps in the arena and packing add to the peak, so each try is measured.
     while (excess := planned.nbytes + scratch - memory_limit) > 0:
         if not recomputation.lower_by(excess):
             if not packed:
-                fixed = sum(variable.nbytes for plan in planned.plans for variable in plan.variables)
                 raise UsageError(
                     f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {least + scratch:,}, "
-                    f"of which {fixed:,} are parameters, buffers and moments; raise it or use a smaller batch"
+                    f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
                 )
             packed = False
         planned = _planned(graph, recomputation.kernels, targets, packed)

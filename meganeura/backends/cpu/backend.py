@@ -77,8 +77,8 @@ class Cpu(Device[HostMemory]):
     def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
         return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)
 
-    def source(self, kernel: Kernel, name: str) -> str:
-        return self.emit(kernel).source.replace("NAME", name)
+    def source(self, code: CKernel, name: str) -> str:
+        return code.source.replace("NAME", name)
 
     def load(self, side: Side) -> Executable:
         return _CpuExecutable(self, side)
@@ -111,7 +111,7 @@ class _CpuExecutable(Executable):
     def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
         parts = min(cpu.machine.threads, -(-len(codes) // 4))
-        named = [code.source.replace("NAME", f"kernel{i // parts}") for i, code in enumerate(codes)]
+        named = [cpu.source(code, f"kernel{i // parts}") for i, code in enumerate(codes)]
         sources = ["\n".join([prelude(cpu.machine.width), *named[part::parts]]) for part in range(parts)]
         with ThreadPoolExecutor(parts) as pool:
             libraries = list(pool.map(cpu.compiler.library, sources))

@@ -120,8 +120,8 @@ class Gpu(Device[GpuMemory]):
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
         return emit(kernel, self.shared_bytes, variant)
 
-    def source(self, kernel: Kernel, name: str) -> str:
-        return shader([Use(0, self.emit(kernel), [(None, 0, 0)] * len(kernel.slots))]).code
+    def source(self, code: WgslKernel, name: str) -> str:
+        return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
 
     def load(self, side: Side) -> Executable:
         return _GpuExecutable(self, side)

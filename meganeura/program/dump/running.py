@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...backends import Device
-from ...schedule import Launch, Schedule
-from ...schedule.plan import Transfer
+from ...schedule import Launch, Schedule, Transfer
 from ..stages import Stages
 
 
@@ -35,5 +34,11 @@ def codes_of(stages: Stages) -> list[Code]:
     codes = []
     for (side, kernel), i in stages.scheduled.kernel_numbers().items():
         device, name = stages.devices[side], f"kernel{i}"
-        codes.append(Code(name, kernel.archetype, device.source(kernel, name) if isinstance(device, Device) else None))
+        codes.append(
+            Code(
+                name,
+                kernel.archetype,
+                device.source(stages.codes[side][kernel], name) if isinstance(device, Device) else None,
+            )
+        )
     return codes
