@@ -1,4 +1,4 @@
-{# Reductions along contiguous rows: a pass over the row for each round of them, then one to write the result. #}
+{# Reductions along contiguous rows: a pass over the row for each round of them, then one to write the results. #}
 {% extends "c/kernel.c" %}
 {% block body %}
 {% set column = lanes("j", length) %}
@@ -28,13 +28,16 @@
     {{ r.name }} = across_{{ r.combine }}({{ r.name }}_part[0]);
 {% endfor %}
 {% endfor %}
-{% if kernel.size == rows %}
-    const int n = 1;
-    {{ store(var("row", rows), known) | indent(4) }}
-{% else %}
+{% if rows in sizes %}
+    {
+      const int n = 1;
+      {{ store(var("row", rows), known, rows) | indent(6) }}
+    }
+{% endif %}
+{% if rows * length in sizes %}
     for (int j = 0; j < {{ column.vectors }}; j++) {
       {{ column.setup }}
-      {{ store(element, known) | indent(6) }}
+      {{ store(element, known, rows * length) | indent(6) }}
     }
 {% endif %}
   }

@@ -9,16 +9,29 @@
   let place = group * {{ threads // team }} + i32(thread_id / {{ team }}u);
   let row = min(place, {{ rows - 1 }});
   let member = thread & {{ team - 1 }};
+{% if held %}
+  // Each thread keeps its part of the row in registers, for all the passes.
+{% for value in held %}
+  var held{{ value }}: array<vec4<f32>, {{ -(-steps // team) }}>;
+{% endfor %}
+  for (var turn = 0; turn < {{ -(-steps // team) }}; turn++) {
+    let j = min(turn * {{ team }} + member, {{ steps - 1 }});
+{% for value in held %}
+    {{ assign_fours([("held%d[turn]" % value, value)], element) | indent(4) }}
+{% endfor %}
+  }
+{% endif %}
 {% for round in rounds %}
   {{ reduce(round, element, 1) | indent(2) }}
 {% endfor %}
   if (place != row) { return; }
-{% if kernel.size == rows %}
-  if (member == 0) {{ store(var("row", rows), known) | indent(2) }}
-{% else %}
+{% if rows in sizes %}
+  if (member == 0) {{ store(var("row", rows), known, rows) | indent(2) }}
+{% endif %}
+{% if rows * length in sizes %}
   for (var turn = 0; turn < {{ -(-steps // team) }}; turn++) {
     let j = turn * {{ team }} + member;
-    {{ "if (j < %d) " % steps if steps % team }}{{ (store_four if lanes > 1 else store)(element, known) | indent(4) }}
+    {{ "if (j < %d) " % steps if steps % team }}{{ (store_four if lanes > 1 else store)(element, known, rows * length) | indent(4) }}
   }
 {% endif %}
 {% endblock %}

@@ -29,9 +29,7 @@ __all__ = [
 
 
 @cache
-def _cpu() -> Device[Any] | Interpreter:
-    if compiler := find_compiler():
-        return Cpu(compiler)
+def _numpy() -> Interpreter:
     warnings.warn(
         "meganeura found no C compiler, so it runs on NumPy, many times slower. For the fast path install gcc or "
         "clang, name a compiler in $CC, or run `pip install ziglang`.",
@@ -41,7 +39,7 @@ def _cpu() -> Device[Any] | Interpreter:
     return Interpreter("cpu (NumPy)", "float32")
 
 
-def open_device(name: str | Device[Any]) -> Device[Any] | Interpreter:
+def open_device(name: str | Device[Any], threads: int | None = None) -> Device[Any] | Interpreter:
     if isinstance(name, Device):
         return name
     if name == "reference":
@@ -53,4 +51,4 @@ def open_device(name: str | Device[Any]) -> Device[Any] | Interpreter:
 
         if name == "gpu" or gpu.has_hardware():
             return gpu.default_gpu()
-    return _cpu()
+    return Cpu(compiler, threads) if (compiler := find_compiler()) else _numpy()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -59,6 +59,11 @@ class Device(ABC, Generic[M]):
     identity: str  # all that its plans and code depend on
     Code: ClassVar[Callable[..., Any]]  # a record of numbers and text
 
+    @property
+    def store(self) -> Hashable:
+        """Devices with the same one share their copies of variables."""
+        return self
+
     @abstractmethod
     def allocate(self, nbytes: int) -> M: ...
 
@@ -84,10 +89,10 @@ class Device(ABC, Generic[M]):
     def house(self, variables: Iterable[Variable]) -> None:
         """Gives the variables that are new here a place in the store, where every program on this device finds them."""
         arena = Arena(self.target)
-        regions = {variable: arena.take(variable.nbytes) for variable in variables if self not in variable.places}
+        regions = {variable: arena.take(variable.nbytes) for variable in variables if self.store not in variable.places}
         chunks = [self.allocate(size) for size in arena.sizes]
         for variable, region in regions.items():
-            variable.settle(self, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
+            variable.settle(self.store, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
 
 
 class Executable(ABC):
@@ -115,7 +120,7 @@ class Executable(ABC):
     def bring_variables(self) -> None:
         if self._version != Variable.version:
             for variable, writing in self.side.variables.items():
-                variable.bring_to(self.device, writing)
+                variable.bring_to(self.device.store, writing)
             self._version = Variable.version
 
     def read(self, name: str) -> np.ndarray:
@@ -127,5 +132,5 @@ class Executable(ABC):
         """The memory, offset and length of a kernel's slot."""
         if isinstance(slot, Region):
             return self.chunks[slot.chunk], slot.offset, slot.nbytes
-        place = cast(_Place, slot.places[self.device])
+        place = cast(_Place, slot.places[self.device.store])
         return place.memory, place.region.offset, place.region.nbytes

@@ -43,10 +43,15 @@ class _Fusion:
         fixed = alone | widely_read(graph)
         self.places = places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
+        awaits: dict[Node, int] = {}
         for node, t in self.ids.items():
             table, *row = self._row(node)
             self.tables[node] = table
             facts[table].append((t, *row))
+            own_loops = table in ("matmul", "structured", "column-reduce")
+            awaits[node] = t if own_loops else max(map(awaits.__getitem__, graph.inputs[node]), default=-1)
+            if node in places:
+                facts["awaits"].append((t, awaits[node]))
             if node.op not in GIVEN:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
@@ -83,8 +88,7 @@ class _Fusion:
         """How many elements of an operand the anchor reads, or 0 for a factor, which it reads again and again."""
         operand = self.graph.inputs[anchor][position]
         if anchor.op == "flash":
-            role = anchor.attrs[0].operands[position]
-            return anchor.inputs[0].size if role == "stats" else operand.size if role in SCORED else 0
+            return operand.size if anchor.attrs[0].operands[position] in (*SCORED, "stats") else 0
         return operand.size if anchor.op == "reduce" or (anchor.op == "scatter" and position != 1) else 0
 
     def _counter(self, maps: Sequence[IndexMap]) -> Callable[[int, int], int]:
@@ -153,10 +157,12 @@ class _Fusion:
         for t, body, key in egraph.rows("Kernel"):
             cost = store_cost(sum(x.nbytes for x in graph.writes.get(nodes[t], [nodes[t]])), 1, target)
             classes[position[key]].append(Option(cost, (position[body],), (nodes[t], "Kernel")))
-        for k, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: row[:2]):
+        geometries = list[Any](self.geometries)
+        for k, m, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: (row[0], row[2], number[row[1]])):
             cost, both = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
+            rows = [Claim((k, "loops"), (*geometries[g], 1), 1) for g in named[m][1:]]
             # Late, because writing a tensor beside another would often hide that the other is not needed.
-            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), buffer(k, t), late=True))
+            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), (*buffer(k, t), *rows), late=True))
         operands_of = egraph.lists("Next")
         for name in _COMPUTED:
             for row in egraph.rows(name):
@@ -176,12 +182,12 @@ class _Fusion:
     def explained(self, fused: Fused, copies: Counter[Node]) -> Fused:
         """With the rules that made it. `copies` counts the kernels that compute each tensor."""
         rules = {_RULES[self.tables[node]] for node in fused.members}
-        if any(node.op == "reduce" and node.size < fused.kernel.size for node in fused.members):
+        if any(node.op == "reduce" and node.size < max(x.size for x in fused.writes) for node in fused.members):
             rules = rules - {"fuse-row-reduction"} | {"fuse-row-statistic"}
         if any(copies[node] > 1 and node in self.places and node not in fused.writes for node in fused.members):
             rules.add("recompute")
         if len(fused.writes) > 1 and not any(node.op == "together" for node in fused.members):
-            rules.add("store-alongside")
+            rules.add("store-alongside" if len({x.size for x in fused.writes}) == 1 else "store-with-statistic")
         return replace(fused, rules=tuple(sorted(rules)))
 
 

@@ -73,6 +73,7 @@ class Kernel:
 
     @property
     def size(self) -> int:
+        """Of the first result. The others have the same, unless that is a statistic of their rows."""
         return self.values[self.stores[0][0]].size
 
     @property
@@ -83,7 +84,7 @@ class Kernel:
     @cached_property
     def archetype(self) -> str:
         if not self.anchors:
-            return "map"
+            return "map" if all(self.values[value].size == self.size for value, _ in self.stores) else "rows"
         anchor = self.values[self.anchors[0]]
         if anchor.op == "reduce":
             return "rows" if anchor.attrs[0].inner == 1 else "columns"

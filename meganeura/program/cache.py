@@ -21,7 +21,7 @@ class Entry:
     """The place of one program in the cache. Variables go by their order in the graph."""
 
     def __init__(self, whole: Computation, settings: Settings, device: Device[Any]) -> None:
-        self._device, self._numbers = device, dict[Variable, int]()
+        self._device, self._threads, self._numbers = device, settings.threads, dict[Variable, int]()
         ids: dict[Any, int] = {}
         lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
         lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
@@ -49,7 +49,7 @@ class Entry:
         if (parts := self._record.read()) is None:
             return None
         variables = list(self._numbers)
-        devices: list[Any] = [self._device, *(open_device("cpu") for _ in parts["devices"][1:])]
+        devices: list[Any] = [self._device, *(open_device("cpu", self._threads) for _ in parts["devices"][1:])]
         if [getattr(device, "identity", None) for device in devices] != parts["devices"]:
             return None
 

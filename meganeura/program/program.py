@@ -97,6 +97,7 @@ def compile(
     rules: Iterable[str | os.PathLike[str]] = (),
     memory_limit: int | None = None,
     tune: bool = False,
+    threads: int | None = None,
 ) -> Program:
     """Compiles a graph, or a function or module once for each set of shapes that it is called with.
 
@@ -106,5 +107,6 @@ def compile(
     runs the scans of a GPU program on the CPU. `training` turns dropout and batch statistics on, and `seed` sets the
     random draws. `rules` are egglog files with rewrites of your own. To stay within `memory_limit` bytes, values are
     computed again instead of kept. `tune` times the variants of each costly kernel once, and keeps the fastest.
+    `threads` is the number that the CPU's kernels use, by default one for each core that the process may run on.
     """
-    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune))
+    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune, threads))

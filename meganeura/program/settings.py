@@ -7,8 +7,11 @@ from typing import Any
 
 from ..backends import Cpu, Device, Interpreter, open_device
 from ..egraph import RuleFile, read_rules
+from ..errors import UsageError
 from ..ops.core import integer
 from .fallback import asked_parts
+
+_MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,16 @@ class Settings:
     rules: tuple[RuleFile, ...]
     memory_limit: int | None
     tune: bool
+    threads: int | None
     greedy: bool = False  # fuses only values that have one reader: the yardstick of benchmarks/optimizer.py
 
     @staticmethod
-    def of(device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any, tune: bool) -> Settings:
-        parts, opened = asked_parts(on_cpu), open_device(device)
+    def of(
+        device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any, tune: bool, threads: Any
+    ) -> Settings:
+        if threads is not None and (threads := integer("compile", "threads", threads, 1)) > _MOST_THREADS:
+            raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}")
+        parts, opened = asked_parts(on_cpu), open_device(device, threads)
         seed = integer("compile", "seed", seed) % 2**63
         if memory_limit is not None:
             whole = isinstance(memory_limit, float) and memory_limit.is_integer()  # such as 2e9
@@ -32,7 +40,7 @@ class Settings:
                 "compile", "memory_limit, in bytes,", int(memory_limit) if whole else memory_limit, 1
             )
         optimize, parts = bool(optimize) and isinstance(opened, Device), parts if is_gpu(opened) else frozenset()
-        return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit, bool(tune))
+        return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit, bool(tune), threads)
 
 
 def is_gpu(device: Device[Any] | Interpreter) -> bool:

@@ -46,7 +46,7 @@ class Stages:
     def devices(self) -> list[Any]:
         if not self.on_cpu:
             return [self.settings.device]
-        if isinstance(cpu := open_device("cpu"), Interpreter):
+        if isinstance(cpu := open_device("cpu", self.settings.threads), Interpreter):
             parts = " and ".join(f"{part} ({why})" for part, why in self.on_cpu.items())
             raise DeviceError(f"{parts} must run on the CPU's kernels, which need a C compiler, and there is none")
         return [self.settings.device, cpu]

@@ -55,8 +55,8 @@ class Trainer(Inspectable):
     `model` is a graph, a module or a function. With `loss`, the batch's last array is the target. Without, the model
     returns the loss, or a dict with "loss". `params` limits training to those parameters. `clip_norm` bounds the norm
     of all gradients together. A step whose loss or gradients are not finite changes nothing and counts in `skipped`.
-    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit` and
-    `tune` are as in `compile`.
+    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit`,
+    `tune` and `threads` are as in `compile`.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class Trainer(Inspectable):
         rules: Iterable[str | os.PathLike[str]] = (),
         memory_limit: int | None = None,
         tune: bool = False,
+        threads: int | None = None,
     ) -> None:
         self.optimizer = AdamW() if optimizer is None else optimizer
         if not isinstance(self.optimizer, Optimizer):
@@ -85,7 +86,7 @@ class Trainer(Inspectable):
             raise UsageError("params must be parameters, such as those of module.parameters()")
         self.model, self.steps = model, 0
         self._objective = Objective(model, loss)
-        self._settings = Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune)
+        self._settings = Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune, threads)
         self._chosen = None if chosen is None else [x._variable for x in chosen]
         self._clip_norm, self._seed = clip_norm, self._settings.seed
         self._state, self._log = OptimizerState(), StepLog()

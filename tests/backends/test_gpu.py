@@ -76,7 +76,7 @@ def test_a_broken_shader_is_an_error(monkeypatch):
 
 def test_auto_never_takes_a_software_adapter():
     device = gpu.default_gpu()
-    assert backends.open_device("auto") is (backends.open_device("cpu") if device.is_software else device)
+    assert backends.open_device("auto").name == ("cpu" if device.is_software else device.name)
 
 
 def test_with_no_adapter(monkeypatch):

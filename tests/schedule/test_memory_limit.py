@@ -144,8 +144,11 @@ def test_a_limit_that_is_met_anyway_changes_nothing():
 def test_an_impossible_limit_says_what_is_needed_and_trains_nothing():
     model = Deep()
     before = model.state_dict()
-    with pytest.raises(mn.Error, match=r"memory_limit is 1,000 bytes.*takes [\d,]+, of which [\d,]+ are parameters"):
+    with pytest.raises(mn.Error, match=r"memory_limit is 1,000 bytes, but the parameters.* alone take [\d,]+") as error:
         mn.fit(model, tuple(BATCH), loss=mn.mse_loss, device="cpu", memory_limit=1000)
+    fixed = int(str(error.value).split()[-1].replace(",", ""))
+    with pytest.raises(mn.Error, match=rf"smallest plan found takes [\d,]+, of which {fixed:,} are parameters"):
+        mn.fit(model, tuple(BATCH), loss=mn.mse_loss, device="cpu", memory_limit=fixed)
     assert_same_bits(model.state_dict().values(), before.values())
 
 

@@ -58,12 +58,18 @@ def _reductions(writer: Writer) -> Context:
         depth.append(max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce"))
     reducers = {position: _reducer(writer, position) for position in kernel.anchors}
     rounds = [[r for position, r in reducers.items() if depth[position] == level + 1] for level in range(max(depth))]
-    _, outer, length, inner = kernel.values[kernel.anchors[0]].attrs[0]
+    sizes = {kernel.values[value].size for value, _ in kernel.stores}
+    anchored = (kernel.values[anchor].attrs[0][1:] for anchor in kernel.anchors)
+    outer, length, inner = next(anchored, (min(sizes), max(sizes) // min(sizes), 1))
 
     def terms(round: Sequence[Reducer]) -> list[tuple[str, int]]:
         return [(f"{r.name}_term", r.operand) for r in round]
 
-    shape = {"rows": outer, "rounds": rounds} if inner == 1 else {"outer": outer, "inner": inner, "r": rounds[0][0]}
+    shape = (
+        {"rows": outer, "rounds": rounds, "sizes": sizes}
+        if inner == 1
+        else {"outer": outer, "inner": inner, "r": rounds[0][0]}
+    )
     return {**shape, "length": length, "terms": terms, "known": {position: r.name for position, r in reducers.items()}}
 
 

@@ -113,11 +113,14 @@ class Writer(ABC):
         results = self._evaluate([value for _, value in pairs], index, known or {})
         return self.end([f"{target} = {result};" for (target, _), result in zip(pairs, results)])
 
-    def store(self, index: Index, known: Known | None = None) -> str:
-        """A block that computes all the kernel's results at `index` and only then writes them."""
+    def stores(self, size: int | None) -> list[tuple[int, int]]:
+        return [(value, slot) for value, slot in self.kernel.stores if size in (None, self.kernel.values[value].size)]
+
+    def store(self, index: Index, known: Known | None = None, size: int | None = None) -> str:
+        """A block that computes the kernel's results, or those of one size, at `index` and only then writes them."""
         self.begin()
-        results = self._evaluate([value for value, _ in self.kernel.stores], index, known or {})
-        return self.end([self.write(slot, index, result) for (_, slot), result in zip(self.kernel.stores, results)])
+        results = self._evaluate([value for value, _ in self.stores(size)], index, known or {})
+        return self.end([self.write(slot, index, result) for (_, slot), result in zip(self.stores(size), results)])
 
     def pieces(self, value: int, index: Index) -> list[Piece] | None:
         """Where the element lies, if the value only views and joins stored memory: in the first piece whose tests are

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -51,10 +51,15 @@ class Cpu(Device[HostMemory]):
     target = CPU_TARGET
     Code = CKernel
 
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
+        """By default there is a thread for each core that the process may use."""
         self.compiler = compiler
-        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or cores)
+
+    @property
+    def store(self) -> Hashable:
+        return "host"
 
     @property
     def identity(self) -> str:  # type: ignore[override]
@@ -72,7 +77,7 @@ class Cpu(Device[HostMemory]):
         return HostMemory(nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
-        return emit(kernel, self.machine) if not variant else None
+        return emit(kernel, self.machine, variant)
 
     def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
         return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)

@@ -16,8 +16,9 @@ from .writer import CWriter
 
 _TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
 _TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
-_STRETCH = 256  # of k, so that a panel and a band of a product stay in the first-level cache
-_BLOCK_COLUMNS = 256  # so that the panels stay in the second
+# Of a product: a stretch of k, so that a panel and a band stay in the first-level cache, and a block of columns, so that
+# the panels stay in the second. Caches differ, so the others are there to tune with.
+_CACHE_BLOCKS = [(256, 256), (256, 128), (256, 512), (128, 512), (512, 128)]
 
 
 class Machine(NamedTuple):
@@ -98,7 +99,7 @@ def _columns(writer: CWriter, c: Context, machine: Machine) -> Context:
 
 
 def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
-    p, width = c["p"], machine.width
+    p, width, (most_k, most_columns) = c["p"], machine.width, _CACHE_BLOCKS[c["variant"]]
     b, i, j, k = (Index.var(name, size) for name, size in zip("bijk", p))
     ks = writer.lanes("kv", p.k)
 
@@ -114,7 +115,7 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     ) * jvs.vectors * p.k
 
     panel, band = min(2 if machine.registers < 32 else 4, jvs.vectors), max(24, 3 * width)
-    stretch = ceil_div(ceil_div(p.k, ceil_div(p.k, _STRETCH)), width) * width
+    stretch = ceil_div(ceil_div(p.k, ceil_div(p.k, most_k)), width) * width
     panels, bands = ceil_div(jvs.vectors, panel), ceil_div(p.m, band)
 
     def time(cut: tuple[int, int]) -> float:
@@ -127,7 +128,7 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     fewest_rows = ceil_div(
         bands, 32 if stretch < p.k else 512
     )  # sums that wait for another stretch must stay in the cache
-    fewest_columns = ceil_div(panels, max(1, _BLOCK_COLUMNS // (panel * width)))
+    fewest_columns = ceil_div(panels, max(1, most_columns // (panel * width)))
     spare = 2 * machine.threads
     cuts = [(fewest_rows + r, fewest_columns + s) for r in range(spare) for s in range(spare)]
     row_cuts, column_cuts = min(cuts, key=time)
@@ -192,10 +193,14 @@ _BLOCKING: dict[str, Callable[[CWriter, Context, Machine], Context]] = {
 
 
 @lru_cache(maxsize=1024)
-def emit(kernel: Kernel, machine: Machine) -> CKernel:
+def emit(kernel: Kernel, machine: Machine, variant: int = 0) -> CKernel | None:
+    """None past the last variant."""
+    if variant >= (len(_CACHE_BLOCKS) if kernel.archetype == "matmul" else 1):
+        return None
     writer = CWriter(kernel, machine.width)
     context = describe(writer)
     context |= {
+        "variant": variant,
         "W": machine.width,
         "lanes": writer.lanes,
         "rows_in_memory": writer.rows_in_memory,

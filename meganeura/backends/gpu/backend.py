@@ -37,8 +37,7 @@ DEFAULT_LIMITS = {
 _MOST_CALLS, _MOST_QUEUED_BYTES = 32, 2**26
 _OWN_UPLOAD = 2**15  # bytes from which an input is not worth copying beside the others first
 _SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
-_MOST_TIMED = 2000  # dispatches for one set of timestamps
-_EMPTY_PASSES = 9
+_MOST_TIMED = 2048  # dispatches for one set of timestamps
 _WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
@@ -251,16 +250,15 @@ class _GpuExecutable(Executable):
         return lambda: [timing for batch in batches for timing in zip((x.calls for x in batch), self._seconds(batch))]
 
     def _seconds(self, dispatches: Sequence[_Dispatch]) -> list[float]:
-        """Each dispatch gets a pass of its own between two timestamps. What an empty pass takes is subtracted."""
-        device, count = self._gpu.device, 2 * (len(dispatches) + _EMPTY_PASSES)
+        """Each dispatch gets a pass of its own between two timestamps. That adds about 2 µs on an H100."""
+        device, count = self._gpu.device, 2 * len(dispatches)
         stamps, encoder = device.create_query_set(type="timestamp", count=count), device.create_command_encoder()
-        for i in range(0, count, 2):
-            ends = {"query_set": stamps, "beginning_of_pass_write_index": i, "end_of_pass_write_index": i + 1}
+        for i, (_, pipeline, bind_group, grid) in enumerate(dispatches):
+            ends = {"query_set": stamps, "beginning_of_pass_write_index": 2 * i, "end_of_pass_write_index": 2 * i + 1}
             compute = encoder.begin_compute_pass(timestamp_writes=ends)
-            for _, pipeline, bind_group, grid in dispatches[i // 2 : i // 2 + 1]:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(*grid)
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(*grid)
             compute.end()
         results = device.create_buffer(size=8 * count, usage="QUERY_RESOLVE|COPY_SRC")
         encoder.resolve_query_set(stamps, 0, count, results, 0)
@@ -269,5 +267,4 @@ class _GpuExecutable(Executable):
             self._submit([native.dispatch(*dispatch[1:]) for dispatch in dispatches])
         device.queue.submit([commands])
         ticks = np.frombuffer(device.queue.read_buffer(results), np.int64)
-        spans = (ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)
-        return list(np.maximum(spans[:-_EMPTY_PASSES] - np.median(spans[-_EMPTY_PASSES:]), 0).tolist())
+        return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...ir.index import Index
+from ...ir.kernel import Kernel
+from ...ir.shapes import ELEMENTWISE
 from ...ir.sweep import BLOCK
 from ..codegen import Context, ceil_div
 from .writer import WgslWriter
@@ -17,6 +19,7 @@ THREADS = 256  # only kernels with workgroups of one size can share a dispatch
 # What it takes to fill a large GPU. On a small one the same choices cost a few percent.
 _BUSY_GROUPS = 132
 _BUSY_THREADS = 2**17
+_MOST_HELD = 48  # floats of a row in one thread's registers
 
 
 class Tile(NamedTuple):
@@ -89,6 +92,19 @@ def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     return [{"groups": ceil_div(size, lanes * THREADS), "lanes": lanes} for lanes in ways]
 
 
+def _row_loads(kernel: Kernel, size: int) -> list[int]:
+    """The float loads that are read only at the element which a pass is at."""
+    moved: set[int] = set()
+    for i, value in reversed(list(enumerate(kernel.values))):
+        if value.op != "reduce" and (i in moved or value.op not in ELEMENTWISE):
+            moved.update(value.args)
+    return [
+        i
+        for i, x in enumerate(kernel.values)
+        if (x.op, x.dtype, x.size) == ("load", "float32", size) and i not in moved
+    ]
+
+
 def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     rows, length, threads = c["rows"], c["length"], THREADS
     lanes = 4 if length % 4 == 0 and length >= 32 else 1
@@ -96,16 +112,28 @@ def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
         threads //= 2
     turns = 3 if rows * length >= 8 * _BUSY_THREADS else 1  # for each thread
     best = min(threads, _power_of_two(max(length // (lanes * turns), min(length, 8))))
-    teams = [team for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= threads]
-    return [
-        {"groups": ceil_div(rows, threads // team), "threads": threads, "team": team, "lanes": lanes} for team in teams
-    ]
+    loads = (
+        _row_loads(writer.kernel, rows * length)
+        if lanes == 4 and len(c["rounds"]) + (rows * length in c["sizes"]) > 1
+        else []
+    )
+
+    def way(team: int) -> Context:
+        held = loads if len(loads) * ceil_div(length, team) <= _MOST_HELD else []
+        known = c["known"] | {value: f"held{value}[turn][#]" for value in held}
+        sizes = {"groups": ceil_div(rows, threads // team), "threads": threads, "team": team, "lanes": lanes}
+        return sizes | {"held": held, "known": known}
+
+    return [way(team) for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= threads]
 
 
 def _columns(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     results = c["outer"] * c["inner"]
-    best = _power_of_two(min(32, c["length"] // 4, 2 * _BUSY_THREADS // results))
-    teams = [team for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= c["length"]]
+    # A large team leaves few threads side by side in memory, which matters only beyond the cache.
+    best = _power_of_two(
+        min(32 if results * c["length"] > 4 * _BUSY_THREADS else 128, c["length"] // 4, 2 * _BUSY_THREADS // results)
+    )
+    teams = [team for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= min(THREADS, c["length"])]
     return [{"groups": ceil_div(results, THREADS // team), "team": team, "lanes": 1} for team in teams]
 
 

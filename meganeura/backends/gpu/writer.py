@@ -53,11 +53,11 @@ class WgslWriter(Writer):
         results = self._four([value for _, value in pairs], first, known or {})
         return self.end([f"{target} = vec4({', '.join(four)});" for (target, _), four in zip(pairs, results)])
 
-    def store_four(self, first: Index, known: Known | None = None) -> str:
+    def store_four(self, first: Index, known: Known | None = None, size: int | None = None) -> str:
         """Like `store`, from an index that is a multiple of four."""
         self.begin()
-        results, statements = self._four([value for value, _ in self.kernel.stores], first, known or {}), []
-        for (_, slot), four in zip(self.kernel.stores, results):
+        results, statements = self._four([value for value, _ in self.stores(size)], first, known or {}), []
+        for (_, slot), four in zip(self.stores(size), results):
             if self.kernel.slots[slot] == "float32":
                 self.wide.add(slot)
                 statements.append(f"store_four{slot}({self.index(first // 4)}, vec4({', '.join(four)}));")
