@@ -16,8 +16,8 @@ from .writer import CWriter
 
 _TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
 _TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
-# Of a product: a stretch of k, so that a panel and a band stay in the first-level cache, and a block of columns, so that
-# the panels stay in the second. Caches differ, so the others are there to tune with.
+# Of a product: a stretch of k, so that a panel and a band stay in the first-level cache, and a block of columns, so
+# that the panels stay in the second. Caches differ, so the others are there to tune with.
 _CACHE_BLOCKS = [(256, 256), (256, 128), (256, 512), (128, 512), (512, 128)]
 
 
