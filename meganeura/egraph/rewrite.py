@@ -9,6 +9,7 @@ from functools import cache
 
 from ..ir import Node, Shape, Target, make, originating
 from ..ir.shapes import ELEMENTWISE, STRIDED
+from ..ir.types import INT_MAX
 from .checks import fault_in
 from .cycles import acyclic
 from .engine import EGraph
@@ -16,10 +17,11 @@ from .extract import Option, extract
 from .terms import ACTIVATIONS, BUILDERS, Encoding, Term, signatures
 
 _FREE = ("Const", "MinusInfinity", "Iota", "Band", "Reshape", "Broadcast", "Slice")
-_COMPOSITES = ("Along", "Normalize", "Pick", "Attend", "Scan", "GatedScan")
+_COMPOSITES = ("Along", "Normalize", "Pick", "GatedScan")
 _STABLE = {*ACTIVATIONS, "logsumexp"}
 _POINTWISE = ("Unary", "Binary", "Where")
 _AVOIDED = 10**18
+_LONG_SUM = 16384  # partition.py stores a longer one's result once for each part, of at least half this length
 
 
 class _Prices:
@@ -29,6 +31,7 @@ class _Prices:
         self._shapes, self._composites_free = shapes, composites_free
         self._launch, self._flop = target.launch_seconds * 1e15, 1e15 / target.matmul_flops
         self._word, self._instruction = 4e15 / target.bytes_per_second, 1e15 / target.ops_per_second
+        self._most_words = min(INT_MAX, target.max_bytes // 4)
         self._products = {row[-1] for row in egraph.rows("Matmul")}
         # Products with an epilogue, which they lose as the slice of a merged one.
         reshaped = {key: x for x, _, key in egraph.rows("Reshape") if x in self._products}
@@ -39,17 +42,27 @@ class _Prices:
         name, size = term[0], math.prod(self._shapes[key])
         if name in _FREE:
             return 1 + round(size * self._word * (name == "Slice" and key in self._finished))
+        if name == "Attend":  # the narrower the band, the more is skipped
+            return 1 + (term[3] - term[2]).bit_length()
+        if name == "Scan":  # dearer than a gated one, whose kernel gives the last state as well
+            return 2
         if self._composites_free and (name in _COMPOSITES or not _STABLE.isdisjoint(term[1:2])):
             return 1  # they have the stable derivatives, so recognition takes them whatever they cost
         if name == "Matmul":
             a, b = (self._shapes[child] for child in children)
-            words = size + math.prod(a) + math.prod(b)
-            return round(self._launch + words * self._word + 2 * size * a[-1 - term[1]] * self._flop)
+            words, k = size + math.prod(a) + math.prod(b), a[-1 - term[1]]
+            seconds = round(self._launch + words * self._word + 2 * size * k * self._flop)
+            return seconds + self._excess(size * (1 if k <= _LONG_SUM else 1 + 2 * k // _LONG_SUM))
         if name == "Concat":
-            return 1 + round(4 * size * self._instruction)
-        epilogue = name in _POINTWISE and not self._products.isdisjoint(children)
+            return 1 + round(4 * size * self._instruction) + self._excess(size)
+        # Recognition counts no memory, or on a GPU a log would beat the two negations around a softplus.
+        unstored = name in _POINTWISE and (self._composites_free or not self._products.isdisjoint(children))
         weight = ELEMENTWISE.get(term[1], 1) if name in _POINTWISE[:2] else 1
-        return 1 + round(size * (weight * self._instruction + self._word * (not epilogue)))
+        return 1 + round(size * (weight * self._instruction + self._word * (not unstored)))
+
+    def _excess(self, words: int) -> int:
+        """No gain makes up for a tensor that the device cannot hold."""
+        return max(0, words - self._most_words) * _AVOIDED
 
 
 def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free: bool) -> dict[Hashable, list[Option]]:

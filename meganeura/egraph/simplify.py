@@ -69,11 +69,12 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
         encoding.add_levels()
         egraph = _loaded("simplify", encoding, users, effort)
         egraph.saturate(_round("tidy", "simplify"), with_users=True)
+        egraph.run("(run written)")
         for _ in range(_REORDERINGS):
             if not egraph.run("(run reorder)"):
                 break
             egraph.saturate(_round("tidy", "simplify"), with_users=True)
-        egraph.saturate(_round("relate"))
+        egraph.saturate(_round() + " (saturate (run relate)) (saturate (run group))")
         egraph.saturate(_round("merge", "tidy"))
         result = computation.with_roots(cheapest(egraph, encoding, computation.roots, target, composites_free=False))
         return lower(result) if users else result  # their rules may have brought composites back
