@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import meganeura as mn
+from meganeura.egraph import rewrite
 from meganeura.ops import attention, lowering
+from tests.egraph.rewriting import QUICK_ON_CPU, nodes_of
 from tests.support import against_reference, archetypes, assert_close, plan_of
 
 CASES = {
@@ -16,7 +18,7 @@ CASES = {
     "layer norm": (lambda x, w: mn.layer_norm(x, w[0], w[1]), ["rows"]),
     "matmul epilogue": (lambda x, w: mn.relu(x @ w.T + w[0]) + x, ["matmul"]),
     "no arithmetic in an operand": (lambda x, w: mn.exp(x) @ w, ["map", "matmul"]),
-    "one matmul a kernel": (lambda x, w: x @ w + w @ x, ["matmul", "matmul"]),
+    "one matmul a kernel": (lambda x, w: (x @ w) * (w @ x), ["matmul", "matmul"]),
     "a transposed result is no epilogue": (lambda x, w: (m := x @ w) + m.T, ["matmul", "map"]),
     "a statistic spread the other way": (lambda x, w: x - x.sum(1), ["rows", "map"]),
     "rows of two lengths": (lambda x, w: x.sum(1) + w[:, :4].sum(1), ["rows", "rows"]),
@@ -27,6 +29,7 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("device", QUICK_ON_CPU)
 @pytest.mark.parametrize("name", CASES)
 def test_kernels(name, device, rng):
     function, expected = CASES[name]
@@ -60,14 +63,14 @@ def test_a_maximum_is_found_again_in_recomputed_values(device, rng):
     )
 
 
-def test_attention_stores_no_scores(rng):
+@pytest.mark.parametrize("device", QUICK_ON_CPU)
+def test_attention_stores_no_scores(device, rng):
     def function(q, mask):
         return mn.grad(mn.attention(q, q[:, :1], q[:, 1:], causal=True, mask=mask, dropout=0.1).sum(), [q])
 
-    for device in ("cpu", "gpu"):
-        program = mn.compile(function, device, training=True)
-        program(rng.normal(size=(1, 2, 256, 4)), np.arange(256) < 200)
-        assert max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) < 256 * 16
+    program = mn.compile(function, device, training=True)
+    program(rng.normal(size=(1, 2, 256, 4)), np.arange(256) < 200)
+    assert max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) < 256 * 16
 
 
 def test_a_long_chain_is_fused_like_a_short_one():
@@ -117,6 +120,7 @@ MEETING_THE_MAXIMUM = {
 }
 
 
+@pytest.mark.parametrize("device", QUICK_ON_CPU)
 @pytest.mark.parametrize("name", MEETING_THE_MAXIMUM)
 def test_a_value_equals_its_own_maximum_exactly(name, device, rng):
     assert (mn.compile(MEETING_THE_MAXIMUM[name], device)(*rng.normal(size=(2, 64, 33))) == 1).all()
@@ -146,9 +150,10 @@ def test_views_too_large_to_number_go_in_halves(monkeypatch, rng):
 
     arrays = *(rng.normal(size=s) for s in [(3, 2, 5, 5), (4, 2, 3, 3), (3, 2, 20, 4)]), rng.random((3, 1, 1, 20)) < 0.8
     expected = mn.compile(function, "reference")(*arrays)
-    for module in (lowering, attention):
+    for module in (lowering, attention, rewrite):
         monkeypatch.setattr(module, "INT_MAX", 1000)
     program = mn.compile(function, "cpu")
     for result, value in zip(program(*arrays), expected):
         assert_close(result, value)
-    assert archetypes(program).count("attention") == 9 and archetypes(program).count("matmul") == 9
+    assert archetypes(program).count("attention") == 9
+    assert max(node.size for node in nodes_of(plan_of(program).computation, "windows", "concat")) <= 1000

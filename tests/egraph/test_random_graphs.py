@@ -1,6 +1,7 @@
 import pytest
 
 from tests.egraph.random_graphs import random_graph
+from tests.egraph.rewriting import TARGETS, Rewriting
 from tests.support import against_reference
 
 
@@ -8,11 +9,17 @@ def seeds(quick, total):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(25, 400))
+@pytest.mark.parametrize("seed", seeds(8, 600))
+def test_rewriting_alone(seed):
+    function, arrays = random_graph(2000 + seed, 16)
+    Rewriting(function, [x.astype("float32") for x in arrays], target=TARGETS["gpu" if seed % 2 else "cpu"]).check()
+
+
+@pytest.mark.parametrize("seed", seeds(4, 400))
 def test_cpu(seed):
     against_reference(*random_graph(seed), "cpu", optimize=seed % 5 > 0, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(1, 200))
 def test_gpu(seed):
     against_reference(*random_graph(1000 + seed), "gpu", optimize=seed % 5 > 0, tolerance=1e-4)

@@ -1,132 +1,133 @@
-"""Each simplification fires and keeps the value, and what would hide a NaN or lose a result does not."""
+"""What simplification makes of layouts and products, and that it stays linear."""
 
-import re
-import shutil
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import pytest
+from egglog import bindings
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.egraph import engine, simplify
-from meganeura.egraph.simplify import FILES
+from meganeura.autodiff import differentiate
+from meganeura.egraph import loading, partition
 from meganeura.ir import toposort
-from meganeura.ops.core import apply, full, tensor
-from meganeura.ops.lowering import lower
-from meganeura.ops.reference import evaluate
-from meganeura.program.marks import Resolved
-from meganeura.resources import resource
-from tests.support import against_reference, assert_close, plan_of
+from tests.egraph.rewriting import GPU_TARGET, Rewriting, arrays_of, nodes_of, with_gradients
+from tests.egraph.spellings import softmax
+from tests.support import against_reference, archetypes, plan_of
 
 
-def const(value, shape=(3, 4)):
-    return mn.broadcast_to(value, shape)
+def multiplications(computation):
+    return sum(node.size * node.inputs[0].shape[-1 - node.attrs[0]] for node in nodes_of(computation, "matmul"))
 
 
-def scattered(x):
-    return apply("scatter", [full((1, 3, 4), 0), tensor([[2, 0, 2]]), x[None]], "add")
+X, W = (2, 8, 32), (32, 32)
+SIBLINGS = {
+    "x @ w": (lambda x, *ws: [x @ w for w in ws], [(16, 32), W, (32, 8), (32, 8)]),
+    "x @ w.T, 3-D": (lambda x, *ws: [x @ w.T for w in ws], [X, W, (8, 32), (8, 32)]),
+    "w @ x": (lambda x, *ws: [w @ x for w in ws], [(32, 16), W, W, W]),
+    "biases": (lambda x, bias, *ws: [x @ w.T + b for w, b in zip(ws, bias)], [X, (3, 32), W, W, W]),
+    "einsum": (lambda x, *ws: [mn.einsum("btd,dhk->bthk", x, w) for w in ws], [X, *[(32, 4, 8)] * 3]),
+    "gate and up": (lambda x, gate, up: mn.silu(x @ gate.T) * (x @ up.T), [X, W, W]),
+    "into attention": (lambda x, a, b, c: softmax((x @ a * 0.1) @ (x @ b).swapaxes(1, 2)) @ (x @ c), [X, W, W, W]),
+}
 
 
-# A rule, a function of two (3, 4) tensors that needs it, and the ops that are left.
-CASES = [
-    ("const-on-right", lambda x, y: 1 * x, ""),
-    ("add-zero", lambda x, y: x + 0, ""),
-    ("sub-zero", lambda x, y: x - 0, ""),
-    ("mul-one", lambda x, y: x * 1, ""),
-    ("div-one", lambda x, y: x / 1, ""),
-    ("neg-neg", lambda x, y: -(-x + 0), ""),
-    ("add-neg", lambda x, y: x + -y, "sub"),
-    ("sub-neg", lambda x, y: x - -y, "add"),
-    ("not-not", lambda x, y: ~(x != y), "eq"),
-    ("and-true", lambda x, y: (x < y) & True, "lt"),
-    ("and-false", lambda x, y: (x < y) & False, ""),
-    ("or-false", lambda x, y: (x < y) | False, "lt"),
-    ("where-true", lambda x, y: mn.where(True, x, y), ""),
-    ("where-false", lambda x, y: mn.where(False, x, y), ""),
-    ("where-same", lambda x, y: mn.where(x < y, x, x), ""),
-    ("where-not", lambda x, y: mn.where(x != y, x, y), "eq where"),
-    ("pow-one", lambda x, y: x**1, ""),
-    ("pow-two", lambda x, y: x**2, "mul"),
-    ("pow-three", lambda x, y: x**3, "mul mul"),
-    ("pow-four", lambda x, y: x**4, "mul mul"),
-    ("pow-half", lambda x, y: x**0.5, "sqrt"),
-    ("pow-minus-half", lambda x, y: x**-0.5, "rsqrt"),
-    ("add-into-scatter", lambda x, y: y[None] + scattered(x), "reshape reshape scatter"),
-    ("add-into-scatter-left", lambda x, y: scattered(x) + y[None], "reshape reshape scatter"),
-    ("fold-normal", lambda x, y: x * (const(0.25) * 4), ""),
-    ("fold-zero", lambda x, y: x + (const(2.0) - 2), ""),
-    ("fold-add", lambda x, y: const(2.0) + 3, ""),
-    ("fold-sub", lambda x, y: const(2.0) - 3, ""),
-    ("fold-mul", lambda x, y: const(2.0) * 3, ""),
-    ("fold-div", lambda x, y: const(2.0) / 3, ""),
-    ("fold-neg", lambda x, y: -const(2.0), ""),
-    ("fold-equal", lambda x, y: const(2.0) == 2, ""),
-    ("fold-unequal", lambda x, y: const(2.0) == 0, ""),
-    ("fold-not", lambda x, y: ~const(True), ""),
-    ("reshape-const", lambda x, y: x * const(1.0, (12,)).reshape(3, 4), ""),
-    ("broadcast-const", lambda x, y: const(2.0), ""),
-    ("transpose-const", lambda x, y: x * const(1.0, (4, 3)).T, ""),
-    ("view-const", lambda x, y: x * const(1.0, (5, 4))[1:4], ""),
-    ("reshape-nothing", lambda x, y: x.reshape(12).reshape(3, 4), ""),
-    ("reshape-reshape", lambda x, y: x.reshape(12).reshape(2, 6), "reshape"),
-    ("broadcast-broadcast", lambda x, y: const(const(x, (2, 3, 4)), (5, 2, 3, 4)), "broadcast"),
-    ("transpose-nothing", lambda x, y: x.T.T, ""),
-    ("transpose-transpose", lambda x, y: x.reshape(2, 3, 2).transpose(1, 2, 0).transpose(0, 2, 1), "reshape transpose"),
-    ("transpose-past-unary", lambda x, y: mn.exp(x.T).T, "exp"),
-    ("transpose-past-binary", lambda x, y: (x.T - y.T).T, "sub"),
-    ("transpose-past-where", lambda x, y: mn.where(x.T < y.T, x.T, y.T).T, "lt where"),
-    ("const-as-transpose", lambda x, y: mn.relu(x.T).T, "max"),
-    ("broadcast-past-unary", lambda x, y: mn.exp(const(x, (9, 3, 4))), "exp broadcast"),
-    ("broadcast-past-binary", lambda x, y: const(x, (9, 3, 4)) / const(y, (9, 3, 4)), "div broadcast"),
-    ("broadcast-past-const", lambda x, y: const(x, (9, 3, 4)) / 3, "div broadcast"),
-    ("transpose-into-left", lambda x, y: x.T @ y, "matmul"),
-    ("transpose-into-right", lambda x, y: x @ y.T, "matmul"),
-    ("transpose-of-matmul", lambda x, y: (x @ y.T).T, "matmul"),
-]
+@pytest.mark.parametrize("name", SIBLINGS)
+def test_siblings_take_one_product_forward_and_two_backward(name):
+    function, inputs = SIBLINGS[name]
+    assert len(nodes_of(Rewriting(with_gradients(function), inputs, target=GPU_TARGET).check().result, "matmul")) == 3
 
 
-def simplified(function, *arrays):
-    before = lower(Resolved(mn.trace(function, *arrays)._computation(), training=False).computation)
-    after, fired = simplify(before)
-    leaf = dict(zip(before.inputs, arrays))
-
-    def values(computation):
-        return evaluate(computation.roots, lambda node: leaf[node] if node.op == "input" else node.attrs[0].read())[0]
-
-    assert_close(values(after), values(before), 1e-7)
-    return " ".join(node.op for node in toposort(after.roots) if node.inputs), fired
+def test_at_most_four_are_joined():
+    for function, inputs in [
+        (lambda x, *ws: [x @ w for w in ws], [(4, 4)] * 6),
+        (lambda *xs: reduce(mn.Tensor.__add__, map(mn.matmul, xs[::2], xs[1::2])), [(4, 4)] * 10),
+    ]:
+        result = Rewriting(function, inputs, ["simplify"], GPU_TARGET).check().result
+        assert sorted(max(*x.shape, *x.inputs[0].shape) for x in nodes_of(result, "matmul")) == [4, 16]
 
 
-@pytest.mark.parametrize(("rule", "function", "left"), CASES, ids=[case[0] for case in CASES])
-def test_rule(rule, function, left, rng):
-    x, y = rng.normal(size=(2, 3, 4)).astype(np.float32)
-    x[0, :3] = np.nan, np.inf, 0
-    ops, fired = simplified(function, x, y)
-    assert fired[rule] and ops == left
+def test_merged_weights_are_read_in_place(device, rng):
+    layers = [nn.Linear(16, n, bias=False) for n in (24, 8, 8)]
+    program = against_reference(lambda x: [layer(x) for layer in layers], [rng.normal(size=(3, 16))], device)
+    assert archetypes(program).count("matmul") == 1
+    assert max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) == 3 * 40
 
 
-def test_every_rule_has_a_case():
-    text = "".join((resource("rewrites") / name).read_text() for name in FILES)
-    names = re.findall(r':name "([^"]+)"', text)
-    assert len(names) == text.count("(rule ")
-    assert {name for name in names if not name.startswith(("load-", "note-"))} == {case[0] for case in CASES}
+def test_a_shared_weight_s_gradients_are_summed_by_an_epilogue():
+    function = with_gradients(lambda x, w: mn.tanh(mn.tanh(x @ w) @ w) @ w)
+    program = against_reference(function, arrays_of([(24, 16), (16, 16)]), "cpu")
+    sums = [x.kernel.archetype for x in plan_of(program).launches if x.fused.writes[0].shape == (16, 16)]
+    assert set(sums) == {"matmul"}
 
 
-@pytest.mark.parametrize(
-    ("function", "left"),
-    [
-        (lambda x: x * 0, "mul"),
-        (lambda x: x - x, "sub"),
-        (lambda x: x / x, "div"),
-        (lambda x: const(1e30) * 1e30, "mul"),
-        (lambda x: const(1e-30) * 1e-30, "mul"),
-        (lambda x: 1 / (const(0.0) * -1), "mul div"),
-        (lambda x: const(1.0) / 0, "div"),
-        (lambda x: x[:3, :3] + x[:3, :3].T, "slice transpose add"),
-    ],
-)
-def test_must_not_fire(function, left):
-    assert simplified(function, np.full((3, 4), np.inf, np.float32))[0].removesuffix(" broadcast") == left
+LOW_RANK = [(2, 8, 512), (512, 512), (512, 4), (4, 512)]
+HEADS = [(2, 2, 256, 4)] * 3
+# The last is the most that may be left of the multiplications, forward and backward.
+CHAINS = {
+    "lora": (lambda x, w, a, b: x @ w + 2 * (x @ a) @ b, LOW_RANK, 1),
+    "lora, multiplied out": (lambda x, w, a, b: x @ w + x @ (a @ b), LOW_RANK, 0.5),
+    "lora in the weight": (lambda x, w, a, b: x @ (mn.stop_gradient(w) + 2 * a @ b), LOW_RANK, 0.6),
+    "lora in a transposed weight": (lambda x, w, a, b: x @ (mn.stop_gradient(w) + (a @ b) / 2).T, LOW_RANK, 0.6),
+    "linear attention": (lambda q, k, v: (q @ k.swapaxes(2, 3) / 2) @ v, HEADS, 0.02),
+    "linear attention by einsum": (lambda q, k, v: mn.einsum("bhqd,bhkd,bhke->bhqe", q, k, v), HEADS, 0.02),
+    "matrices and a vector": (lambda a, b, v: a @ b @ v, [(256, 256), (256, 256), (256,)], 0.02),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains(name):
+    function, inputs, most = CHAINS[name]
+    rewriting = Rewriting(with_gradients(function), inputs, ["simplify"]).check()
+    assert multiplications(rewriting.result) <= most * multiplications(differentiate(rewriting.traced))
+
+
+def _weights(*shapes):
+    return [mn.broadcast_to(mn.tanh(i + 1.0), shape) for i, shape in enumerate(shapes)]
+
+
+TOO_LARGE = {
+    "for a binding": (lambda x: [x @ w for w in _weights((64, 600), (64, 600))], (512, 64), 2**21),
+    "for int32": (lambda x: [x @ w for w in _weights((64, 2**20), (64, 2**20))], (1500, 64), 2**40),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_nothing_is_merged_into_a_tensor_that_is_too_large(name):
+    function, shape, max_bytes = TOO_LARGE[name]
+    target = replace(GPU_TARGET, max_bytes=max_bytes)
+    result = partition(Rewriting(function, [shape], ["simplify"], target).result, target)
+    assert len(nodes_of(result, "matmul")) == 2
+
+
+def recurrent(activation):
+    return lambda x, u, w: reduce(lambda h, t: activation(x[:, t] @ u + h @ w * 0.2), range(x.shape[1]), x[:, 0])
+
+
+LONG = {
+    "chain": (
+        lambda *ws: reduce(mn.matmul, ws),
+        list(pairwise(np.random.default_rng(0).choice([2, 8, 32, 64], 101).tolist())),
+    ),
+    "power": (lambda x, w: reduce(lambda h, _: h @ w * 0.25, range(100), x), [(64, 16), (16, 16)]),
+    "rnn": (recurrent(mn.tanh), [(4, 100, 16), (16, 16), (16, 16)]),
+    "linear rnn": (recurrent(lambda h: h), [(64, 100, 16), (16, 16), (16, 16)]),
+    "siblings": (lambda x, *ws: [x @ w for w in ws], [(8, 16), *[(16, 16)] * 200]),
+    "statistics": (lambda x: reduce(lambda h, _: mn.sin(h) * 0.5, range(100), x.sum(1)), [(8, 16)]),
+    "a cycle of halving and doubling": (lambda x: (m := x.mean(1)) * (1 + mn.erf(m * 0.5**0.5)) / 2, [(8, 16)]),
+    "masks": (
+        lambda x, m: softmax(reduce(lambda s, i: mn.where(m > i / 99 - 1, s, -1e9), range(100), x @ x.T)) @ x,
+        [(8, 8)] * 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_graphs_saturate(name):
+    function, inputs = LONG[name]
+    Rewriting(with_gradients(function), inputs, target=GPU_TARGET).check()
 
 
 def test_a_convolutional_network_keeps_its_channels_last(rng):
@@ -137,10 +138,11 @@ def test_a_convolutional_network_keeps_its_channels_last(rng):
     assert (5, 12, 12, 8) in shapes and not shapes & {(5, 8, 12, 12), (5, 8, 6, 6)}
 
 
-def test_a_failure_in_egglog_is_an_error(tmp_path, monkeypatch):
-    shutil.copytree(resource("rewrites"), tmp_path / "rewrites")
-    (tmp_path / "rewrites" / "layout.egg").write_text("(rule ((Nonsense x)) ())")
-    monkeypatch.setattr(engine, "resource", lambda folder: tmp_path / folder)
-    with pytest.raises(mn.Error, match=r"egglog failed in layout\.egg"):
-        mn.compile(lambda x: x + 1, "cpu")([1.0])
-    against_reference(lambda x: x + 1, [[1.0]], "cpu", optimize=False)
+def test_a_failure_in_egglog_is_an_error(monkeypatch):
+    def commands(name, recorded):
+        return bindings.EGraph().parse_program("(rule ((Nonsense x)) ())")
+
+    monkeypatch.setattr(loading, "own_commands", commands)
+    with pytest.raises(mn.Error, match="egglog failed in the stage recognise"):
+        mn.compile(lambda x: x + 1.25, "cpu")([1.0])
+    against_reference(lambda x: x + 1.25, [[1.0]], "cpu", optimize=False)

@@ -1,0 +1,101 @@
+"""Runs the rewriting stages on a function, and evaluates their graphs with the NumPy reference: nothing is compiled."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura.autodiff import differentiate
+from meganeura.backends.cpu.backend import CPU_TARGET
+from meganeura.egraph import Effort, recognise, simplify
+from meganeura.ir import toposort
+from meganeura.ir.shapes import STRIDED
+from meganeura.ops.lowering import lower
+from meganeura.ops.reference import REFERENCE, evaluate
+from meganeura.program.marks import Resolved
+from tests.support import assert_close
+
+# A GPU prices arithmetic far lower against memory than a CPU does, so it may choose otherwise.
+GPU_TARGET = replace(
+    CPU_TARGET, launch_seconds=3e-6, bytes_per_second=2e12, ops_per_second=2e13, matmul_flops=3e13, max_bytes=2**31
+)
+STAGES = ("recognise", "simplify")
+TARGETS = {"cpu": CPU_TARGET, "gpu": GPU_TARGET}
+QUICK_ON_CPU = ["cpu", pytest.param("gpu", marks=pytest.mark.slow)]
+# Constants are rounded to float32, in one place before a rule and in another after it.
+TOLERANCE = 1e-6
+_PASSES = {"forward": ["", "_lse"], "queries": ["_dq"], "keys": ["_dk", "_dv"]}
+
+
+def _flash(*arguments):
+    return np.concatenate([REFERENCE["attention" + name](*arguments[:-1]).ravel() for name in _PASSES[arguments[-1]]])
+
+
+def arrays_of(inputs):
+    """A random array for each shape among `inputs`. Arrays stand for themselves."""
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=x).astype(np.float32) if isinstance(x, tuple) else x for x in inputs]
+
+
+def listed(results):
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def with_gradients(function):
+    """The function's results, then the gradients of a random mix of them."""
+
+    def both(*inputs):
+        rng, results = np.random.default_rng(1), listed(function(*inputs))
+        loss = sum((y * rng.normal(size=y.shape)).sum() for y in results)
+        return [*results, *mn.grad(loss, [x for x in inputs if x.dtype == "float32"])]
+
+    return both
+
+
+def nodes_of(computation, *ops):
+    return [node for node in toposort(computation.roots) if node.op in ops]
+
+
+def ops_of(computation, views=True):
+    """Those of the first result."""
+    nodes = toposort(computation.roots[:1])
+    return " ".join(node.op for node in nodes if node.inputs and (views or node.op not in STRIDED))
+
+
+def form_of(computation):
+    """Equal for graphs that are built alike."""
+    places = {node: i for i, node in enumerate(toposort(computation.roots))}
+    return [(node.op, repr(node.attrs), [places[x] for x in node.inputs]) for node in places]
+
+
+class Rewriting:
+    """A function through one stage, "recognise" or "simplify", or through both."""
+
+    def __init__(self, function, inputs, stages=STAGES, target=CPU_TARGET):
+        self.arrays, self.target, self.effort = arrays_of(inputs), target, Effort()
+        self.traced = mn.trace(function, *self.arrays, training=True)._computation()
+        self.written = Resolved(self.traced, training=True).computation
+        self.result = Resolved(self.traced, training=True, optimize=True).computation
+        if "recognise" in stages:
+            self.result = recognise(self.result, self.result.roots, target, (), self.effort)
+        if "simplify" in stages:
+            self.result = simplify(lower(differentiate(self.result)), target, (), self.effort)
+        self.fired = self.effort.rules_fired
+
+    def values(self, computation, precision="float64"):
+        given = {node.attrs[0]: array for node, array in zip(self.traced.inputs, self.arrays)}
+
+        def leaf(node):  # the only other input is the random key
+            return given.get(node.attrs[0], np.int32(7)) if node.op == "input" else node.attrs[0].read()
+
+        with mock.patch.dict(REFERENCE, flash=_flash):
+            return evaluate(differentiate(computation).roots, leaf, precision)
+
+    def check(self):
+        """The rules saturate, and every result is that of the graph as it was written."""
+        for result, expected in zip(self.values(self.result), self.values(self.written), strict=True):
+            assert_close(result, expected, TOLERANCE)
+        assert set(self.effort.stopped.values()) == {"saturated"}
+        return self

@@ -1,0 +1,44 @@
+"""What a rule must leave alone."""
+
+import pytest
+
+from meganeura.egraph import fuse
+from tests.egraph.guard_cases import GUARDS, PATTERNS
+from tests.egraph.rewriting import Rewriting
+from tests.egraph.rule_files import RULES, probing
+from tests.support import against_reference
+
+
+def stage_of(name):
+    return "simplify" if RULES[name].file in ("matmul.egg", "siblings.egg", "layout.egg") else "recognise"
+
+
+def test_every_guard_has_a_case():
+    """The ruleset "guards" rewrites nothing. It refuses what a user's rule builds."""
+    guards = {(x.name, guard) for x in RULES.values() if x.ruleset != "guards" for guard in x.comparisons}
+    assert guards <= GUARDS.keys()
+    assert all(guard in RULES[name].facts for name, guard in GUARDS)
+
+
+@pytest.mark.parametrize(("name", "guard"), [key for key in GUARDS if RULES[key[0]].file != "fusion.egg"])
+def test_guard(name, guard):
+    function, silent, inputs = GUARDS[name, guard]
+    with probing(name, guard):
+        fired = Rewriting(function, inputs, [stage_of(name)]).check().fired
+    assert fired["probe"] and not (silent and fired[RULES[silent].name])
+
+
+@pytest.mark.parametrize(("name", "guard"), [key for key in GUARDS if RULES[key[0]].file == "fusion.egg"])
+def test_guard_of_fusion(name, guard):
+    function, _, inputs = GUARDS[name, guard]
+    rewriting = Rewriting(function, inputs, ["simplify"])
+    with probing(name, guard):
+        fuse(rewriting.result, rewriting.target, rewriting.effort)
+    assert rewriting.fired["probe"]
+    against_reference(function, rewriting.arrays, "cpu")
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_pattern(name):
+    function, silent, inputs = PATTERNS[name]
+    assert not Rewriting(function, inputs, [stage_of(silent)]).check().fired[silent]

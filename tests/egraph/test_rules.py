@@ -1,0 +1,76 @@
+"""Every rule fires, its result is chosen, and values and gradients stay as they were written."""
+
+import pytest
+
+from meganeura.egraph import fuse
+from tests.egraph.rewriting import TOLERANCE, Rewriting, arrays_of, form_of, ops_of, with_gradients
+from tests.egraph.rule_cases import FUSION, RECOGNISE, SCAN, SIMPLIFY, SPECIAL, TIDY
+from tests.egraph.rule_files import ALL_RULES, RULES, without
+from tests.support import against_reference, assert_close
+
+
+def test_every_rule_has_a_name_of_its_own():
+    assert None not in RULES and len(RULES) == len(ALL_RULES)
+
+
+def test_every_rule_has_a_case():
+    named = [name for name in RULES if not name.startswith("note-")]
+    assert sorted(named) == sorted([*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION])
+
+
+def chosen(name, function, case, stage, views=True):
+    rewriting = Rewriting(function, case.inputs, [stage])
+    assert rewriting.fired[name] and ops_of(rewriting.result, views) == case.left
+    return rewriting
+
+
+@pytest.mark.parametrize("name", TIDY)
+def test_identity(name):
+    """Identities run before differentiation too, where they could change a gradient."""
+    case = TIDY[name]
+    rewriting = chosen(name, with_gradients(case.function), case, "recognise").check()
+    rewriting.arrays = arrays_of(SPECIAL)
+    assert_close(rewriting.values(rewriting.result)[0], rewriting.values(rewriting.written)[0], TOLERANCE)
+
+
+@pytest.mark.parametrize("name", RECOGNISE)
+def test_recognition(name):
+    case = RECOGNISE[name]
+    chosen(name, with_gradients(case.function), case, "recognise", views=False).check()
+
+
+@pytest.mark.parametrize("name", SCAN)
+def test_scan(name):
+    """The reference knows no scan with a gate or a softplus, so these are compiled."""
+    case = SCAN[name]
+    rewriting = chosen(name, case.function, case, "recognise")
+    scan = rewriting.result.roots[0]
+    assert scan.attrs[0] if name == "softplus-into-scan" else len(scan.inputs) == 8
+    assert against_reference(with_gradients(case.function), rewriting.arrays, "cpu").report.rules_fired[name]
+
+
+@pytest.mark.parametrize("name", SIMPLIFY)
+def test_simplification(name):
+    case = SIMPLIFY[name]
+    chosen(name, case.function, case, "simplify").check()
+    assert Rewriting(with_gradients(case.function), case.inputs, ["simplify"]).check().fired[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY])
+def test_no_other_rule_gives_the_same_result(name):
+    function, _, inputs = (TIDY | RECOGNISE | SCAN | SIMPLIFY)[name]
+    stages = ["simplify" if name in SIMPLIFY else "recognise"]
+    form = form_of(Rewriting(function, inputs, stages).result)
+    with without(name):
+        assert form_of(Rewriting(function, inputs, stages).result) != form
+
+
+@pytest.mark.parametrize("name", FUSION)
+def test_fusion(name):
+    case = FUSION[name]
+    rewriting = Rewriting(case.function, case.inputs, ["simplify"])
+    kernels = fuse(rewriting.result, rewriting.target, rewriting.effort).kernels
+    assert rewriting.effort.rules_fired[name]
+    assert "; ".join(" ".join(value.op for value in x.kernel.values) for x in kernels) == case.left
+    assert against_reference(with_gradients(case.function), arrays_of(case.inputs), "cpu").report.rules_fired[name]
