@@ -36,14 +36,26 @@ def test_char_gpt(options):
     assert first > 4.4 and last < 3.3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/mamba.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/mamba.md", "docs/optimizer.md"])
 def test_code_in_the_docs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
     run_python("-c", "\n".join(blocks), cwd=tmp_path)
 
 
-def test_benchmarks():
-    assert "| mlp |" in run_python("-m", "benchmarks.steps", "mlp", "--seconds", 0.01)
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("steps --workloads mlp --peers eager", "| mlp |"),
+        ("optimizer ablation --workloads mlp", "| mlp |"),
+        ("running fit crowded --workloads mlp", "| mlp |"),
+        pytest.param("optimizer formulas memory --workloads gpt-s", "200.0 [ 1. -1.  0.]", marks=pytest.mark.slow),
+        pytest.param("kernels", "| layer norm |", marks=pytest.mark.slow),
+    ],
+)
+def test_benchmarks(command, expected):
+    assert expected in run_python("-m", *f"benchmarks.{command} --seconds 0.01".split())
+
+
+def test_the_benchmark_of_lengths():
     assert "| 1 × 32 |" in run_python("-m", "benchmarks.length", "--batch", 1, "--lengths", 32)
-    assert "GFLOP/s" in run_python("-m", "benchmarks.matmul", "--size", 48)

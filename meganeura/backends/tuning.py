@@ -14,7 +14,7 @@ from ..schedule.memory import Arena
 from .device import Device
 from .image import Call, Side
 
-_MOST_VARIANTS = 8
+_MOST_VARIANTS = 6
 _RUNS = 7
 _MARGIN = 0.97  # a variant must beat the default by more than the noise
 _TOLERANCE = 1e-3  # of the results' scale; variants sum in other orders

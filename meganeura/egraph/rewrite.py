@@ -51,6 +51,7 @@ class _Prices:
         if name == "Matmul":
             a, b = (self._shapes[child] for child in children)
             words, k = size + math.prod(a) + math.prod(b), a[-1 - term[1]]
+            words *= 1 + (1 in self._shapes[key][-2:])  # a single row or column leaves most of each tile empty
             seconds = round(self._launch + words * self._word + 2 * size * k * self._flop)
             return seconds + self._excess(size * (1 if k <= _LONG_SUM else 1 + 2 * k // _LONG_SUM))
         if name == "Concat":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from tests.support import against_reference, assert_close
+from tests.support import against_reference, archetypes, assert_close
 
 SIZES = [1, 3, 127, 129]
 # Each size in each place, and each pair of them in each two places.
@@ -60,6 +60,31 @@ def test_large_tiles(device, rng):
         return y, *mn.grad((y * y).sum(), [q]), a.T @ a
 
     against_reference(function, [rng.normal(size=(4, 17, 130, 40)), rng.normal(size=(40, 1530))], device)
+
+
+@pytest.mark.parametrize("length", [3, 32, 130, 2052])
+def test_a_norm_is_written_beside_its_statistics(length, device, rng):
+    def function(x):
+        mean = x.mean(1, keepdims=True)
+        scale = mn.rsqrt(((x - mean) ** 2).mean(1, keepdims=True) + 0.1)
+        return mean, scale, (x - mean) * scale, x > mean
+
+    assert against_reference(function, [rng.normal(size=(5, length))], device).report.launches == 1
+
+
+def test_products_with_a_vector(device, rng):
+    def function(w, row, column):
+        return row @ w, column @ w.T, w @ column, w.T @ row
+
+    program = against_reference(function, [rng.normal(size=s) for s in ((70, 90), 70, 90)], device)
+    assert "matmul" not in archetypes(program)
+
+
+def test_a_bias_that_swamps_a_whole_row_leaves_the_gradient_of_an_average(device, rng):
+    def function(q, v):
+        return mn.grad(mn.attention(q, q, v, bias=np.full((6, 1), -1e9)).sum(), [v])[0]
+
+    assert_close(mn.compile(function, device)(*rng.normal(size=(2, 1, 1, 6, 4))), np.ones((1, 1, 6, 4)))
 
 
 def test_sums_of_more_than_65535_terms(device):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -158,6 +159,7 @@ GUARDS = {
     ("associate-left", "(<= (* (* m r) (+ k n)) (/ (* (* k n) (+ r m)) 2))"): Miss(
         lambda h, w: w @ (w @ h), "associate-left", [(4, 64), (4, 4)]
     ),
+    ("vector-product", "(>= (size s) 4096)"): Miss(lambda x, w: x @ w, "vector-product", [(1, 8), (8, 8)]),
     ("note-adapted", "(< (* 4 r) (min k n))"): Miss(adapted, "split-low-rank", [(2, 16), (16, 16), (16, 8), (8, 16)]),
     ("split-low-rank", "(< m most)"): Miss(adapted, "split-low-rank", [(64, 16), (16, 16), (16, 2), (2, 16)]),
     ("note-next", "(< i j)"): Miss(products, None, _SQUARES[:3]),
@@ -175,6 +177,13 @@ GUARDS = {
     ),
     ("load", "(< t k)"): Miss(lambda x, y: [m := x @ y, m + m @ y], None, _SQUARES[:2]),
     ("recompute", "(> b 0)"): Miss(stages, None, _SQUARES[:1]),
+    ("store-alongside", "(<= (awaits t) k)"): Miss(lambda x: [a := x @ x, a + a @ x], None, _SQUARES[:1]),
+    ("store-with-statistic", "(< (awaits t) k)"): Miss(
+        lambda x: [m := x.sum(1, keepdims=True), x @ x - m], None, _SQUARES[:1]
+    ),
+    ("store-with-statistic", "(> n 0)"): Miss(
+        lambda x: list(accumulate(range(9), lambda y, _: tanh(y), initial=x.sum(1, keepdims=True))), None, _SQUARES[:1]
+    ),
     ("store-alongside", "(> n 0)"): Miss(
         lambda x: [a := x @ x, b := tanh(a), c := tanh(b), tanh(c)], None, _SQUARES[:1]
     ),

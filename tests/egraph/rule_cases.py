@@ -177,6 +177,7 @@ SIMPLIFY = {
     "scalar-from-right": Case(lambda x, y: x @ (y / 3), "matmul mul", [_WIDE, (200, 3)]),
     "scalar-to-left": Case(lambda x, y: (x @ y) * 3, "mul matmul", [(2, 2), (2, 400)]),
     "scalar-to-right": Case(lambda x, y: (x @ y) * 3, "mul matmul", [(400, 2), (2, 2)]),
+    "vector-product": Case(lambda x, w: x @ w, "reshape broadcast mul reduce", [(1, 64), (64, 80)]),
     "associate-right": Case(lambda q, k, v: (q @ k.T) @ v, "matmul matmul", [_TALL] * 3),
     "associate-left": Case(lambda x, a, b: x @ (a @ b), "matmul matmul", [(3, 200), _TALL, _WIDE]),
     "split-low-rank": Case(
@@ -198,6 +199,7 @@ FUSION = {
     "inline": Case(lambda x: exp(-x), "load neg exp", _SQUARE),
     "recompute": Case(lambda x: [(y := -x).sum(1), y.sum(0)], "load neg reduce; load neg reduce", _SQUARE),
     "store-alongside": Case(lambda x: [y := x @ x, exp(y)], "load matmul exp", _SQUARE),
+    "store-with-statistic": Case(lambda x: [m := x.sum(1, keepdims=True), x - m], "load reduce view sub", _SQUARE),
     "fuse-generated": Case(lambda x: x + 2, "load const add", _SQUARE),
     "fuse-unary": Case(lambda x: mn.tanh(exp(x)), "load exp tanh", _SQUARE),
     "fuse-binary": Case(lambda x: x * exp(x), "load exp mul", _SQUARE),
