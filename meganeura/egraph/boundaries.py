@@ -6,7 +6,7 @@ from collections import Counter
 
 from ..ir import Node, Target
 from ..ir.kernel import ANCHORS, STRUCTURED
-from ..ir.shapes import STRIDED
+from ..ir.shapes import ELEMENTWISE, STRIDED
 from .kernels import GENERATED, GIVEN, FlatGraph, score_operands
 
 _MOST_OPS = 64  # between two places where a kernel may end
@@ -37,23 +37,31 @@ def _joined_variables(graph: FlatGraph) -> set[Node]:
     return {node for node, count in counts.items() if node.op == "concat" and count <= 4}
 
 
+def _of_scores(graph: FlatGraph) -> set[Node]:
+    """The masks, biases and dropout multipliers that only attention reads. Nothing of their size may be stored."""
+    least: dict[Node, int] = {}  # the elements of one head's scores, or 0 if something else reads it too
+    for node in reversed(graph.nodes):
+        passes_on = least.get(node) and (node.op in ELEMENTWISE or node.op in STRIDED) and node.size >= least[node]
+        # A filled mask is also asked which of its rows are empty.
+        asked = node.op == "reduce" and node.dtype == "int32"
+        for child in graph.inputs[node]:
+            form = graph.forms[node][1][0] if child in score_operands(graph, node) else None
+            size = form.queries * form.keys if form else least[node] if passes_on else child.size * asked
+            least[child] = min(least.get(child, size), size)
+    return {node for node, size in least.items() if 0 < size <= node.size and node.op in ELEMENTWISE}
+
+
 def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]:
     """The tensors worth offering a place in memory. With all of them stored, every kernel is within the limits.
 
     Any other tensor is read by one kernel alone, and each element once, so computing it there is never worse.
     """
-    scores = {child for node in graph.nodes for child in score_operands(graph, node)}
     places = {node for node in graph.nodes if node.op in (*ANCHORS, "pad", "concat")}
     for node in graph.nodes:
         if node.op in (*STRIDED, "pad", "concat", "gather", "matmul", *STRUCTURED):
             places.update(graph.inputs[node])
     places |= _shared(graph, places | required | set(graph.roots))
-    # Dropout's multipliers are always rebuilt in the attention kernels, which must store nothing of that size.
-    places -= {
-        graph.inputs[node][node.attrs[0].operands.index("keep")]
-        for node in graph.nodes
-        if node.op == "flash" and node.attrs[0].dropped
-    }
+    places -= (scores := _of_scores(graph))
     places = {node for node in places if node.op not in STRIDED and node.op not in GENERATED} - _joined_variables(graph)
     places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op == "gather"))
     places.update(node for node in graph.nodes if node.op in GIVEN)

@@ -11,6 +11,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 _PASSES = 4
+_MOST_SWAPPED = 3000  # classes with a choice. Swaps take several times as long as all the other moves.
+_Move = tuple[int, Sequence[int]]  # a class, and the options of which it takes the best
+_Undo = tuple[int, int, list[tuple[int, int]]]
 
 
 class Claim(NamedTuple):
@@ -123,14 +126,17 @@ class _Search:
         self._count(self.classes[c][option], +1, rechoose)
         self._count(self.classes[c][old], -1, rechoose=False)
 
-    def _attempt(self, moves: Iterable[tuple[int, Sequence[int]]]) -> bool:
-        """Switches each class to the best of the given options, and keeps the result only if it is better."""
-        before, undo = (self.excess, self.cost), []
+    def _apply(self, moves: Iterable[_Move]) -> list[_Undo]:
+        undo = []
         for c, among in moves:
             if self.refs[c]:
                 self.revived = []
                 undo.append((c, self.choice[c], self.revived))
                 self._switch(c, self._best_of(c, among), rechoose=True)
+        return undo
+
+    def _keep(self, before: tuple[int, int], undo: list[_Undo]) -> bool:
+        """Undoes the switches unless the result is better than before."""
         if (self.excess, self.cost) < before:
             return True
         seen, self.seen = self.seen, []
@@ -141,18 +147,35 @@ class _Search:
         self.seen = seen
         return False
 
-    def toggle(self, c: int) -> bool:
-        """Moves all of a live class's readers off it, or all who could read a dead one onto it."""
-        live, moves = self.refs[c] > 0, []
+    def _attempt(self, moves: Iterable[_Move]) -> bool:
+        return self._keep((self.excess, self.cost), self._apply(moves))
+
+    def _toggling(self, c: int) -> list[_Move]:
+        live, moves = self.refs[c] > 0, list[_Move]()
         self.seen += self.readers[c]
         for reader in self.readers[c]:
             options = self.classes[reader]
             if self.refs[reader] and (c in options[self.choice[reader]].children) == live:
                 among = [i for i, option in enumerate(options) if (c in option.children) != live]
                 if not among:
-                    return False
+                    return []
                 moves.append((reader, among))
-        return bool(moves) and self._attempt(moves)
+        return moves
+
+    def toggle(self, c: int) -> bool:
+        """Moves all of a live class's readers off it, or all who could read a dead one onto it."""
+        return bool(moves := self._toggling(c)) and self._attempt(moves)
+
+    def swap(self, c: int) -> bool:
+        """Toggles a class even at a loss, if what can then be changed around it makes up for that."""
+        before, undo = (self.excess, self.cost), self._apply(self._toggling(c))
+        for other in sorted(set(self.seen) - {c}, reverse=True) if undo else ():
+            changes = [[(other, [i])] for i in range(len(self.classes[other])) if i != self.choice[other]]
+            for moves in [self._toggling(other), *changes] if self.refs[other] else ():
+                if self._keep((self.excess, self.cost), more := self._apply(moves)):
+                    undo += more
+                    break
+        return self._keep(before, undo)
 
     def vary(self, c: int) -> bool:
         """Switches one class."""
@@ -172,14 +195,17 @@ class _Search:
             self.changed[x] = self.clock
         return True
 
-    def improve(self) -> None:
+    def improve(self, swaps: bool) -> None:
         varied = {c: None for c, options in self.classes.items() if len(options) > 1}
         shared = [
             c for c, readers in self.readers.items() if len(readers) > 1 and not varied.keys().isdisjoint(readers)
         ]
         for _ in range(_PASSES):
             moved = sum(self.take(self.toggle, c) for c in shared)
-            if not moved + sum(self.take(self.vary, c) for c in varied if self.refs[c]):
+            moved += sum(self.take(self.vary, c) for c in varied if self.refs[c])
+            if swaps and len(varied) <= _MOST_SWAPPED:
+                moved += sum(self.take(self.swap, c) for c in shared)
+            if not moved:
                 break
 
 
@@ -198,12 +224,12 @@ def extract(
         if search.refs[c] == 1:
             search.take(search.toggle, c)
     if not greedy:
-        search.improve()
+        search.improve(swaps=False)
         search.clock += 1
         for c, options in contracted.items():
             if options[-1].late:
                 search.offer(c, options)
-        search.improve()
+        search.improve(swaps=True)
     assert not search.excess, "the starting choice must be within the limits"
 
     chosen: list[Option | None] = [None] * len(classes)

@@ -73,12 +73,10 @@ MASKS = {
     "padding & causal": lambda s, m: mn.where(m[:, None, None] & np.tri(LONG, dtype=bool), s, -np.inf),
     "padding & causal, filled": lambda s, m: mn.where(m[:, None, None] & np.tri(LONG, dtype=bool), s, -1e9),
 }
-_WHOLE_MASKS = ("added -1e9", "padding & causal", "padding & causal, filled")
-_STORED = pytest.mark.xfail(reason="fusion may store a mask that several heads or passes read", strict=True)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[_STORED] * (name in _WHOLE_MASKS)) for name in MASKS])
+@pytest.mark.parametrize("name", MASKS)
 def test_long_attention_holds_no_scores(name, target):
     function = with_gradients(attention(MASKS[name], lambda w: mn.dropout(w, 0.1)))
     rewriting = Rewriting(function, [*[(2, 4, LONG, 16)] * 3, np.ones((2, LONG), bool)], target=TARGETS[target])

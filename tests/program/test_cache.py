@@ -11,7 +11,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.backends.cpu import Cpu, find_compiler
 from meganeura.egraph import engine
-from meganeura.program import cache
+from meganeura.program import disk
 from tests.support import assert_close, assert_same_bits, run_python
 
 X = np.random.default_rng(0).normal(size=(4, 4))
@@ -27,7 +27,7 @@ print(json.dumps([losses, trainer.report.cached, trainer.report.optimize_seconds
 @pytest.fixture(autouse=True)
 def plans(tmp_path, monkeypatch):
     """An empty cache of plans. That of the kernels stays."""
-    monkeypatch.setattr(cache, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(disk, "cache_dir", lambda: tmp_path)
     return tmp_path / "plans"
 
 
@@ -160,7 +160,7 @@ def test_settings_devices_and_versions_are_told_apart(monkeypatch):
     assert [run(abs, **x)[1].cached for x in variants * 2] == [False] * len(variants) + [True] * len(variants)
     with pytest.raises(mn.Error, match="memory_limit"):
         run(abs, memory_limit=10)
-    monkeypatch.setattr(cache, "_build", lambda: "the next version")
+    monkeypatch.setattr(disk, "_build", lambda: "the next version")
     assert not run(abs)[1].cached
 
 

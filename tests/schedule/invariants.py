@@ -12,7 +12,7 @@ from meganeura.schedule import Region
 def planned(function, arrays, device, optimize=True, memory_limit=None):
     """The function's stages, with no kernel compiled."""
     resolved = Resolved(mn.trace(function, *arrays)._computation(), training=False, optimize=optimize)
-    return Stages(resolved, resolved.computation, Settings.of(device, optimize, (), 0, (), memory_limit))
+    return Stages(resolved, resolved.computation, Settings.of(device, optimize, (), 0, (), memory_limit, False, None))
 
 
 def overlap(a, b):

@@ -69,7 +69,7 @@ def test_only_the_scans_operands_and_results_cross(runs):
 def test_moments_take_no_room_on_the_gpu(runs):
     trainer = runs["optimizer",][0]
     moments = [moment for own in trainer._state.moments.values() for moment in own.values()]
-    assert moments and all(list(moment.places) == [backends.open_device("cpu")] for moment in moments)
+    assert moments and all(list(moment.places) == [backends.open_device("cpu").store] for moment in moments)
     assert trainer.report.device_bytes < runs[()][0].report.device_bytes
 
 
@@ -124,6 +124,6 @@ def test_other_devices_accept_on_cpu_and_a_wrong_part_is_an_error(monkeypatch):
     with pytest.raises(mn.Error, match="not 'scan'"):
         mn.compile(abs, on_cpu=["scan"])
     trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device="gpu", on_cpu=["optimizer"])
-    monkeypatch.setattr(stages, "open_device", lambda name: Interpreter("cpu (NumPy)", "float32"))
+    monkeypatch.setattr(stages, "open_device", lambda name, threads: Interpreter("cpu (NumPy)", "float32"))
     with pytest.raises(mn.Error, match=r"optimizer .* need a C compiler"):
         trainer.step([[1.0]], [[1.0]])
