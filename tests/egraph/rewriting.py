@@ -93,9 +93,9 @@ class Rewriting:
         with mock.patch.dict(REFERENCE, flash=_flash):
             return evaluate(differentiate(computation).roots, leaf, precision)
 
-    def check(self):
+    def check(self, tolerance=TOLERANCE):
         """The rules saturate, and every result is that of the graph as it was written."""
         for result, expected in zip(self.values(self.result), self.values(self.written), strict=True):
-            assert_close(result, expected, TOLERANCE)
+            assert_close(result, expected, tolerance)
         assert set(self.effort.stopped.values()) == {"saturated"}
         return self

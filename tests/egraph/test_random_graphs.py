@@ -1,7 +1,7 @@
 import pytest
 
 from tests.egraph.random_graphs import random_graph
-from tests.egraph.rewriting import TARGETS, Rewriting
+from tests.egraph.rewriting import TARGETS, TOLERANCE, Rewriting
 from tests.support import against_reference
 
 
@@ -12,7 +12,11 @@ def seeds(quick, total):
 @pytest.mark.parametrize("seed", seeds(8, 600))
 def test_rewriting_alone(seed):
     function, arrays = random_graph(2000 + seed, 16)
-    Rewriting(function, [x.astype("float32") for x in arrays], target=TARGETS["gpu" if seed % 2 else "cpu"]).check()
+    rewriting = Rewriting(function, [x.astype("float32") for x in arrays], target=TARGETS["gpu" if seed % 2 else "cpu"])
+    # A graph may amplify the rounding of a moved constant, as it does any other rounding to float32.
+    pairs = zip(rewriting.values(rewriting.written, "float32"), rewriting.values(rewriting.written))
+    rounding = max(abs(rounded - exact).max() / abs(exact).max() for rounded, exact in pairs)
+    rewriting.check(max(TOLERANCE, min(4 * rounding, 1e-4)))
 
 
 @pytest.mark.parametrize("seed", seeds(4, 400))
