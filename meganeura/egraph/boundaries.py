@@ -46,7 +46,13 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
         asked = node.op == "reduce" and node.dtype == "int32"
         for child in graph.inputs[node]:
             form = graph.forms[node][1][0] if child in score_operands(graph, node) else None
-            size = form.queries * form.keys if form else least[node] if passes_on else child.size * asked
+            size = (
+                form.queries * form.keys
+                if form
+                else least[node]
+                if passes_on
+                else asked and node.inputs[0].size // node.size + 1
+            )
             least[child] = min(least.get(child, size), size)
     return {node for node, size in least.items() if 0 < size <= node.size and node.op in ELEMENTWISE}
 
@@ -95,7 +101,7 @@ def widely_read(graph: FlatGraph) -> set[Node]:
         for child in set(graph.inputs[node]):
             readers[child] += max(1, readers[node]) if node.op in STRIDED else 1
     wide = {node for node, n in readers.items() if n > _MOST_READERS and node.op not in (*STRIDED, *GENERATED)}
-    return wide - _joined_variables(graph)
+    return wide - _joined_variables(graph) - _of_scores(graph)
 
 
 def pinned(graph: FlatGraph) -> set[Node]:

@@ -7,10 +7,10 @@ valid choice and takes local moves, pricing each exactly by reference counts.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-_PASSES = 4
+_PASSES = 8
 _MOST_SWAPPED = 3000  # classes with a choice. Swaps take several times as long as all the other moves.
 _Move = tuple[int, Sequence[int]]  # a class, and the options of which it takes the best
 _Undo = tuple[int, int, list[tuple[int, int]]]
@@ -170,8 +170,10 @@ class _Search:
         """Toggles a class even at a loss, if what can then be changed around it makes up for that."""
         before, undo = (self.excess, self.cost), self._apply(self._toggling(c))
         for other in sorted(set(self.seen) - {c}, reverse=True) if undo else ():
+            if not self.refs[other] or len(self.readers[other]) < 2:
+                continue
             changes = [[(other, [i])] for i in range(len(self.classes[other])) if i != self.choice[other]]
-            for moves in [self._toggling(other), *changes] if self.refs[other] else ():
+            for moves in [self._toggling(other), *changes]:
                 if self._keep((self.excess, self.cost), more := self._apply(moves)):
                     undo += more
                     break
@@ -195,7 +197,7 @@ class _Search:
             self.changed[x] = self.clock
         return True
 
-    def improve(self, swaps: bool) -> None:
+    def improve(self, swapped: Collection[int] = ()) -> None:
         varied = {c: None for c, options in self.classes.items() if len(options) > 1}
         shared = [
             c for c, readers in self.readers.items() if len(readers) > 1 and not varied.keys().isdisjoint(readers)
@@ -203,20 +205,25 @@ class _Search:
         for _ in range(_PASSES):
             moved = sum(self.take(self.toggle, c) for c in shared)
             moved += sum(self.take(self.vary, c) for c in varied if self.refs[c])
-            if swaps and len(varied) <= _MOST_SWAPPED:
-                moved += sum(self.take(self.swap, c) for c in shared)
+            if not moved and len(varied) <= _MOST_SWAPPED:
+                moved += sum(self.take(self.swap, c) for c in shared if c in swapped)
             if not moved:
                 break
 
 
 def extract(
-    classes: Sequence[Sequence[Option]], roots: Sequence[int], start: Sequence[int], greedy: bool = False
+    classes: Sequence[Sequence[Option]],
+    roots: Sequence[int],
+    start: Sequence[int],
+    greedy: bool = False,
+    swapped: Collection[int] = (),
 ) -> list[Option | None]:
     """The chosen option of each class that `roots` need, and None for the others.
 
     Options name their children by position in `classes`, and only earlier ones, so no choice can make a cycle.
     `start` picks an option for every class. A class that a move brings to life prefers its first.
-    With `greedy`, the search only does away with classes that have a single reader.
+    With `greedy`, the search only does away with classes that have a single reader. `swapped` are the classes that
+    are worth a try at a loss.
     """
     contracted = _contracted(classes, roots)
     search = _Search(contracted, roots, start)
@@ -224,12 +231,12 @@ def extract(
         if search.refs[c] == 1:
             search.take(search.toggle, c)
     if not greedy:
-        search.improve(swaps=False)
+        search.improve()
         search.clock += 1
         for c, options in contracted.items():
             if options[-1].late:
                 search.offer(c, options)
-        search.improve(swaps=True)
+        search.improve(swapped)
     assert not search.excess, "the starting choice must be within the limits"
 
     chosen: list[Option | None] = [None] * len(classes)

@@ -160,9 +160,11 @@ class _Fusion:
         geometries = list[Any](self.geometries)
         for k, m, t, leader, body, key in sorted(egraph.rows("Also"), key=lambda row: (row[0], row[2], number[row[1]])):
             cost, both = store_cost(nodes[t].nbytes, 0, target), (position[leader], position[body])
-            rows = [Claim((k, "loops"), (*geometries[g], 1), 1) for g in named[m][1:]]
+            claims = (*buffer(k, t), *(Claim((k, "loops"), (*geometries[g], 1), 1) for g in named[m][1:]))
+            # A tensor that another's kernel writes has no kernel for further ones to join.
+            claims += Claim((k, "kernel"), True, 1), Claim((t, "kernel"), False, 1)
             # Late, because writing a tensor beside another would often hide that the other is not needed.
-            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), (*buffer(k, t), *rows), late=True))
+            classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), claims, late=True))
         operands_of = egraph.lists("Next")
         for name in _COMPUTED:
             for row in egraph.rows(name):
@@ -223,7 +225,7 @@ def _fused(graph: FlatGraph, target: Target, effort: Effort, greedy: bool) -> Ke
     classes, stored = fusion.classes(egraph)
     # The search starts with everything stored that can be, each by a kernel of its own.
     start = [len(options) - 1 if options and options[-1].label[1] == "Load" else 0 for options in classes]
-    chosen = extract(classes, [stored[fusion.ids[root]] for root in graph.roots], start, greedy)
+    chosen = extract(classes, [stored[fusion.ids[root]] for root in graph.roots], start, greedy, set(stored.values()))
 
     def resolve(c: int) -> tuple[Node, Sequence[int] | None]:
         option = chosen[c]

@@ -1,6 +1,6 @@
 """The selective scan of Mamba.
 
-The ops `scan` and `scan_state` take x, delta, a, b, c, d and h0. rewrites/recognise.egg may add a gate z, by whose SiLU
+The ops `scan` and `scan_state` take x, delta, a, b, c, d and h0. rewrites/scan.egg may add a gate z, by whose SiLU
 the result is multiplied, and set the attribute that says to take the softplus of delta first. `scan_grad` takes the
 same, then the gradients of the result and of the last state; its second attribute says whose gradient it is.
 

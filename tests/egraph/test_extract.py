@@ -66,9 +66,9 @@ def optimum(classes, roots):
     return round(solver.getObjectiveValue())
 
 
-def gap(classes, roots, start):
+def gap(classes, roots, start, *rest):
     """How much dearer the extractor's choice is than the best, once it is known to be a valid one."""
-    chosen = extract(classes, roots, start)
+    chosen = extract(classes, roots, start, *rest)
     claims = {claim for option in chosen if option for claim in option.claims}
     assert all(sum(other.resource == claim.resource for other in claims) <= claim.capacity for claim in claims)
     found, best = cost_of(chosen, roots), optimum(classes, roots)
@@ -96,7 +96,7 @@ def fusion_gap(function, inputs, target, monkeypatch):
     gaps = []
 
     def measured(classes, roots, start, *rest):
-        gaps.append(gap(classes, roots, start))
+        gaps.append(gap(classes, roots, start, *rest))
         return extract(classes, roots, start, *rest)
 
     monkeypatch.setattr(importlib.import_module("meganeura.egraph.fuse"), "extract", measured)
@@ -129,9 +129,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_fusion_is_near_the_optimum(name, target, monkeypatch):
     function, inputs = PROGRAMS[name]
-    # Local moves miss one saved launch there, which takes several changes at once.
-    most = 0.125 if (name, target) == ("swiglu", "gpu") else 0.005
-    assert fusion_gap(with_gradients(function), inputs, TARGETS[target], monkeypatch) <= most
+    assert fusion_gap(with_gradients(function), inputs, TARGETS[target], monkeypatch) <= 0.005
 
 
 @pytest.mark.slow
