@@ -29,7 +29,12 @@ class Resident:
 
 
 def in_numpy(function, arrays):
-    return partial(seconds_a_step, lambda: function(*arrays).flat[0], [()])
+    def timer(count):
+        seconds = seconds_a_step(lambda: function(*arrays).flat[0], [()], count)
+        time.sleep(0.15)  # OpenBLAS's threads spin for about that long, and would slow whoever is next
+        return seconds
+
+    return timer
 
 
 def normal(*shapes):

@@ -104,6 +104,17 @@ def widely_read(graph: FlatGraph) -> set[Node]:
     return wide - _joined_variables(graph) - _of_scores(graph)
 
 
+def junctions(graph: FlatGraph) -> set[Node]:
+    """Sums of two computed tensors that have several readers, as along a residual stream.
+
+    Computing one again loads more than it saves, so no kernel need look at what lies behind it.
+    """
+    readers = Counter(child for node in graph.nodes for child in set(graph.inputs[node]))
+    plain = (*STRIDED, *GENERATED, *GIVEN)
+    sums = (node for node in graph.nodes if node.op == "add" and readers[node] > 2)
+    return {node for node in sums if all(child.op not in plain for child in graph.inputs[node])}
+
+
 def pinned(graph: FlatGraph) -> set[Node]:
     """The tensors that are computed in one place, by a kernel that writes nothing else.
 

@@ -3,48 +3,52 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..ir import toposort
 from .extract import Option
 
 
-def _ranked(classes: Mapping[Hashable, Sequence[Option]]) -> tuple[list[list[Option]], dict[Hashable, int]]:
+def _ranked(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], dict[int, int]]:
     """Numbers the classes by the cost of their cheapest tree, and sorts each one's options likewise.
 
     Ties are broken by label, so the result does not depend on the order in which egglog lists its rows.
     """
-    waiting: dict[Hashable, list[tuple[Hashable, Option]]] = defaultdict(list)
-    rank: dict[Hashable, int] = {}
+    waiting: list[list[list[Any]]] = [[] for _ in classes]
+    priced: list[list[tuple[int, Any, tuple[int, ...], int]]] = [[] for _ in classes]
+    rank: dict[int, int] = {}
     tree: list[int] = []
-    heap: list[tuple[int, Any, tuple[int, ...], Any]] = []
+    heap: list[tuple[int, Any, tuple[int, ...], int]] = []
 
-    def entry(option: Option) -> tuple[int, Any, tuple[int, ...]]:
-        children = tuple(rank[child] for child in option.children)
-        return option.cost + sum(tree[child] for child in children), option.label, children
+    def ready(c: int, option: Option) -> None:
+        children = tuple(map(rank.__getitem__, option.children))
+        total = option.cost + sum(map(tree.__getitem__, children))
+        priced[c].append((total, option.label, children, option.cost))
+        if c not in rank:
+            heapq.heappush(heap, (total, option.label, children, c))
 
-    for key, options in classes.items():
+    for c, options in enumerate(classes):
         for option in options:
-            for child in set(option.children):
-                waiting[child].append((key, option))
+            entry = [len(option.children), c, option]
+            for child in option.children:
+                waiting[child].append(entry)
             if not option.children:
-                heapq.heappush(heap, (*entry(option), key))
+                ready(c, option)
     while heap:
-        cost, _, _, key = heapq.heappop(heap)
-        if key not in rank:
-            rank[key] = len(tree)
-            tree.append(cost)
-            for parent, option in waiting[key]:
-                if parent not in rank and all(child in rank for child in option.children):
-                    heapq.heappush(heap, (*entry(option), parent))
-    ranked = [sorted((entry(option), option.cost) for option in classes[key]) for key in rank]
-    return [[Option(own, children, label) for (_, label, children), own in options] for options in ranked], rank
+        total, _, _, c = heapq.heappop(heap)
+        if c not in rank:
+            rank[c] = len(tree)
+            tree.append(total)
+            for entry in waiting[c]:
+                entry[0] -= 1
+                if not entry[0]:
+                    ready(entry[1], entry[2])
+    return [[Option(own, children, label) for _, label, children, own in sorted(priced[c])] for c in rank], rank
 
 
-def acyclic(classes: Mapping[Hashable, Sequence[Option]]) -> tuple[list[list[Option]], dict[Hashable, int]]:
-    """The classes with children first, and each key's position. Each class's first option is its cheapest tree.
+def acyclic(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], dict[int, int]]:
+    """The classes with children first, and where each went. Each class's first option is its cheapest tree.
 
     Options are dropped only inside a strongly connected component: those that name a class with a costlier tree.
     """
@@ -57,11 +61,14 @@ def acyclic(classes: Mapping[Hashable, Sequence[Option]]) -> tuple[list[list[Opt
     position: dict[int, int] = {}
     for c in reversed(toposort(range(len(ranked)), parents.__getitem__)):  # Kosaraju's two sweeps
         if c not in position:
-            for member in sorted(toposort([c], lambda c: [child for child in children[c] if child not in position])):
+            members = [c]
+            if not all(map(position.__contains__, children[c])):
+                members = sorted(toposort(members, lambda c: [x for x in children[c] if x not in position]))
+            for member in members:
                 position[member] = len(position)
 
     def kept(c: int) -> list[Option]:
-        options = (option._replace(children=tuple(map(position.get, option.children))) for option in ranked[c])
-        return [option for option in options if all(child < position[c] for child in option.children)]
+        moved = (Option(x.cost, tuple(map(position.__getitem__, x.children)), x.label) for x in ranked[c])
+        return [option for option in moved if max(option.children, default=-1) < position[c]]
 
-    return [kept(c) for c in position], {key: position[c] for key, c in rank.items()}
+    return [kept(c) for c in position], {old: position[c] for old, c in rank.items()}

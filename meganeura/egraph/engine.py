@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from .loading import Sources, count_rows, load, run_text
 from .rules import RuleFile, explained
 from .trial import NODE_LIMIT, TIME_LIMIT, Trial
 
-Facts = Mapping[str, Sequence[Sequence[int | float | str]]]
+Facts = Mapping[str, Sequence[tuple[Any, ...]]]
 
 SATURATED = "saturated"
 # Rules mostly saturate within thirty rounds. This stops a view that sinks down a long chain, one op a round.
@@ -50,6 +51,10 @@ class Numbering(dict[Hashable, int]):
         return self[key]
 
 
+def _table(rows: Sequence[tuple[Any, ...]]) -> str:
+    return "".join(map(("\t".join(["%s"] * len(rows[0])) + "\n").__mod__, rows))
+
+
 class EGraph:
     """One stage's e-graph. It is loaded, its rules are run, and then it is read."""
 
@@ -64,7 +69,7 @@ class EGraph:
     ) -> None:
         self._stage, self._effort, self._users, self.has_users_rules = stage, effort, users, bool(users)
         self._suspects: dict[str, None] = {}  # the files and lines of their rules that have changed something
-        tables = {name: "".join("\t".join(map(str, row)) + "\n" for row in rows) for name, rows in facts.items()}
+        tables = {name: _table(rows) for name, rows in facts.items() if rows}
         sources = Sources(stage, files, setup, tables, users)
         self._trial = Trial(_SPARE_BYTES + _BYTES_A_ROW * sum(map(len, facts.values()))) if users else None
         self._try_loading(sources)
@@ -72,6 +77,8 @@ class EGraph:
             self._egraph, self._places = load(sources)
         self._deadline: float | None = None  # set by the first round; the steps before it only load the graph
         self._most_rows = _SPARE_ROWS + _MOST_GROWTH * count_rows(self._egraph)
+        self._rows: dict[str, list[tuple[Any, ...]]] = {}
+        self.classes: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         effort.stopped[stage] = SATURATED
 
     @contextmanager
@@ -150,13 +157,15 @@ class EGraph:
         return self._egraph.freeze().functions
 
     def rows(self, name: str) -> list[tuple[Any, ...]]:
-        """A table's rows: the arguments, then the result. E-classes are opaque hashable values."""
-        table, egraph = self._tables[name], self._egraph
-        readers = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64, "String": egraph.value_to_string}
-        rows = table.rows
-        columns = [*zip(*[row.inputs for row in rows]), [row.output for row in rows]]
-        sorts = [*table.input_sorts, table.output_sort]
-        return list(zip(*(map(readers[sort], x) if sort in readers else x for sort, x in zip(sorts, columns))))
+        """A table's rows: the arguments, then the result. E-classes are numbered from 0 as they are met."""
+        if name not in self._rows:
+            table, egraph = self._tables[name], self._egraph
+            readers = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64, "String": egraph.value_to_string}
+            rows, sorts = table.rows, [*table.input_sorts, table.output_sort]
+            columns = [*zip(*[row.inputs for row in rows]), [row.output for row in rows]]
+            read = (map(readers.get(sort, self.classes.__getitem__), column) for sort, column in zip(sorts, columns))
+            self._rows[name] = list(zip(*read))
+        return self._rows[name]
 
     def subsumed(self, name: str) -> list[bool]:
         """For each of those rows, whether a rule has asked that it be avoided."""

@@ -12,7 +12,7 @@ from ..ir import Computation, Node, Target
 from ..ir.flash import SCORED
 from ..ir.kernel import STRUCTURED, Fused, Strides
 from ..ir.shapes import ELEMENTWISE
-from .boundaries import pinned, storable, widely_read
+from .boundaries import junctions, pinned, storable, widely_read
 from .cost import compute_cost, load_cost, store_cost
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
@@ -43,6 +43,7 @@ class _Fusion:
         fixed = alone | widely_read(graph)
         self.places = places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
+        sums = junctions(graph)
         awaits: dict[Node, int] = {}
         for node, t in self.ids.items():
             table, *row = self._row(node)
@@ -52,6 +53,7 @@ class _Fusion:
             awaits[node] = t if own_loops else max(map(awaits.__getitem__, graph.inputs[node]), default=-1)
             if node in places:
                 facts["awaits"].append((t, awaits[node]))
+                facts["reach"].append((t, 0 if node in sums else 4))
             if node.op not in GIVEN:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
@@ -59,7 +61,7 @@ class _Fusion:
                 if node in places and node not in alone and node.op not in (*STRUCTURED, "together"):
                     facts["leads"].append((t,))
             if node.op in ELEMENTWISE and node not in updates:
-                facts["extends"] += [(t, self.ids[child]) for child in graph.inputs[node]]
+                facts["extends"] += [(t, self.ids[x]) for x in graph.inputs[node] if x.op not in (*GIVEN, *GENERATED)]
             for i, child in enumerate(graph.inputs[node] if node.op in STRUCTURED else ()):
                 facts["operand" if self._reads(node, i) else "factor"].append((t, i, self.ids[child]))
         for (rows, length), g in list[Any](self.geometries.items()):

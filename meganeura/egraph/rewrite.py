@@ -66,7 +66,7 @@ class _Prices:
         return max(0, words - self._most_words) * _AVOIDED
 
 
-def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free: bool) -> dict[Hashable, list[Option]]:
+def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free: bool) -> list[list[Option]]:
     """Each class's e-nodes, labelled with their terms."""
     dims = egraph.lists("Dim")
     shape_at = cache(lambda key: dims(key)[::-1])
@@ -86,7 +86,7 @@ def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free
         if (example := encoding.examples.get(kind)) and len(operands := arguments_of(rest)) == len(example.inputs):
             free = example.op in STRIDED or not operands or key not in shapes
             classes[key].append(Option(1 if free else price(("Other",), (), key), operands, ("Other", kind)))
-    return classes
+    return [classes.get(c, []) for c in range(len(egraph.classes))]
 
 
 def cheapest(

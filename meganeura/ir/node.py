@@ -22,9 +22,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _origin: ContextVar[tuple[str, tuple[str, ...]] | None] = ContextVar("origin", default=None)
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # not frozen, because that takes four times as long to make one
 class Node:
-    """One op applied to other nodes. Nodes compare by identity; `shapes.py` lists the ops and their attributes."""
+    """One op applied to other nodes, never changed. Nodes compare by identity; `shapes.py` lists the ops."""
 
     op: str
     inputs: tuple[Node, ...]

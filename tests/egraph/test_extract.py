@@ -37,7 +37,7 @@ def test_claims_are_never_exceeded():
 def test_cycles_are_cut_and_trees_do_not_overflow():
     classes = {0: [Option(1, (), "leaf"), Option(0, (0,), "itself")]}
     classes |= {c: [Option(1, (c - 1, c - 1), "twice"), Option(1, (min(c + 1, 3000),), "back")] for c in range(1, 3001)}
-    numbered, number = acyclic(classes)
+    numbered, number = acyclic(list(classes.values()))
     assert all(child < c for c, options in enumerate(numbered) for option in options for child in option.children)
     assert cost_of(extract(numbered, [number[3000]], [0] * 3001), [number[3000]]) == 3001
 
