@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import RangeError
 from ..ir.node import user_line
 from ..ir.shapes import replaced
-from ..ir.types import as_array
+from ..ir.types import as_array, extremes
 from . import elementwise, layout
 from .core import (
     Operand,
@@ -44,7 +44,8 @@ class Bounds(NamedTuple):
         return RangeError(f"{self.op}: {what} holds {value}, outside the range {allowed} (at {source})")
 
     def verify(self, values: np.ndarray, what: str, source: str) -> None:
-        if values.min() < self.low or values.max() >= self.high:
+        least, greatest = extremes(values)
+        if least < self.low or greatest >= self.high:
             bad = values[((values < self.low) | (values >= self.high)) & (values != self.ignored)]
             if bad.size:
                 raise self.error(what, int(bad[0]), source)
