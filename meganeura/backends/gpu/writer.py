@@ -37,16 +37,16 @@ class WgslWriter(Writer):
         return list(zip(*lanes))
 
     def assign_four(self, target: str, value: int, first: Index, step: int = 1) -> str:
-        """A block that sets a vec4. Of the parts of a concat, it reads only the one that it needs."""
+        """A block that sets a vec4. It reads every part of a concat, for a branch would hold up the prefetch."""
         self.begin()
         if not (pieces := self.four_in_memory(value, first, step)):
             return self.end([f"{target} = vec4({', '.join(self._four([value], first, {}, step)[0])});"])
-        branches = []
-        for tests, (slot, at) in pieces:
+        four = ""
+        for tests, (slot, at) in reversed(pieces):
             self.wide.add(slot)
-            inside = " & ".join(f"({self.index(test)} >= 0)" for test in tests)
-            branches.append(f"{f'if ({inside}) ' * bool(tests)}{{ {target} = load_four{slot}({self.index(at)}); }}")
-        return self.end([" else ".join(branches)])
+            load, inside = f"load_four{slot}({self.index(at)})", " & ".join(f"({self.index(x)} >= 0)" for x in tests)
+            four = f"select({four}, {load}, {inside})" if tests else load
+        return self.end([f"{target} = {four};"])
 
     def assign_fours(self, pairs: Sequence[tuple[str, int]], first: Index, known: Known | None = None) -> str:
         self.begin()
