@@ -4,7 +4,7 @@ import pytest
 import meganeura as mn
 from meganeura import backends, nn
 from meganeura.backends import gpu
-from meganeura.backends.gpu import backend, native
+from meganeura.backends.gpu import backend, commands, native
 from tests.support import against_reference, assert_close, plan_of, run_python
 
 
@@ -66,6 +66,18 @@ def test_a_step_is_one_submit_with_no_read_back_and_no_allocation(monkeypatch):
             patch.setattr(backend.GpuMemory, name, None)
         losses = [trainer.step(*batch) for _ in range(20)]
     assert len(submits) == 20 and float(losses[-1]) < float(losses[0])
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_a_loop_is_recorded_ahead_if_there_is_a_compiler(compiler, monkeypatch):
+    record, recorded, total = native.record, [], nn.Buffer(0.0)
+    monkeypatch.setattr(native, "record", lambda *args: recorded.append(1) or record(*args))
+    if not compiler:
+        monkeypatch.setattr(commands, "_helper", lambda: None)
+    program = mn.compile(lambda x: total.assign(total + x), "gpu")
+    for i in range(100):
+        program(float(i))
+    assert total.numpy() == 4950 and len(recorded) == (8 if compiler else 100)
 
 
 def test_a_broken_shader_is_an_error(monkeypatch):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -21,6 +21,7 @@ from ...ir.types import STORAGE
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from . import native
+from .commands import Commands, Dispatch
 from .emit import WgslKernel, emit
 from .shader import Shader, Use, shader, split, with_prelude
 
@@ -155,13 +156,6 @@ class Gpu(Device[GpuMemory]):
             raise CompileError(f"the shader compiler of {self.name} failed: {error.message}") from None
 
 
-class _Dispatch(NamedTuple):
-    calls: Sequence[int]
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int]
-
-
 class _GpuExecutable(Executable):
     def __init__(self, gpu: Gpu, side: Side) -> None:
         super().__init__(gpu, side)
@@ -169,9 +163,8 @@ class _GpuExecutable(Executable):
         if gpu.is_software and any(code.longest_loop > _SOFTWARE_LOOP_LIMIT for code in side.codes):
             raise DeviceError(f'this attention is too long for the software adapter {gpu.name}; use device="cpu"')
         self._bound = self._bind(side.packs)
-        self._starts = [0, *accumulate(map(len, self._bound))]
-        self._dispatches = [native.dispatch(*dispatch[1:]) for pack in self._bound for dispatch in pack]
-        self.dispatches = len(self._dispatches)
+        self._commands: dict[range, Commands] = {}
+        self.dispatches = sum(map(len, self._bound))
 
         self._stage_inputs()
         queued = sum(port.region.nbytes for port in side.inputs) + 2**12 * self.dispatches
@@ -192,7 +185,7 @@ class _GpuExecutable(Executable):
                 self._batches.append((self.chunks[chunk], start, staging))
                 self._rooms |= {i: port.within(staging, start) for i, port in run.items()}
 
-    def _bind(self, packs: Sequence[range]) -> list[list[_Dispatch]]:
+    def _bind(self, packs: Sequence[range]) -> list[list[Dispatch]]:
         gpu, side = self._gpu, self.side
         shaders: list[list[tuple[list[int], Shader]]] = []
         for pack in packs:
@@ -210,7 +203,7 @@ class _GpuExecutable(Executable):
             words += [*x.table, *[0] * (-len(x.table) % unit)]
         tables = words and gpu.device.create_buffer_with_data(data=np.array(words, np.int32), usage="UNIFORM")
 
-        def bound(calls: list[int], x: Shader) -> _Dispatch:
+        def bound(calls: list[int], x: Shader) -> Dispatch:
             pipeline, layout = pipelines[x.code]
             ranges = [(memory.buffer, offset, size or memory.buffer.size) for memory, offset, size in x.buffers]
             ranges += [(tables, starts[calls[0]], 4 * len(x.table))] * bool(x.table)
@@ -218,7 +211,7 @@ class _GpuExecutable(Executable):
                 {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
                 for i, (buffer, offset, size) in enumerate(ranges)
             ]
-            return _Dispatch(calls, pipeline, gpu.device.create_bind_group(layout=layout, entries=entries), x.grid)
+            return Dispatch(calls, pipeline, gpu.device.create_bind_group(layout=layout, entries=entries), x.grid)
 
         return [[bound(*pair) for pair in pack] for pack in shaders]
 
@@ -233,11 +226,13 @@ class _GpuExecutable(Executable):
             memory.write(offset, staging)
 
     def launch(self, packs: range) -> None:
-        self._submit(self._dispatches[self._starts[packs.start] : self._starts[packs.stop]])
+        if packs not in self._commands:
+            self._commands[packs] = Commands(self._gpu.device, [x for pack in packs for x in self._bound[pack]])
+        self._submit(self._commands[packs]())
 
-    def _submit(self, dispatches: Sequence[native.Dispatch]) -> None:
+    def _submit(self, commands: Any) -> None:
         gpu = self._gpu
-        gpu.submissions.append(native.submit(gpu.device, dispatches))
+        gpu.submissions.append(native.submit(gpu.device, commands))
         if len(gpu.submissions) > self._most_calls:
             done = [gpu.submissions.popleft() for _ in range(len(gpu.submissions) - (self._most_calls + 1) // 2)]
             native.wait_for(gpu.device, done[-1])
@@ -249,7 +244,7 @@ class _GpuExecutable(Executable):
         batches = [dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED)]
         return lambda: [timing for batch in batches for timing in zip((x.calls for x in batch), self._seconds(batch))]
 
-    def _seconds(self, dispatches: Sequence[_Dispatch]) -> list[float]:
+    def _seconds(self, dispatches: Sequence[Dispatch]) -> list[float]:
         """Each dispatch gets a pass of its own between two timestamps. That adds about 2 µs on an H100."""
         device, count = self._gpu.device, 2 * len(dispatches)
         stamps, encoder = device.create_query_set(type="timestamp", count=count), device.create_command_encoder()
@@ -264,7 +259,7 @@ class _GpuExecutable(Executable):
         encoder.resolve_query_set(stamps, 0, count, results, 0)
         commands, warm = encoder.finish(), time.perf_counter() + _WARMING_SECONDS
         while time.perf_counter() < warm and not self._gpu.is_software:
-            self._submit([native.dispatch(*dispatch[1:]) for dispatch in dispatches])
+            self._submit(native.record(device, [native.dispatch(*dispatch[1:]) for dispatch in dispatches]))
         device.queue.submit([commands])
         ticks = np.frombuffer(device.queue.read_buffer(results), np.int64)
         return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())

@@ -6,13 +6,23 @@ tested with.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 Dispatch = tuple[Any, Any, int, int]
+_RECORDING = [
+    "DeviceCreateCommandEncoder",
+    "CommandEncoderBeginComputePass",
+    *(f"ComputePassEncoder{name}" for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups", "End")),
+    "CommandEncoderFinish",
+    "ComputePassEncoderRelease",
+    "CommandEncoderRelease",
+]
 
 
 def trusted_shader(device: Any, code: str) -> Any:
@@ -33,27 +43,46 @@ def dispatch(pipeline: Any, bind_group: Any, grid: tuple[int, int]) -> Dispatch:
     return pipeline._internal, bind_group._internal, *grid
 
 
-def submit(device: Any, dispatches: Sequence[Dispatch]) -> int:
-    """Records and submits the dispatches, and gives the submission's number. Errors surface at the end of the pass."""
+def record(device: Any, dispatches: Sequence[Dispatch]) -> Any:
+    """A command buffer, which can be submitted once. Errors surface at the end of the pass."""
     checked, null = _api.libf, ffi.NULL
     set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
     launch = lib.wgpuComputePassEncoderDispatchWorkgroups
     encoder = checked.wgpuDeviceCreateCommandEncoder(device._internal, null)
     compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
-    commands = null
     try:
         for pipeline, bind_group, x, y in dispatches:
             set_pipeline(compute, pipeline)
             set_group(compute, 0, bind_group, 0, null)
             launch(compute, x, y, 1)
         checked.wgpuComputePassEncoderEnd(compute)
-        commands = checked.wgpuCommandEncoderFinish(encoder, null)
-        return checked.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands])
+        return ffi.gc(checked.wgpuCommandEncoderFinish(encoder, null), lib.wgpuCommandBufferRelease)
     finally:
-        if commands != null:
-            lib.wgpuCommandBufferRelease(commands)
         lib.wgpuComputePassEncoderRelease(compute)
         lib.wgpuCommandEncoderRelease(encoder)
+
+
+def recorder(library: ctypes.CDLL, device: Any, dispatches: Sequence[Dispatch]) -> Callable[[int], list[Any]]:
+    """Like `record`, for any number of copies, through kernels/c/recorder.c. It reports no errors."""
+
+    def addresses(values: Iterable[Any]) -> np.ndarray:
+        return np.array([int(ffi.cast("uintptr_t", x)) for x in values], np.uintp)
+
+    functions = addresses(getattr(lib, f"wgpu{name}") for name in _RECORDING)
+    table, [handle] = addresses(x for dispatch in dispatches for x in dispatch), addresses([device._internal]).tolist()
+    library.record.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
+
+    def copies(count: int) -> list[Any]:
+        buffers = np.zeros(count, np.uintp)
+        library.record(functions.ctypes.data, handle, table.ctypes.data, len(dispatches), buffers.ctypes.data, count)
+        return [ffi.gc(ffi.cast("WGPUCommandBuffer", x), lib.wgpuCommandBufferRelease) for x in buffers.tolist()]
+
+    return copies
+
+
+def submit(device: Any, commands: Any) -> int:
+    """Gives the submission's number."""
+    return int(_api.libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands]))
 
 
 def write(device: Any, buffer: Any, offset: int, data: Any) -> None:
