@@ -62,8 +62,16 @@ multiply({{ rows }}, {{ panel_vectors }}, depth, {{ call }});
       const long a_row = 1, a_step = {{ band_rows }};
       for (int iv = i0 / W; iv * W < i0 + rows; iv++) {
         {{ iv.setup }}
-        for (int k = k0; k < k0 + depth; k++)
+        for (int k = k0; k < k0 + depth; k++) {
           {{ assign("band[(k - k0) * %d + iv - i0 / W]" % (band_rows // W), left, left_index(b, iv.index, k)) | indent(10) }}
+{% if left_columns %}
+          {
+            const float *next;  // the next band's part of this row, which no hardware would foresee
+            {{ point("next", left_columns) | indent(12) }}
+            __builtin_prefetch(next + {{ band_rows }}, 0, 2);
+          }
+{% endif %}
+        }
       }
 {% endif %}
       vf *const c = sums{% if stretch < p.k %} + (i0 - first_row) * {{ block_vectors }}{% endif %};
@@ -71,6 +79,18 @@ multiply({{ rows }}, {{ panel_vectors }}, depth, {{ call }});
         const vf *const panel = PANEL(v);
         int r = 0;
         for (; r + 6 <= rows; r += 6) {
+{% if streamed %}
+          // What the epilogue will touch of this tile arrives while it is multiplied.
+          if (k0 + depth == {{ p.k }})
+            UNROLL for (int u = 0; u < 6; u++) {
+              const long at = ((long)b * {{ p.m }} + i0 + r + u) * {{ p.n }} + (first_vector + v) * W;
+{% for slot in streamed %}
+{% for line in range(0, panel_vectors * W, 16) %}
+              __builtin_prefetch(b{{ slot }} + at + {{ line }}, 0, 2);
+{% endfor %}
+{% endfor %}
+            }
+{% endif %}
           {{ tiles(6) | indent(10) }}
         }
 {% if p.m % 6 %}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .flash import Flash
 from .node import Node
-from .shapes import STRIDED
+from .shapes import ELEMENTWISE, STRIDED
 from .types import DType
 
 
@@ -80,6 +80,15 @@ class Kernel:
     def anchors(self) -> list[int]:
         """The values that set the kernel's loops. Only reductions over the same rows come more than once."""
         return [i for i, value in enumerate(self.values) if value.op in ANCHORS]
+
+    @property
+    def in_step(self) -> frozenset[int]:
+        """The slots that are read only at the element which is about to be written."""
+        elsewhere: set[int] = set()
+        for i, value in reversed(list(enumerate(self.values))):
+            if i in elsewhere or value.op not in ELEMENTWISE:
+                elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
+        return frozenset(x.attrs[0] for i, x in enumerate(self.values) if x.op == "load" and i not in elsewhere)
 
     @cached_property
     def archetype(self) -> str:

@@ -12,7 +12,6 @@ from ..egraph import KernelGraph
 from ..errors import DeviceError
 from ..ir import Computation, Node, Target, Variable
 from ..ir.kernel import Fused, Kernel, Value
-from ..ir.shapes import ELEMENTWISE
 from .memory import Arena, Region
 from .placement import Run
 from .plan import Launch, Location, Plan
@@ -27,14 +26,7 @@ class _Access(NamedTuple):
 
 
 def _overwritable(kernel: Kernel) -> frozenset[int]:
-    """The slots that the kernel reads only at the element that it is about to write."""
-    if kernel.archetype not in ("map", "matmul", "columns", "scatter"):
-        return frozenset()
-    elsewhere: set[int] = set()
-    for i, value in reversed(list(enumerate(kernel.values))):
-        if i in elsewhere or value.op not in ELEMENTWISE:
-            elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
-    return frozenset(x.attrs[0] for i, x in enumerate(kernel.values) if x.op == "load" and i not in elsewhere)
+    return kernel.in_step if kernel.archetype in ("map", "matmul", "columns", "scatter") else frozenset()
 
 
 def _launch(fused: Fused, where: Mapping[Node, Location]) -> Launch:

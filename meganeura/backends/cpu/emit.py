@@ -139,6 +139,8 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
         "scratch": (stretch + (block_rows if stretch < p.k else band)) * block_vectors + band * stretch // width,
         "left_along": "memory" if address else "k" if left_by_k else "i",
         "left_address": address,
+        "left_columns": writer.rows_in_memory(c["left"], c["left_index"](b, ivs.index, k), "k", "lane"),
+        "streamed": sorted({slot for _, slot in writer.kernel.stores} | writer.kernel.in_step),
         "right_along": "k" if right_by_k else "j",
         "panel_vectors": panel,
         "band_rows": band,
