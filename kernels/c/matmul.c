@@ -66,9 +66,9 @@ multiply({{ rows }}, {{ panel_vectors }}, depth, {{ call }});
           {{ assign("band[(k - k0) * %d + iv - i0 / W]" % (band_rows // W), left, left_index(b, iv.index, k)) | indent(10) }}
 {% if left_columns %}
           {
-            const float *next;  // the next band's part of this row, which no hardware would foresee
-            {{ point("next", left_columns) | indent(12) }}
-            __builtin_prefetch(next + {{ band_rows }}, 0, 2);
+            const float *here;
+            {{ point("here", left_columns) | indent(12) }}
+            __builtin_prefetch(here + {{ band_rows }}, 0, 2);  // the next band's part of this row
           }
 {% endif %}
         }

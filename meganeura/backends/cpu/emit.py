@@ -123,7 +123,10 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
         rows, vectors = min(p.m, ceil_div(bands, cut[0]) * band), ceil_div(panels, cut[1]) * panel
         tasks = p.batch * ceil_div(p.m, rows) * ceil_div(jvs.vectors, vectors)
         packing = vectors * (4 if right_by_k else 2) + rows / width * (1 if address else 3)
-        return ceil_div(tasks, machine.threads) * (rows * vectors / 2 + packing + 1000 / p.k) + 4000 / p.k * (tasks > 1)
+        # The kernels before and after give each thread whole rows, so columns of one row would pass between cores.
+        crossing = 0 if tasks // ceil_div(jvs.vectors, vectors) >= machine.threads else 2 * rows * vectors / p.k
+        work = rows * vectors / 2 + packing + crossing + 1000 / p.k
+        return ceil_div(tasks, machine.threads) * work + 4000 / p.k * (tasks > 1)
 
     fewest_rows = ceil_div(
         bands, 32 if stretch < p.k else 512
