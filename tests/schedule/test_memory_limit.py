@@ -54,8 +54,9 @@ def within(share, *given, **arguments):
 def smallest(compile_within):
     with pytest.raises(mn.Error, match="memory_limit is 1 bytes") as error:
         compile_within(1)
+    fixed = int(str(error.value).split()[-1].replace(",", ""))
     with pytest.raises(mn.Error, match="smallest plan") as error:
-        compile_within(int(str(error.value).split()[-1].replace(",", "")))
+        compile_within(fixed)
     return int(re.search(r"found takes ([\d,]+),", str(error.value))[1].replace(",", ""))
 
 
