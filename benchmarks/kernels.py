@@ -83,7 +83,7 @@ def bandwidth(args):
         rates = []
         for length in lengths:
             kernel = Resident(function, [data.reshape(-1, length)] * count, args.device)
-            rates.append(4 * (count * size + kernel.result.size) / medians({name: kernel}, args.seconds / 10)[name])
+            rates.append(4 * (count * size + kernel.result.size) / medians({name: kernel}, args.seconds / 4)[name])
         copy = copy or max(rates)
         row(name, *(f"{rate / 1e9:,.0f} ({rate / copy:.0%})" for rate in rates))
 
@@ -107,8 +107,10 @@ def batched(args):
             difference = np.abs(kernel.result.numpy() - expected).max()
             assert difference < 1e-4 * k**0.5
             row(label, device, ms(first - upload - run), ms(max(upload, 0)), ms(run), f"{difference:.1e}")
-        run = medians({"numpy": in_numpy(affine, arrays)}, args.seconds / 4)["numpy"]
-        row(label, "NumPy", "", "", ms(run), f"{np.abs(affine(*arrays) - expected).max():.1e}")
+        into = [*arrays, np.empty((count, m, n), np.float32)]
+        timer = in_numpy(lambda w, x, b, out: np.add(np.matmul(w, x, out=out), b, out=out), into)
+        run = medians({"numpy": timer}, args.seconds / 4)["numpy"]
+        row(label, "NumPy", "", "", ms(run), f"{np.abs(into[-1] - expected).max():.1e}")
 
 
 if __name__ == "__main__":

@@ -35,9 +35,9 @@ typedef struct {
 } Job;
 
 static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER, more_wanted = PTHREAD_COND_INITIALIZER;
 static _Atomic(const Job *) current;
-static atomic_int jobs_started, inside, sleepers;
+static atomic_int jobs_started, inside, sleepers, wanted_threads;
 static int workers;
 
 static void relax(int spins) {
@@ -82,6 +82,11 @@ static void work(const Job *job, int me) {
 static void *worker(void *number) {
   const int me = (int)(size_t)number;
   for (int seen = 0;;) {
+    if (me >= atomic_load(&wanted_threads)) {  // left over from a program with more threads
+      pthread_mutex_lock(&sleep_lock);
+      while (me >= atomic_load(&wanted_threads)) pthread_cond_wait(&more_wanted, &sleep_lock);
+      pthread_mutex_unlock(&sleep_lock);
+    }
     // A training loop comes back within microseconds; only an idle program puts its workers to sleep.
     const double patience = seconds() + 500e-6;
     for (int spins = 0; atomic_load(&jobs_started) == seen && seconds() < patience; spins++) relax(spins);
@@ -104,7 +109,7 @@ static void *worker(void *number) {
 // A forked child has none of the threads, and starts its own.
 static void forget_workers(void) {
   one_caller = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-  wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+  wake = more_wanted = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
   current = NULL;
   workers = 0, inside = 0, sleepers = 0;
 }
@@ -128,6 +133,11 @@ void run_plan(const Step *steps, int count, int threads, Counter *counters, char
   if (workers < threads - 1) start_workers(threads - 1);
   memset(counters, 0, sizeof(Counter) * count * (threads + 1));
   if (threads > 1) {
+    if (atomic_exchange(&wanted_threads, threads) < threads) {
+      pthread_mutex_lock(&sleep_lock);
+      pthread_cond_broadcast(&more_wanted);
+      pthread_mutex_unlock(&sleep_lock);
+    }
     atomic_store(&current, &job);
     atomic_fetch_add(&jobs_started, 1);
     if (atomic_load(&sleepers)) {

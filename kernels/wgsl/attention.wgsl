@@ -14,16 +14,22 @@
 {% if staged %}
 var<workgroup> {{ name }}_block: array<vec4<f32>, {{ count * pitch(operand.width) }}>;
 {% endif %}
-// Past the last position it repeats that one; past the width it gives zeros.
+// Zeros past the width. Past the last position, zeros where they would be summed.
 fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, position: i32, quad: i32) -> vec4<f32> {
   let t = min(position, {{ positions - 1 }});
   var four = vec4<f32>();
 {% if operand.width % 4 %}
-  for (var d = quad * 4; d < min(quad * 4 + 4, {{ operand.width }}); d++) {{ assign("four[d & 3]", operand.value, operand.index(t, var("d", operand.width))) | indent(2) }}
+{% for lane in range(4) %}
+  {
+    let d = min(quad * 4 + {{ lane }}, {{ operand.width - 1 }});
+    {{ assign("four[%d]" % lane, operand.value, operand.index(t, var("d", operand.width))) | indent(4) }}
+  }
+{% endfor %}
+  four = select(vec4<f32>(), four, quad * 4 + vec4(0, 1, 2, 3) < vec4({{ operand.width }}));
 {% else %}
   {{ assign_four("four", operand.value, operand.index(t, var("quad", operand.width // 4) * 4)) | indent(2) }}
 {% endif %}
-  return four;
+  return {{ "select(vec4<f32>(), four, t == position)" if overshoots and name in ["near", "far"] else "four" }};
 }
 {% endmacro %}
 

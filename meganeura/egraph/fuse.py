@@ -136,6 +136,8 @@ class _Fusion:
         for t, _, k, _, _ in order:
             if nodes[t] in self.places:
                 touched[k].add(t)
+        for k, _, t, *_ in egraph.rows("Gather"):
+            touched[k].add(self.ids[graph.inputs[nodes[t]][0]])
         rooms = {k: graph.room(nodes[k], target) for k in touched}
 
         def buffer(k: int, t: int) -> tuple[Claim, ...]:
@@ -173,9 +175,7 @@ class _Fusion:
                 t, _, k, m, _ = order[c := position[row[-1]]]
                 claims = (Claim((k, "loops"), loops[t], 1),) if t in loops else ()
                 if name == "Gather":
-                    table = self.ids[graph.inputs[nodes[t]][0]]
-                    touched[k].add(table)
-                    claims = (Claim((k, "buffers"), table, graph.room(nodes[k], target)),)
+                    claims = buffer(k, self.ids[graph.inputs[nodes[t]][0]])
                 children = tuple(map(position.__getitem__, operands_of(row[3]) if name == "Structured" else row[3:-1]))
                 classes[c].append(Option(computing(t, elements(k, m)), children, (nodes[t], name), claims))
         for row in egraph.rows("Load"):

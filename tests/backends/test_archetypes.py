@@ -72,6 +72,12 @@ def test_a_norm_is_written_beside_its_statistics(length, device, rng):
     assert against_reference(function, [rng.normal(size=(5, length))], device).report.launches == 1
 
 
+def test_an_infinite_value_of_the_last_key_stays_infinite(device, rng):
+    q, k, v = (rng.normal(size=(1, 1, n, 4)) for n in (3, 5, 5))
+    v[0, 0, 4, 0] = np.inf
+    against_reference(mn.attention, [q, k, v], device)
+
+
 def test_products_with_a_vector(device, rng):
     def function(w, row, column):
         return row @ w, column @ w.T, w @ column, w.T @ row

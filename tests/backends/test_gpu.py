@@ -22,6 +22,21 @@ def test_forty_tensors_in_eight_bindings(least, optimize):
     assert max(len(launch.slots) for launch in plan_of(program).launches) <= 8
 
 
+@pytest.mark.parametrize("tables", [4, 5, 6])
+def test_gathers_and_several_results_in_eight_bindings(tables, least, rng):
+    def function(at, *xs):
+        return (total := sum(x[at] for x in xs)), (y := mn.tanh(total)), y * y
+
+    against_reference(function, [rng.integers(0, 9, 64), *rng.normal(size=(tables, 9, 32))], least)
+
+
+@pytest.mark.slow
+def test_attention_near_the_software_adapters_limit_on_loops(rng):
+    against_reference(mn.attention, [rng.normal(size=(1, 1, n, 255)) for n in (4, 1100, 1100)], "gpu")
+    arrays = [rng.normal(size=(1, 2, n, 64)) for n in (256, 3000, 3000)]
+    assert_close(mn.compile(mn.attention, "gpu", tune=True)(*arrays), mn.compile(mn.attention, "reference")(*arrays))
+
+
 def test_attention_with_every_operand_in_eight_bindings(least, rng):
     def function(q, k, v, mask, bias):
         y = mn.attention(q, k, v, mask=mask, bias=bias, dropout=0.25)

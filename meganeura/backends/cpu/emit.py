@@ -133,7 +133,7 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     )  # sums that wait for another stretch must stay in the cache
     fewest_columns = ceil_div(panels, max(1, most_columns // (panel * width)))
     spare = 2 * machine.threads
-    cuts = [(fewest_rows + r, fewest_columns + s) for r in range(spare) for s in range(spare)]
+    cuts = [(fewest_rows + r, fewest_columns + s) for r in range(min(spare, bands)) for s in range(min(spare, panels))]
     row_cuts, column_cuts = min(cuts, key=time)
     block_rows, block_vectors = ceil_div(bands, row_cuts) * band, ceil_div(panels, column_cuts) * panel
     row_blocks, column_blocks = ceil_div(p.m, block_rows), ceil_div(jvs.vectors, block_vectors)

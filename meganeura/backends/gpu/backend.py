@@ -118,7 +118,11 @@ class Gpu(Device[GpuMemory]):
         return GpuMemory(self.device, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
-        return emit(kernel, self.shared_bytes, variant)
+        code = emit(kernel, self.shared_bytes, variant)
+        return self.emit(kernel) if variant and code and self.cuts_short(code) else code
+
+    def cuts_short(self, code: WgslKernel) -> bool:
+        return self.is_software and code.longest_loop > _SOFTWARE_LOOP_LIMIT
 
     def source(self, code: WgslKernel, name: str) -> str:
         return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
@@ -160,7 +164,7 @@ class _GpuExecutable(Executable):
     def __init__(self, gpu: Gpu, side: Side) -> None:
         super().__init__(gpu, side)
         self._gpu = gpu
-        if gpu.is_software and any(code.longest_loop > _SOFTWARE_LOOP_LIMIT for code in side.codes):
+        if any(map(gpu.cuts_short, side.codes)):
             raise DeviceError(f'this attention is too long for the software adapter {gpu.name}; use device="cpu"')
         self._bound = self._bind(side.packs)
         self._commands: dict[range, Commands] = {}

@@ -235,6 +235,7 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Contex
             "block": block,
             "staged": scores + operands <= shared_bytes,
             "pitch": _pitch,
+            "overshoots": c["other"] % other or (c["behind"] < c["own"] - 1 and (c["behind"] % other or own % other)),
             "longest_loop": c["members"] * ceil_div(seen, other) * (2 * other + 12 * (near + far) + block.columns),
         }
 
