@@ -96,10 +96,26 @@ def _place(steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, L
                 arena.release(_region(where[node]))
 
 
+def _place_small(
+    steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, Location], outputs: set[Node], target: Target
+) -> None:
+    """Gives the small tensors a stretch of their own, for one of them in a large gap would spoil it."""
+    most = max(node.nbytes for step in steps for access in step for node in (*access.reads, *access.writes)) // 16
+
+    def small(nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes if node.nbytes <= most and node not in where]
+
+    own, places = Arena(target), dict[Node, Location]()
+    _place([[_Access(small(x.reads), small(x.writes)) for x in step] for step in steps], own, places, outputs)
+    if len(own.sizes) == 1:
+        chunk, start, _ = arena.take(own.sizes[0])
+        where |= {node: Region(chunk, start + _region(at).offset, node.nbytes) for node, at in places.items()}
+
+
 def allocate(
-    graph: KernelGraph, runs: Sequence[Run], side: int, homes: Mapping[Node, Variable], target: Target
+    graph: KernelGraph, runs: Sequence[Run], side: int, homes: Mapping[Node, Variable], target: Target, tight: bool
 ) -> tuple[Plan, dict[Node, Location]]:
-    """One side's plan, and where its tensors are."""
+    """One side's plan, and where its tensors are. `tight` takes more care over gaps."""
     computation = graph.computation
     packs = [pack for run in runs if run.side == side for pack in run.packs]
     steps: list[list[_Access]] = []
@@ -117,6 +133,8 @@ def allocate(
     arena = Arena(target)
     inputs = tuple(arena.take(node.nbytes) for node in computation.inputs)
     where.update(zip(computation.inputs, inputs))
+    if tight:
+        _place_small(steps, arena, where, set(graph.outputs.values()), target)
     _place(steps, arena, where, set(graph.outputs.values()))
 
     launches = tuple(_launch(fused, where) for pack in packs for fused in pack)

@@ -19,7 +19,9 @@ from .recompute import Recomputation
 _FIXED = "parameters, buffers, moments and inputs"
 
 
-def _planned(graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool) -> Schedule:
+def _planned(
+    graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool, tight: bool
+) -> Schedule:
     on_host = host_kernels(replace(graph, kernels=tuple(ordered))) if len(targets) > 1 else set()
     kernels, homes = with_homes(graph, ordered)
     side_of: dict[Node, int] = {}
@@ -36,7 +38,7 @@ def _planned(graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Tar
         runs = [run._replace(packs=pack([k for [k] in run.packs], homes, targets[run.side])) for run in runs]
 
     sides = range(1 + bool(on_host))
-    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side]) for side in sides))
+    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side], tight) for side in sides))
     segments, done = [], [0, 0]
     for side, arrivals, packs in runs:
         transfers = tuple(Transfer(node, places[1 - side][node], places[side][node]) for node in arrivals)
@@ -50,7 +52,7 @@ def schedule(
 ) -> Schedule:
     """A second target is the CPU, if parts of a GPU program run there. `scratch` bytes count toward the limit."""
     ordered = order_kernels(graph, host_kernels(graph) if len(targets) > 1 else set())
-    planned = _planned(graph, ordered, targets, packed)
+    planned = _planned(graph, ordered, targets, packed, tight=False)
     if memory_limit is None:
         return planned
     recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
@@ -66,6 +68,6 @@ def schedule(
                     f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
                 )
             packed = False
-        planned = _planned(graph, recomputation.kernels, targets, packed)
+        planned = _planned(graph, recomputation.kernels, targets, packed, tight=True)
         least = min(least, planned.nbytes)
     return planned

@@ -182,7 +182,9 @@ GUARDS = {
         lambda x: [m := x.sum(1, keepdims=True), x @ x - m], None, _SQUARES[:1]
     ),
     ("store-with-statistic", "(> n 0)"): Miss(
-        lambda x: list(accumulate(range(9), lambda y, _: tanh(y), initial=x.sum(1, keepdims=True))), None, _SQUARES[:1]
+        lambda x: list(accumulate(range(9), lambda y, _: tanh(y), initial=x - x.sum(1, keepdims=True))),
+        None,
+        _SQUARES[:1],
     ),
     ("store-alongside", "(> n 0)"): Miss(
         lambda x: [a := x @ x, b := tanh(a), c := tanh(b), tanh(c)], None, _SQUARES[:1]
