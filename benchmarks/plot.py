@@ -11,9 +11,10 @@ from .steps import OURS, PEERS
 
 def draw(axes, title, results):
     peers = [peer for peer in PEERS if any(peer in figures for figures in results.values())]
-    for i, peer in enumerate(peers):
+    present = [[peer for peer in peers if peer in figures] for figures in results.values()]
+    for peer in peers:
         shown = {y: x[peer]["seconds"] / x[OURS]["seconds"] for y, x in enumerate(results.values()) if peer in x}
-        places = [y + (i - (len(peers) - 1) / 2) * 0.27 for y in shown]
+        places = [y + (present[y].index(peer) - (len(present[y]) - 1) / 2) * 0.27 for y in shown]
         bars = axes.barh(places, [x - 1 for x in shown.values()], 0.25, left=1, label=PEERS[peer])
         axes.bar_label(bars, [f"{x:.2f}" if x < 10 else f"{x:.0f}" for x in shown.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
