@@ -30,7 +30,7 @@ def _ranked(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], di
 
     for c, options in enumerate(classes):
         for option in options:
-            entry = [len(option.children), c, option]
+            entry: list[Any] = [len(option.children), c, option]
             for child in option.children:
                 waiting[child].append(entry)
             if not option.children:

@@ -172,7 +172,9 @@ class _Search:
         for other in sorted(set(self.seen) - {c}, reverse=True) if undo else ():
             if not self.refs[other] or len(self.readers[other]) < 2:
                 continue
-            changes = [[(other, [i])] for i in range(len(self.classes[other])) if i != self.choice[other]]
+            changes: list[list[_Move]] = [
+                [(other, [i])] for i in range(len(self.classes[other])) if i != self.choice[other]
+            ]
             for moves in [self._toggling(other), *changes]:
                 if self._keep((self.excess, self.cost), more := self._apply(moves)):
                     undo += more
