@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import nn
+from ..errors import UsageError
 from ..nn.init import normal
+from ..nn.lora import merged_weights
+from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor
-from ..ops.core import Operand, shape_error, tensor
 from ..ops.elementwise import gelu
 from ..ops.random import dropout
-from ..program import compile
+from .gpt2 import GPT2, learned_positions
 from .language import LanguageModel
+from .saving import Export
+
+_AS_GPT2 = {
+    "norm1": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.proj": "attn.c_proj",
+    "norm2": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
 
 
 class _Block(nn.Module):
@@ -35,8 +46,8 @@ class _Block(nn.Module):
             layer.weight = normal(layer.weight.shape, std)
             layer.bias = nn.Parameter(np.zeros(layer.out_features), decay=False) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + dropout(self.attention(self.norm1(x)), self.dropout)
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        x = x + dropout(self.attention(self.norm1(x), _attend=attend), self.dropout)
         return x + dropout(self.down(gelu(self.up(self.norm2(x)), self.approximate)), self.dropout)
 
 
@@ -65,13 +76,21 @@ class GPT(LanguageModel):
         self.blocks = [_Block(*self._sizes) for _ in range(layers)]
         self.norm = nn.LayerNorm(width, bias=bias)
 
-    def forward(self, ids: Operand) -> Tensor:
-        if (ids := tensor(ids)).ndim != 2 or ids.shape[1] > self.context:
-            raise shape_error("GPT", f"needs (batch, time) with time at most {self.context}", ids)
-        x = dropout(self.tokens(ids) + self.positions[: ids.shape[1]], self.dropout)
-        for block in self.blocks:
-            x = block(x)
+    def _hidden(self, ids: Tensor, past: Past | None) -> Tensor:
+        x = dropout(self.tokens(ids) + learned_positions("GPT", self.positions, ids, past), self.dropout)
+        for block, attend in zip(self.blocks, attenders(past)):
+            x = block(x, attend)
+        return x
+
+    def _logits(self, x: Tensor) -> Tensor:
         return self.norm(x) @ self.tokens.weight.T
+
+    def _new_memory(self, capacity: int) -> list[Any]:
+        width, heads = self._sizes[:2]
+        return [KeyValues(heads, capacity, width // heads) for _ in self.blocks]
+
+    def _embedding(self) -> nn.Embedding:
+        return self.tokens
 
     def _stack(self) -> list[Any]:
         return self.blocks
@@ -80,12 +99,26 @@ class GPT(LanguageModel):
         block = _Block(*self._sizes)
         return block, [block.attention.proj, block.down]
 
-    def _predictor(self, device: str) -> Callable[[list[int]], np.ndarray]:
-        program = compile(self, device)
-
-        def predict(ids: list[int]) -> np.ndarray:
-            recent = ids[-self.context :]
-            # Padding after the end changes nothing before it, so one program serves every length.
-            return program([recent + [0] * (self.context - len(recent))])[0, len(recent) - 1]
-
-        return predict
+    def _export(self) -> Export:
+        """As a GPT-2, whose linear layers are transposed and always have biases."""
+        width, heads, _, _, _, approximate = self._sizes
+        own = merged_weights(self)
+        weights = {"wte.weight": own.pop("tokens.weight"), "wpe.weight": own.pop("positions")}
+        layers = {f"blocks.{i}.{a}": f"h.{i}.{b}" for i in range(len(self.blocks)) for a, b in _AS_GPT2.items()}
+        for ours, theirs in {**layers, "norm": "ln_f"}.items():
+            weights[f"{theirs}.weight"] = weight = own.pop(f"{ours}.weight").T
+            weights[f"{theirs}.bias"] = own.pop(f"{ours}.bias", np.zeros(weight.shape[-1], np.float32))
+        if own:
+            raise UsageError(f"cannot save the model as a GPT-2, which has no {', '.join(own)}")
+        config = {
+            "model_type": "gpt2",
+            "vocab_size": len(self.tokens.weight),
+            "n_positions": self.context,
+            "n_embd": width,
+            "n_layer": len(self.blocks),
+            "n_head": heads,
+            "activation_function": "gelu" if approximate == "none" else "gelu_new",
+            **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), self.dropout),
+            **dict.fromkeys(("bos_token_id", "eos_token_id")),
+        }
+        return Export(GPT2, config, {f"transformer.{name}": value for name, value in weights.items()})

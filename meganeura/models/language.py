@@ -1,22 +1,47 @@
-"""What the language models share: sampling, and growing their stack of blocks."""
+"""What the language models share: generating, and growing their stack of blocks."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import nn
+from ..backends import open_device
 from ..errors import UsageError
-from ..ir.types import as_array
-from ..ops.core import integer, integers
+from ..ir.node import user_line
+from ..ir.types import as_array, as_numeric
+from ..nn.memory import Past
+from ..ops import Tensor
+from ..ops.core import Operand, integer, integers, shape_error, tensor
+from ..ops.indexing import Bounds
 from ..program.tracing import Traces
+from .decoding import continuation
+from .sampling import Sampler
+from .saving import Savable
 
 
-class LanguageModel(nn.Module, ABC):
+class LanguageModel(Savable, ABC):
     """Maps (batch, time) token ids to (batch, time, vocabulary) logits through a stack of residual blocks."""
+
+    context: int | None  # how many tokens it was made to see at once
+    _unadapted = ("lm_head",)
+
+    @abstractmethod
+    def _embedding(self) -> nn.Embedding: ...
+
+    @abstractmethod
+    def _hidden(self, ids: Tensor, past: Past | None) -> Tensor:
+        """The residual stream after the last block."""
+
+    @abstractmethod
+    def _logits(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _new_memory(self, capacity: int) -> list[Any]:
+        """For each block, room for what it remembers of that many tokens."""
 
     @abstractmethod
     def _stack(self) -> list[Any]: ...
@@ -25,22 +50,63 @@ class LanguageModel(nn.Module, ABC):
     def _new_block(self) -> tuple[nn.Module, list[nn.Linear]]:
         """A block, and its layers that write to the residual stream."""
 
-    @abstractmethod
-    def _predictor(self, device: str) -> Callable[[list[int]], np.ndarray]:
-        """A function from the ids so far to the next one's logits. Each call's ids continue the last's."""
+    def forward(self, ids: Operand) -> Tensor:
+        return self._logits(self._hidden(self._batch(ids), None))
+
+    def _batch(self, ids: Operand) -> Tensor:
+        if (ids := tensor(ids)).ndim != 2:
+            raise shape_error(type(self).__name__, "needs (batch, time)", ids)
+        return ids
 
     def generate(
-        self, prompt: Any, count: int, *, temperature: float = 1.0, seed: int = 0, device: str = "auto"
+        self,
+        prompt_ids: Any,
+        count: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        device: str = "auto",
+        stop: int | Iterable[int] | None = None,
     ) -> np.ndarray:
-        """`count` more token ids after the ids in `prompt`. Temperature 0 takes the likeliest each time."""
-        if np.ndim(prompt) != 1 or not len(prompt) or not temperature >= 0:
-            raise UsageError("generate needs a prompt that is a row of at least one token id, and a temperature ≥ 0")
-        ids = as_array(prompt, "the prompt", "int32").tolist()
-        predict, generator = self._predictor(device), np.random.default_rng(seed)
-        for _ in range(integer("generate", "count", count, 0)):
-            logits = predict(ids)
-            ids.append(int(np.argmax(logits + temperature * generator.gumbel(size=len(logits)))))
-        return np.array(ids[len(prompt) :], np.int32)
+        """Up to `count` token ids that continue the prompt. An id in `stop` ends them, and is not among them.
+
+        Each is drawn from softmax(logits / temperature), cut to the `top_k` likeliest and then to the fewest whose
+        probabilities reach `top_p`. Temperature 0 takes the likeliest. The model sees the last `context` tokens.
+        """
+        ids = self.stream(
+            prompt_ids, count, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, device=device, stop=stop
+        )
+        return np.fromiter(ids, np.int32)
+
+    def stream(
+        self,
+        prompt_ids: Any,
+        count: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        device: str = "auto",
+        stop: int | Iterable[int] | None = None,
+    ) -> Iterator[int]:
+        """The ids of `generate`, each as soon as it is drawn."""
+        if (
+            isinstance(prompt_ids, str)
+            or not np.size(prompt := as_numeric(prompt_ids, "the prompt"))
+            or prompt.ndim != 1
+        ):
+            raise UsageError("generate needs a prompt that is a row of at least one token id")
+        prompt = as_array(prompt, "the prompt", "int32")
+        Bounds("generate", 0, len(self._embedding().weight)).verify(prompt, "the prompt", user_line())
+        count, stops = (
+            integer("generate", "count", count, 0),
+            integers("generate", "stop", () if stop is None else stop, 0),
+        )
+        open_device(device)  # so that a wrong one is an error now, not at the first token
+        return continuation(self, prompt.tolist(), count, Sampler(temperature, top_k, top_p, seed), stops, device)
 
     def grow(self, positions: int | Iterable[int], freeze: int | Iterable[int] = ()) -> list[nn.Module]:
         """Inserts a new block before each of `positions`, freezes the blocks at `freeze`, and returns the new blocks.
@@ -53,14 +119,12 @@ class LanguageModel(nn.Module, ABC):
         places, frozen = integers("grow", "a position", positions, 0), integers("grow", "a block to freeze", freeze, 0)
         if max(places, default=0) > len(stack) or max(frozen, default=-1) >= len(stack):
             raise UsageError(f"grow: there are {len(stack)} blocks, but positions are {places} and freeze is {frozen}")
+        new = [self._new_block() for _ in places]
         for i in frozen:
             stack[i].freeze()
-        added = []
-        for inserted, place in enumerate(sorted(places)):
-            block, writers = self._new_block()
+        for inserted, (place, (block, writers)) in enumerate(zip(sorted(places), new)):
             for layer in writers:
                 layer.load_state_dict({name: np.zeros_like(value) for name, value in layer.state_dict().items()})
             stack.insert(place + inserted, block)
-            added.append(block)
         Traces.version += 1
-        return added
+        return [block for block, _ in new]

@@ -2,27 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import nn
 from ..errors import UsageError
+from ..nn.config import Config
 from ..nn.init import normal
 from ..nn.mamba import MambaState
+from ..nn.memory import Past
 from ..ops import Tensor
-from ..ops.core import Operand, shape_error, tensor
-from ..program import compile
+from ..ops.core import Operand
 from .language import LanguageModel
+
+# Settings for initial values and for the choice of kernels, and other names for sizes.
+_HARMLESS = (
+    *("time_step_scale", "time_step_min", "time_step_max", "time_step_init_scheme", "time_step_floor"),
+    *("rescale_prenorm_residual", "residual_in_fp32", "use_mambapy", "use_associative_scan", "fused_add_norm"),
+    *("d_model", "d_inner", "n_layer", "pad_vocab_size_multiple"),
+)
+
+
+class _Form(NamedTuple):
+    width: int
+    d_state: int
+    d_conv: int
+    expand: int
+    eps: float = 1e-5
+    rank: int | None = None
+    bias: bool = False
+    conv_bias: bool = True
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, d_state: int, d_conv: int, expand: int) -> None:
-        self.norm, self.mixer = nn.RMSNorm(width, 1e-5), nn.Mamba(width, d_state, d_conv, expand)
+    def __init__(self, form: _Form) -> None:
+        self.norm, self.mixer = nn.RMSNorm(form.width, form.eps), nn.Mamba(*form[:4])
+        mixer, channels = self.mixer, form.expand * form.width
+        if form.rank and form.rank != mixer.dt_proj.in_features:
+            mixer.x_proj = nn.Linear(channels, form.rank + 2 * form.d_state, bias=False)
+            mixer.dt_proj.weight, mixer.dt_proj.in_features = nn.Linear(form.rank, channels).weight, form.rank
+        if form.bias:
+            for layer in (mixer.in_proj, mixer.out_proj):
+                layer.bias = nn.Parameter(np.zeros(layer.out_features), decay=False)
+        if not form.conv_bias:
+            mixer.conv1d.bias = None
 
-    def forward(self, x: Tensor, state: MambaState | None) -> Tensor:
-        return x + self.mixer(self.norm(x), state)
+    def forward(self, x: Tensor, state: MambaState | None, count: Tensor | None) -> Tensor:
+        return x + self.mixer(self.norm(x), state, _count=count)
 
 
 class _Backbone(nn.Module):
@@ -39,6 +67,9 @@ class MambaLM(LanguageModel):
     is another layer, such as an `nn.PrototypeHead`. With a state from `new_state`, a call continues the last one.
     """
 
+    context = None
+    _architecture, _body = "MambaForCausalLM", "backbone"
+
     def __init__(
         self,
         vocabulary: int,
@@ -49,8 +80,8 @@ class MambaLM(LanguageModel):
         expand: int = 2,
         head: nn.Module | None = None,
     ) -> None:
-        self._sizes = width, d_state, d_conv, expand
-        self.backbone = _Backbone(vocabulary, width, [_Block(*self._sizes) for _ in range(layers)])
+        self._form = _Form(width, d_state, d_conv, expand)
+        self.backbone = _Backbone(vocabulary, width, [_Block(self._form) for _ in range(layers)])
         if head is None:
             head = nn.Linear(width, vocabulary, bias=False)
             head.weight = self.backbone.embeddings.weight
@@ -60,34 +91,65 @@ class MambaLM(LanguageModel):
         return [block.mixer.new_state(batch) for block in self.backbone.layers]
 
     def forward(self, ids: Operand, state: Sequence[MambaState] | None = None) -> Tensor:
-        if (ids := tensor(ids)).ndim != 2:
-            raise shape_error("MambaLM", "needs (batch, time)", ids)
         blocks = self.backbone.layers
         if state is not None and (not isinstance(state, Sequence) or len(state) != len(blocks)):
             raise UsageError(
                 f"the state must be the result of new_state, with an entry for each of {len(blocks)} blocks"
             )
+        return self._logits(self._through(self._batch(ids), state, None))
+
+    def _through(self, ids: Tensor, state: Sequence[MambaState] | None, count: Tensor | None) -> Tensor:
         x = self.backbone.embeddings(ids)
-        for i, block in enumerate(blocks):
-            x = block(x, None if state is None else state[i])
+        for i, block in enumerate(self.backbone.layers):
+            x = block(x, None if state is None else state[i], count)
+        return x
+
+    def _hidden(self, ids: Tensor, past: Past | None) -> Tensor:
+        return self._through(ids, None, None) if past is None else self._through(ids, past.memory, past.tokens)
+
+    def _logits(self, x: Tensor) -> Tensor:
         return self.lm_head(self.backbone.norm_f(x))
+
+    def _new_memory(self, capacity: int) -> list[Any]:
+        return self.new_state()
+
+    def _embedding(self) -> nn.Embedding:
+        return self.backbone.embeddings
 
     def _stack(self) -> list[Any]:
         return self.backbone.layers
 
     def _new_block(self) -> tuple[nn.Module, list[nn.Linear]]:
-        block = _Block(*self._sizes)
+        block = _Block(self._form)
         return block, [block.mixer.out_proj]
 
-    def _predictor(self, device: str) -> Callable[[list[int]], np.ndarray]:
-        state, seen = self.new_state(), 0
-        step = compile(lambda token: self(token, state), device)
+    @classmethod
+    def _of(cls, config: Config) -> MambaLM:
+        width, expand = config.size("hidden_size"), config.size("expand", 2)
+        rank = None if config.get("time_step_rank", "auto") == "auto" else config.size("time_step_rank")
+        sizes = width, config.size("state_size", 16), config.size("conv_kernel", 4), expand
+        biases = config.flag("use_bias", False), config.flag("use_conv_bias", True)
+        config.choice("hidden_act", ["silu", "swish"])
+        config.choice("intermediate_size", [expand * width])
+        config.choice("rms_norm", [True])
+        config.choice("ssm_cfg", [{}])
+        config.ignore(*_HARMLESS)
+        vocabulary = config.size("vocab_size")
+        head = None if config.flag("tie_word_embeddings", True) else nn.Linear(width, vocabulary, bias=False)
+        model = cls(vocabulary, width, 0, head=head)
+        model._form = _Form(*sizes, config.number("layer_norm_epsilon", 1e-5), rank, *biases)
+        model.backbone.layers = [_Block(model._form) for _ in range(config.depth("num_hidden_layers"))]
+        model.backbone.norm_f.eps = model._form.eps
+        return model
 
-        def predict(ids: list[int]) -> np.ndarray:
-            nonlocal seen
-            for token in ids[seen:]:
-                logits = step([[token]])
-            seen = len(ids)
-            return logits[0, 0]
-
-        return predict
+    def _settings(self) -> dict[str, Any]:
+        width, d_state, d_conv, expand = self._form[:4]
+        return {
+            "model_type": "mamba",
+            "vocab_size": len(self.backbone.embeddings.weight),
+            "hidden_size": width,
+            "state_size": d_state,
+            "conv_kernel": d_conv,
+            "expand": expand,
+            "num_hidden_layers": len(self.backbone.layers),
+        }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..ops import Tensor, layout
 from ..ops.attention import attention, rope
 from ..ops.core import Operand, argument_error, shape_error, tensor
@@ -36,7 +38,9 @@ class Attention(Module):
         self.qkv = Linear(width, width + 2 * kv_heads * self.head_width, bias)
         self.proj = Linear(width, width, bias)
 
-    def forward(self, x: Operand, context: Operand = None, mask: Operand = None) -> Tensor:
+    def forward(
+        self, x: Operand, context: Operand = None, mask: Operand = None, *, _attend: Callable[..., Tensor] = attention
+    ) -> Tensor:
         if (x := tensor(x)).ndim != 3:
             raise shape_error("Attention", "needs (batch, time, width)", x)
         width = self.proj.in_features
@@ -48,12 +52,13 @@ class Attention(Module):
         q, k, v = (t.reshape(*t.shape[:2], -1, self.head_width).swapaxes(1, 2) for t in (q, *layout.split(kv, 2, -1)))
         if self.rope_base is not None:
             q, k = rope(q, base=self.rope_base), rope(k, base=self.rope_base)
-        y = attention(q, k, v, causal=self.causal, mask=mask, window=self.window, dropout=self.dropout)
+        y = _attend(q, k, v, causal=self.causal, mask=mask, window=self.window, dropout=self.dropout)
         return self.proj(y.swapaxes(1, 2).reshape(x.shape))
 
     def _project(self, x: Tensor, rows: slice) -> Tensor:
         y = x @ self.qkv.weight[rows].T
-        return y if self.qkv.bias is None else y + self.qkv.bias[rows]
+        y = y if self.qkv.bias is None else y + self.qkv.bias[rows]
+        return y if self.qkv.lora is None else y + self.qkv.lora(x)[..., rows]
 
 
 class SwiGLU(Module):

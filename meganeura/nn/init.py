@@ -1,13 +1,18 @@
 """Initial values."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
+from ..ir import Variable
 from ..ops.core import integers
-from ..ops.state import Parameter
+from ..ops.state import Parameter, State
 
 _generator = np.random.default_rng(0)
+_skipping = ContextVar("skipping", default=False)
 
 
 def seed(n: int) -> None:
@@ -20,12 +25,34 @@ def generator() -> np.random.Generator:
     return _generator
 
 
+@contextmanager
+def skipped() -> Iterator[None]:
+    """Random weights that are made in this block are zeros that take no memory, for they are about to be loaded."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
+
+
+def _blank(shape: tuple[int, ...], decay: bool = True) -> Parameter:
+    parameter, variable = Parameter.__new__(Parameter), Variable.zeros(shape)
+    variable.kind, variable.decay = "parameter", decay
+    State.__init__(parameter, variable)
+    return parameter
+
+
 def normal(shape: tuple[int, ...], std: float = 1.0) -> Parameter:
-    return Parameter(_generator.standard_normal(integers("layer", "a size", shape, 1), np.float32) * np.float32(std))
+    shape = integers("layer", "a size", shape, 1)
+    if _skipping.get():
+        return _blank(shape)
+    return Parameter(_generator.standard_normal(shape, np.float32) * np.float32(std))
 
 
 def weight_and_bias(shape: tuple[int, ...], biases: int | None) -> tuple[Parameter, Parameter | None]:
     """Both uniform within ±1/√fan-in, as in PyTorch."""
     bound = math.prod(integers("layer", "a size", shape, 1)[1:]) ** -0.5
+    if _skipping.get():
+        return _blank(shape), None if biases is None else _blank((biases,), decay=False)
     weight = Parameter(_generator.uniform(-bound, bound, shape))
     return weight, None if biases is None else Parameter(_generator.uniform(-bound, bound, biases), decay=False)

@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+import numpy as np
+
 from ..ops import Tensor, elementwise, random
 from ..ops.core import Operand, axis_of, shape_error, tensor
 from ..ops.indexing import Bounds, checked, pick
+from ..ops.state import Parameter
 from . import init
 from .module import Module
+
+if TYPE_CHECKING:
+    from .lora import Adapter
 
 
 class Linear(Module):
     """x @ weight.T + bias, with weight (out_features, in_features)."""
+
+    lora: Adapter | None = None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight, self.bias = init.weight_and_bias((out_features, in_features), out_features if bias else None)
 
     def forward(self, x: Operand) -> Tensor:
-        if (x := tensor(x)).shape[-1:] != self.weight.shape[1:]:
-            raise shape_error(
-                "Linear", f"the input's last axis must have {self.weight.shape[1]} features", x, self.weight
-            )
-        y = x @ self.weight.T
-        return y if self.bias is None else y + self.bias
+        if (x := tensor(x)).shape[-1:] != (features := self._matrix().shape[0],):
+            raise shape_error("Linear", f"the input's last axis must have {features} features", x, self.weight)
+        y = x @ self._matrix()
+        y = y if self.bias is None else y + self.bias
+        return y if self.lora is None else y + self.lora(x)
+
+    def _matrix(self) -> Tensor:
+        return self.weight.T
+
+
+class TransposedLinear(Linear):
+    """x @ weight + bias, with weight (in_features, out_features), as GPT-2 stores it."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = init.normal((in_features, out_features), 0.02)
+        self.bias = Parameter(np.zeros(out_features), decay=False)
+
+    def _matrix(self) -> Tensor:
+        return self.weight
 
 
 class Embedding(Module):

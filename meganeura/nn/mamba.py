@@ -5,26 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from ..ops import Tensor, layout
-from ..ops.core import Operand, integer, shape_error, tensor
-from ..ops.elementwise import exp, silu, softplus
+from ..ops.core import Operand, arange, integer, shape_error, tensor
+from ..ops.elementwise import exp, silu, softplus, where
+from ..ops.indexing import pick
 from ..ops.scan import ssm_scan
 from ..ops.state import Buffer, Parameter
 from . import init
 from .convolution import Conv1d
 from .layers import Linear
+from .memory import Memory
 from .module import Module
 
 
-class MambaState(Module):
+class MambaState(Memory):
     """What a block remembers of a sequence: its convolution's last inputs, and the scan's state."""
 
     def __init__(self, batch: int, channels: int, d_state: int, d_conv: int) -> None:
         self.conv = Buffer(np.zeros((batch, d_conv - 1, channels))) if d_conv > 1 else None
         self.ssm = Buffer(np.zeros((batch, channels, d_state)))
-
-    def reset(self) -> None:
-        """Forgets the sequence."""
-        self.load_state_dict({name: np.zeros(state.shape) for name, state in self._named_state().items()})
 
 
 class Mamba(Module):
@@ -34,6 +32,8 @@ class Mamba(Module):
     it continues the sequence of the call before, at a cost that does not depend on what came before. Gradients stop
     at the start of each step.
     """
+
+    _unadapted = ("dt_proj", "out_proj")  # transformers reads their weights directly, and would miss an adapter
 
     def __init__(self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2) -> None:
         for name, size in {"d_model": d_model, "d_state": d_state, "d_conv": d_conv, "expand": expand}.items():
@@ -57,7 +57,8 @@ class Mamba(Module):
     def new_state(self, batch: int = 1) -> MambaState:
         return MambaState(integer("Mamba", "batch", batch, 1), self.D.size, self.d_state, self.d_conv)
 
-    def forward(self, x: Operand, state: MambaState | None = None) -> Tensor:
+    def forward(self, x: Operand, state: MambaState | None = None, *, _count: Tensor | None = None) -> Tensor:
+        """The steps from `_count` on are padding, which leaves the state alone."""
         if (x := tensor(x)).ndim != 3:
             raise shape_error("Mamba", "needs (batch, time, d_model)", x)
         if state is not None and state.ssm.shape != (len(x), *self.A_log.shape):
@@ -67,11 +68,14 @@ class Mamba(Module):
             x = layout.pad_axis(x, 1, self.d_conv - 1, 0)
         else:
             x = layout.concat([state.conv._pending(x), x], 1)
-            state.conv.assign(x[:, 1 - self.d_conv :])
+            kept = self.d_conv - 1
+            state.conv.assign(x[:, -kept:] if _count is None else pick(x, _count + arange(kept), 1))
         x = silu(self.conv1d(x.swapaxes(1, 2)).swapaxes(1, 2))
         step, b, c = layout.split(self.x_proj(x), [-2 * self.d_state, -self.d_state], -1)
         h0 = None if state is None else state.ssm._pending(x)
-        y, h = ssm_scan(x, softplus(self.dt_proj(step)), -exp(self.A_log), b, c, self.D, h0, return_state=True)
+        delta = softplus(self.dt_proj(step))
+        delta = delta if _count is None else where(arange(x.shape[1])[:, None] < _count, delta, 0.0)
+        y, h = ssm_scan(x, delta, -exp(self.A_log), b, c, self.D, h0, return_state=True)
         if state is not None:
             state.ssm.assign(h)
         return self.out_proj(y * silu(z))

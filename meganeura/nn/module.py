@@ -11,10 +11,12 @@ from ..errors import UsageError
 from ..ops.state import Parameter, State, load_values
 
 
-def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State]]:
+def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State | Module]]:
     if isinstance(value, State):
         yield path, value
     elif isinstance(value, Module | list | tuple | dict) and id(value) not in above:  # a child may point at its parent
+        if isinstance(value, Module):
+            yield path, value
         items = (
             value._children()
             if isinstance(value, Module)
@@ -33,6 +35,8 @@ class Module:
     such as `blocks.0.qkv.weight`. Calling a module builds graph; `mn.compile(module)` gives a function of arrays.
     """
 
+    _unadapted: tuple[str, ...] = ()  # the attributes that `add_lora` passes over, unless they are its targets
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(f"{type(self).__name__} has no forward method")
 
@@ -43,7 +47,10 @@ class Module:
         return vars(self).items()
 
     def _named_state(self) -> dict[str, State]:
-        return dict(_walk(self, "", ()))
+        return {name: x for name, x in _walk(self, "", ()) if isinstance(x, State)}
+
+    def _named_modules(self) -> dict[str, Module]:
+        return {name: x for name, x in _walk(self, "", ()) if isinstance(x, Module)}
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter once, under its first name."""

@@ -1,0 +1,104 @@
+"""`from_pretrained`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir import Variable
+from ..ir.types import as_array
+from ..nn import adapter_files, files, init
+from ..nn.config import Config
+from .gpt2 import GPT2
+from .llama import FAMILIES, Llama
+from .mamba import MambaLM
+from .resnet import ResNet
+from .saving import Savable
+from .source import CONFIG, Source
+
+_TYPES: dict[str, type[Savable]] = {**dict.fromkeys(FAMILIES, Llama), "gpt2": GPT2, "mamba": MambaLM, "resnet": ResNet}
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json", "preprocessor_config.json"),
+)
+# What any config may hold that has no bearing on the logits or their gradients.
+_HARMLESS = (
+    *("architectures", "transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_bfloat16"),
+    *("name_or_path", "tokenizer_class", "finetuning_task", "task_specific_params", "prefix", "problem_type"),
+    *("id2label", "label2id", "num_labels", "bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id"),
+    *("initializer_range", "use_cache", "gradient_checkpointing", "chunk_size_feed_forward", "attn_implementation"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_past", "torchscript", "tf_legacy_loss"),
+    *("is_decoder", "tie_encoder_decoder", "tie_word_embeddings", "unsloth_version", "unsloth_fixed"),
+    # Defaults of transformers' own generate.
+    *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "diversity_penalty"),
+    *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
+    *("encoder_no_repeat_ngram_size", "num_return_sequences", "output_scores", "return_dict_in_generate"),
+    "remove_invalid_values",
+)
+
+
+def _build(config: Config) -> Savable:
+    family = _TYPES[config.choice("model_type", _TYPES, default="")]
+    with init.skipped():
+        model = family._of(config)
+    for key, value in {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}.items():
+        config.choice(key, [value])
+    config.ignore(*_HARMLESS, *(key for key in config.values if key.startswith("_")))
+    config.finish(". If you know that a setting changes nothing, pass it to from_pretrained as None")
+    return model
+
+
+def _fill(model: Savable, source: Source, fresh: tuple[str, ...]) -> None:
+    """Loads all but the weights whose names start with one of `fresh`, one at a time, once all are known to fit."""
+    wanted = {name: x._variable for name, x in model._named_state().items() if not name.startswith(fresh)}
+    found = {name: x for name, x in source.tensors().items() if not name.endswith(model._derived)}
+    prefix = "" if any(name.startswith(f"{model._body}.") for name in found) else f"{model._body}."
+    stored = {prefix + name if prefix + name in wanted else name: x for name, x in found.items()}
+    given = {wanted[name] for name in stored if name in wanted}  # a tied weight needs only one of its names
+    if problems := files.listed(
+        files.misfits(stored, wanted),
+        [f"{name!r} is missing" for name, variable in wanted.items() if variable not in given],
+        [f"{name!r} is unexpected" for name in stored if name not in wanted and not name.startswith(fresh)],
+    ):
+        raise UsageError(f"the weights of {source.name} do not fit its config: {problems}")
+    loaded: dict[Variable, str] = {}
+    for name, variable in wanted.items():
+        if name in stored:
+            value = as_array(stored[name].read(), repr(name), variable.dtype)
+            if loaded.setdefault(variable, name) == name:
+                variable.write(value)
+            elif not np.array_equal(value, variable.read(), equal_nan=True):
+                raise UsageError(
+                    f"{source.name}: {name!r} and {loaded[variable]!r} are tied but differ; "
+                    "pass tie_word_embeddings=False to load both"
+                )
+
+
+def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
+    """The model in a folder, or of that name on the Hugging Face Hub, in float32 and with transformers' weight names.
+
+    A language model (llama, mistral, qwen2, qwen3, gpt2, mamba) maps (batch, time) token ids to logits, and a resnet
+    (batch, channels, height, width) images. `settings` replace entries of config.json, such as `attn_pdrop=0`.
+    `num_labels` gives a resnet a new, untrained head.
+    """
+    source = Source(name_or_folder)
+    folder = source.fetch([CONFIG, adapter_files.CONFIG, *_COMPANIONS])
+    if not (folder / CONFIG).exists():
+        adapter = ", only an adapter; load its base model, and then nn.load_lora"
+        raise UsageError(f"{source.name} has no {CONFIG}{adapter * (folder / adapter_files.CONFIG).exists()}")
+    try:
+        settings = json.loads(json.dumps(settings, default=np.generic.item))
+    except TypeError:
+        raise UsageError(f"from_pretrained: settings must be values that JSON can hold, not {settings}") from None
+    values = files.read_json(folder / CONFIG)
+    relabelled = {"id2label", "label2id"} if "num_labels" in settings else set()
+    values = {key: value for key, value in values.items() if key not in relabelled} | settings
+    model = _build(Config(values, f"the config of {source.name}"))
+    _fill(model, source, model._new_head() if relabelled and isinstance(model, ResNet) else ())
+    with files.reading(folder):  # now, because the folder may be gone by the time that the model is saved
+        model._companions = {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()}
+    model._source, model._config = source.name, values
+    return model

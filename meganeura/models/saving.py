@@ -1,0 +1,77 @@
+"""The base of the models that are stored as transformers stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import nn
+from ..errors import UsageError
+from ..nn import adapter_files, files, init
+from ..nn.config import Config
+from ..nn.lora import merged_weights
+from . import source
+
+
+class Export(NamedTuple):
+    family: type[Savable]
+    config: dict[str, Any]
+    weights: dict[str, np.ndarray]
+
+
+class Savable(nn.Module):
+    _architecture: str  # transformers' class
+    _body = ""  # the attribute with all but the head. Files of the body alone leave it out of their names.
+    _derived: tuple[str, ...] = ()  # ends of the names of constants that old files hold
+    # Of one that was loaded: its name or folder, its config.json, and files such as its tokenizer's.
+    _source: str | None = None
+    _config: Mapping[str, Any] = {}
+    _companions: Mapping[str, bytes] = {}
+
+    @classmethod
+    def _of(cls, config: Config) -> Savable:
+        return cls(config)  # type: ignore[call-arg]
+
+    def _settings(self) -> dict[str, Any]:
+        """The entries of config.json that may have changed since the model was made."""
+        return {}
+
+    def _export(self) -> Export:
+        weights = merged_weights(self)
+        tied = {"tie_word_embeddings": "lm_head.weight" not in weights} if hasattr(self, "lm_head") else {}
+        return Export(type(self), {**self._config, **self._settings(), **tied}, weights)
+
+    def save_pretrained(self, folder: files.Folder) -> None:
+        """Writes the model in float32, with the tokenizer that it came with, for `from_pretrained` and transformers.
+
+        Adapters are merged into the saved weights; the model keeps them. If writing fails, the folder is as it was.
+        """
+        path = files.as_path(folder)
+        if (path / adapter_files.CONFIG).exists():
+            raise UsageError(f"{path} holds an adapter, which transformers would add to the model; use another folder")
+        family, config, weights = self._export()
+        with init.skipped():
+            twin = family._of(Config(config, "the model's config"))
+        _check(weights, twin)
+        config = {key: value for key, value in config.items() if key != "transformers_version"}
+        config |= {"architectures": [twin._architecture], "dtype": "float32", "torch_dtype": "float32"}
+        others = {source.CONFIG: files.as_json(config), **self._companions}
+        files.write_folder(path, source.WEIGHTS, weights, others)
+        # Shards of the weights that were here are out of date. Readers prefer the single file, so they may also stay.
+        with suppress(OSError, UsageError):
+            for name in (*set(source.shards(path / source.INDEX).values()) - {source.WEIGHTS}, source.INDEX):
+                (path / name).unlink(missing_ok=True)
+
+
+def _check(weights: Mapping[str, np.ndarray], twin: nn.Module) -> None:
+    """The weights must be those that the config describes, or nothing could load them."""
+    first = {id(state): (name, state.shape) for name, state in reversed(twin._named_state().items())}
+    differing = set(first.values()) ^ {(name, value.shape) for name, value in weights.items()}
+    if names := sorted({repr(name) for name, _ in differing}):
+        raise UsageError(
+            f"the model has been changed in a way that config.json cannot describe, at {files.listed(names)}; "
+            "save its state_dict instead"
+        )

@@ -1,0 +1,74 @@
+"""A pretrained model's tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data import read_text
+from ..errors import RangeError, UsageError
+from ..ir.types import as_array
+from ..nn import files
+from .source import CONFIG, Source
+
+_TOKENIZER, _NAMING_THE_END = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json", CONFIG)
+
+
+class Tokenizer:
+    """Text to token ids and back. `end_of_text` is the id that ends a document, if there is one."""
+
+    def __init__(self, inner: Any, end_of_text: int | None) -> None:
+        self._inner, self.end_of_text = inner, end_of_text
+        self._size = max(inner.get_vocab().values(), default=-1) + 1
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids, after the one for the start of a text if the model was trained with such."""
+        if not isinstance(text, str):
+            raise UsageError(f"encode takes a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"encode: the text is not valid Unicode: {error}") from None
+        # Unlike encode, this does not work out where each token lies in the text.
+        return np.array(self._inner.encode_batch_fast([text])[0].ids, np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text. A character of which the ids hold only a part becomes U+FFFD."""
+        row = as_array((list(ids) or np.zeros(0, int)) if isinstance(ids, Iterable) else ids, "ids", "int32")
+        if row.ndim != 1:
+            raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
+        for bad in row[(row < 0) | (row >= len(self))][:1]:
+            raise RangeError(f"decode: the id {bad} is outside the range 0 to {len(self) - 1}")
+        return self._inner.decode(row.tolist(), skip_special_tokens=False)
+
+
+def _end_of_text(folder: Path, inner: Any) -> int | None:
+    for values in (files.read_json(folder / name) for name in _NAMING_THE_END if (folder / name).exists()):
+        token, ids = values.get("eos_token"), values.get("eos_token_id")
+        token = token.get("content") if isinstance(token, dict) else token
+        first = ids[0] if isinstance(ids, list) and ids else ids
+        if type(found := inner.token_to_id(token) if isinstance(token, str) else first) is int and found >= 0:
+            return found
+    return None
+
+
+def load_tokenizer(name_or_folder: files.Folder) -> Tokenizer:
+    """The tokenizer in a folder, or of that model on the Hugging Face Hub."""
+    tokenizers, source = files.extra("tokenizers"), Source(name_or_folder)
+    folder = source.fetch([_TOKENIZER, *_NAMING_THE_END])
+    if not (folder / _TOKENIZER).exists():
+        raise UsageError(f"{source.name} has no {_TOKENIZER}; saving its tokenizer with transformers writes one")
+    text = read_text(folder / _TOKENIZER)
+    try:
+        inner = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise UsageError(f"{folder / _TOKENIZER} is not a tokenizer: {error}") from None
+    inner.no_truncation()
+    inner.no_padding()
+    return Tokenizer(inner, _end_of_text(folder, inner))

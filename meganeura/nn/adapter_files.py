@@ -1,0 +1,111 @@
+"""Adapters on disk, in the format of the peft library."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from ..errors import UsageError
+from ..ops.state import Parameter, load_values
+from . import files, init
+from .config import Config
+from .layers import TransposedLinear
+from .lora import Adapter, M, adapters, attach, linear_layers
+from .module import Module
+
+CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# Which layers are adapted, and their ranks, are taken from the weights.
+_HARMLESS = (
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "task_type"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode", "megatron_core"),
+    *("qalora_group_size", "eva_config"),
+)
+
+
+def _named(found: dict[str, Adapter]) -> dict[str, Parameter]:
+    return {f"{_PREFIX}{name}.lora_{part}.weight": x for name in found for part, x in found[name].named_parameters()}
+
+
+def save_lora(model: Module, folder: files.Folder) -> None:
+    """Writes the adapters alone, as `adapter_config.json` and `adapter_model.safetensors`, which peft loads too."""
+    if not (found := adapters(model)):
+        raise UsageError("save_lora: the model has no adapters; add_lora gives it some")
+    named = _named(found)
+    own = {id(x) for x in named.values()}
+    if others := [repr(name) for name, x in model.named_parameters() if not x.frozen and id(x) not in own]:
+        raise UsageError(
+            f"save_lora would lose what was trained beside the adapters: {files.listed(others)}. "
+            "Save the whole model instead, or freeze those"
+        )
+    first, layers = next(iter(found.values())), linear_layers(model)
+    # peft takes a name to mean every layer whose name ends in it, and a lone string to be a pattern.
+    ambiguous = any(name.endswith(f".{target}") for name in model._named_modules() for target in found)
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": getattr(model, "_source", None),
+        "target_modules": "|".join(map(re.escape, found)) if ambiguous else list(found),
+        "r": first.rank,
+        "lora_alpha": first.alpha,
+        "lora_dropout": first.dropout,
+        "rank_pattern": {f"^{re.escape(name)}": x.rank for name, x in found.items() if x.rank != first.rank},
+        "alpha_pattern": {f"^{re.escape(name)}": x.alpha for name, x in found.items() if x.alpha != first.alpha},
+        "fan_in_fan_out": all(isinstance(layers[name], TransposedLinear) for name in found),
+    }
+    tensors = {name: x.numpy() for name, x in named.items()}
+    files.write_folder(files.as_path(folder), _WEIGHTS, tensors, {CONFIG: files.as_json(config)})
+
+
+def _for_layer(name: str, config: Config, key: str, patterns: str) -> tuple[Config, str]:
+    """Where a layer's setting stands: under the first pattern that fits the end of its name, or else under `key`."""
+    section = config.section(patterns)
+    try:
+        return next(((section, x) for x in section.values if re.fullmatch(rf"(.*\.)?({x})", name)), (config, key))
+    except re.error as error:
+        raise config.error(patterns, f"its keys must be regular expressions: {error}") from None
+
+
+def _adapter(name: str, layer: Any, config: Config) -> Adapter:
+    # No rank that is of use exceeds this, and a wrong one must not take all memory before it is found to be wrong.
+    rank = Config.size(*_for_layer(name, config, "r", "rank_pattern"), most=2**14)
+    alpha = Config.number(*_for_layer(name, config, "lora_alpha", "alpha_pattern"))
+    alpha *= math.sqrt(rank) if config.flag("use_rslora", False) else 1
+    with init.skipped():
+        return Adapter(layer, rank, alpha, config.probability("lora_dropout", 0))
+
+
+def load_lora(model: M, folder: files.Folder) -> M:
+    """Gives the model the adapters that `save_lora` or peft wrote, in place of any that it has, and freezes the rest.
+
+    After an error nothing has changed.
+    """
+    path, layers = files.as_path(folder), linear_layers(model)
+    config = Config(files.read_json(path / CONFIG), str(path / CONFIG))
+    config.choice("peft_type", ["LORA"])
+    config.choice("bias", ["none"])
+    config.choice("init_lora_weights", [True, False, "gaussian", "eva", "orthogonal"])  # the others change the base
+    config.ignore("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", *_HARMLESS)
+    config.ignore(*(key for key, value in config.values.items() if not value))  # peft lists every feature that is off
+    config.finish()
+    if not (path / _WEIGHTS).exists():
+        raise UsageError(f"{path} has no {_WEIGHTS}; pickles such as adapter_model.bin are never read")
+    stored = files.read_header(path / _WEIGHTS)
+    new = {
+        name: _adapter(name, layer, config)
+        for name, layer in layers.items()
+        if any(f"{_PREFIX}{name}.lora_{part}.weight" in stored for part in "AB")
+    }
+    wanted = _named(new)
+    # Beside the adapter of a model's head, peft stores the head.
+    wanted |= {key: layers[name].weight for name in new if (key := f"{_PREFIX}{name}.base_layer.weight") in stored}
+    problems = files.listed(
+        files.misfits(stored, wanted),
+        [f"{name!r} is missing" for name in wanted if name not in stored],
+        [f"{name!r} belongs to no linear layer" for name in stored if name not in wanted],
+    )
+    if problems or not new:
+        raise UsageError(f"the adapter in {path} does not fit the model: {problems or 'it is empty'}")
+    load_values({name: x._variable for name, x in wanted.items()}, {name: x.read() for name, x in stored.items()})
+    attach(model, new)
+    return model

@@ -1,0 +1,130 @@
+"""The JSON and safetensors files of a folder in Hugging Face's layout."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ..errors import UsageError
+from ..ir.types import Shape
+
+Folder = str | os.PathLike[str]
+_VERSION = "1"  # in the metadata of the weights that we write
+_FLOATS, _INTEGERS = ("F32", "F16", "BF16", "F64"), ("I32", "I64")
+
+
+def extra(module: str) -> Any:
+    """A module that only the `hub` extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UsageError(f'this needs the package {module}: pip install "meganeura[hub]"') from None
+
+
+def as_path(folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise UsageError(f"expected the name of a folder, not {folder!r}")
+    return Path(os.path.expanduser(folder))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise UsageError(f"{path} is cut short, damaged or not a safetensors file: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = path.read_bytes()
+    try:
+        values = json.loads(content)  # which, given bytes, skips a byte-order mark
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold a JSON object, not {type(values).__name__}")
+    return values
+
+
+def as_json(values: Mapping[str, Any]) -> bytes:
+    return json.dumps(values, indent=2, sort_keys=True).encode() + b"\n"
+
+
+class Stored(NamedTuple):
+    """A tensor in a file, of which only the header has been read."""
+
+    path: Path
+    name: str
+    shape: Shape
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        if self.dtype == "BF16":
+            extra("ml_dtypes")  # teaches NumPy the type
+        # Opened for each tensor, so that the pages of a large file do not pile up in this process.
+        with reading(self.path), safe_open(self.path, "numpy") as file:
+            array = file.get_tensor(self.name)
+        return array.astype(np.float32) if self.dtype == "BF16" else array
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    with reading(path), safe_open(path, "numpy") as file:
+        if (version := (file.metadata() or {}).get("meganeura", _VERSION)) != _VERSION:
+            raise UsageError(f"{path} has format version {version:.20}, but this meganeura reads version {_VERSION}")
+        parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: Stored(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in parts.items()}
+
+
+def misfits(stored: Mapping[str, Stored], wanted: Mapping[str, Any]) -> list[str]:
+    """What keeps the stored tensors from becoming the wanted ones of the same names."""
+    problems = []
+    for name in (name for name in stored if name in wanted):
+        types = _INTEGERS if wanted[name].dtype == "int32" else _FLOATS
+        if stored[name].shape != wanted[name].shape:
+            problems.append(f"{name!r} has shape {stored[name].shape}, not {wanted[name].shape}")
+        elif stored[name].dtype not in types:
+            problems.append(f"{name!r} has type {stored[name].dtype}, not {' or '.join(types)}")
+    return problems
+
+
+def listed(*kinds: list[str]) -> str:
+    """Problems in one line, with only the first few of each kind."""
+    return "; ".join(x for kind in kinds for x in (kind if len(kind) <= 12 else [*kind[:10], f"{len(kind) - 10} more"]))
+
+
+def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others: Mapping[str, bytes]) -> None:
+    """Writes the safetensors file `name` and other files. None replaces an old one until all are on the disk."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+            for other, content in others.items():
+                Path(staging, other).write_bytes(content)
+            (weights := Path(staging, name)).touch()
+            mode = weights.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
+            # safetensors takes an array's memory as it lies, and transformers wants to be told PyTorch's layouts.
+            save_file(
+                {key: np.asarray(x, order="C") for key, x in tensors.items()},
+                weights,
+                {"format": "pt", "meganeura": _VERSION},
+            )
+            weights.chmod(mode)
+            for each in (name, *others):
+                with Path(staging, each).open("r+b") as file:
+                    os.fsync(file.fileno())
+            for each in (name, *others):
+                Path(staging, each).replace(folder / each)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"cannot write to {folder}: {getattr(error, 'strerror', error)}") from None

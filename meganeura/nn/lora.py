@@ -1,0 +1,150 @@
+"""Low-rank adapters on linear layers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ops import Tensor
+from ..ops.core import integer
+from ..ops.random import dropout
+from ..ops.state import Parameter
+from ..program.tracing import Traces
+from . import init
+from .layers import Linear, TransposedLinear
+from .module import Module
+
+M = TypeVar("M", bound=Module)
+
+
+@dataclass
+class _Frozen:
+    """The parameters that adapting froze. In a plain list they would be found as the adapter's own."""
+
+    parameters: list[Parameter]
+
+
+class Adapter(Module):
+    """x @ A.T @ B.T · alpha / rank, with A (rank, in_features) and B (out_features, rank). B starts at zero."""
+
+    def __init__(self, layer: Linear, rank: int, alpha: float, dropout: float = 0.0) -> None:
+        inputs, outputs = layer._matrix().shape
+        self.rank, self.alpha, self.dropout = rank, alpha, dropout
+        self.A, self.B = init.weight_and_bias((rank, inputs), None)[0], Parameter(np.zeros((outputs, rank)))
+        self.frozen = _Frozen([])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (dropout(x, self.dropout) @ self.A.T * (self.alpha / self.rank)) @ self.B.T
+
+
+def linear_layers(model: Module) -> dict[str, Linear]:
+    """Each once, under its first name."""
+    if not isinstance(model, Module):
+        raise UsageError(f"LoRA works on an nn.Module, not on {type(model).__name__}")
+    first: dict[int, tuple[str, Linear]] = {}
+    for name, module in model._named_modules().items():
+        if isinstance(module, Linear):
+            first.setdefault(id(module), (name, module))
+    return dict(first.values())
+
+
+def adapters(model: Module) -> dict[str, Adapter]:
+    return {name: layer.lora for name, layer in linear_layers(model).items() if layer.lora is not None}
+
+
+def attach(model: Module, new: Mapping[str, Adapter]) -> None:
+    """Freezes the model, and puts the adapters on the layers of those names in place of any that it has."""
+    earlier = detach(model)
+    frozen = _Frozen([*earlier, *(x for x in model.parameters() if not x.frozen)])
+    model.freeze()
+    layers = linear_layers(model)
+    for name, adapter in new.items():
+        layers[name].lora, adapter.frozen = adapter, frozen
+
+
+def detach(model: Module) -> list[Parameter]:
+    """Removes all adapters, and gives the parameters that they had frozen."""
+    frozen = {id(x): x for adapter in adapters(model).values() for x in adapter.frozen.parameters}
+    for layer in linear_layers(model).values():
+        vars(layer).pop("lora", None)
+    Traces.version += 1
+    return list(frozen.values())
+
+
+def _tied(model: Module) -> set[int]:
+    """The ids of the parameters that several modules hold."""
+    modules = {id(module): module for module in model._named_modules().values()}.values()
+    holders = Counter(id(x) for module in modules for x in vars(module).values() if isinstance(x, Parameter))
+    return {key for key, count in holders.items() if count > 1}
+
+
+def _chosen(model: Module, targets: str | Iterable[str] | None) -> dict[str, Linear]:
+    layers = linear_layers(model)
+    if targets is None:
+        tied, modules = _tied(model), model._named_modules().values()
+        passed = {id(getattr(module, name, None)) for module in modules for name in module._unadapted}
+        return {name: x for name, x in layers.items() if id(x) not in passed and id(x.weight) not in tied}
+    chosen = set()
+    for target in targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]:
+        if not (found := [name for name in layers if isinstance(target, str) and f".{name}".endswith(f".{target}")]):
+            ends = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers)) or "nothing"
+            raise UsageError(f"add_lora: the target {target!r} names no linear layer; their names end in {ends}")
+        chosen.update(found)
+    return {name: layer for name, layer in layers.items() if name in chosen}
+
+
+def add_lora(model: M, rank: int, alpha: float | None = None, targets: str | Iterable[str] | None = None) -> M:
+    """Freezes the model and adds a trained x @ A.T @ B.T · alpha / rank to linear layers. It computes what it did.
+
+    `alpha` defaults to `rank`. A target is a layer's name or its last parts, such as "q_proj" or "mlp.c_proj". By
+    default all linear layers are adapted but a language model's head, tied ones, and Mamba's `dt_proj` and `out_proj`.
+    """
+    rank = integer("add_lora", "rank", rank, 1)
+    if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
+        raise UsageError(f"add_lora: alpha must be a number above 0, not {alpha!r}")
+    if adapters(model):
+        raise UsageError("add_lora: the model has adapters already; merge_lora them first")
+    if not (layers := _chosen(model, targets)):
+        raise UsageError("add_lora: there is no linear layer to adapt")
+    attach(model, {name: Adapter(layer, rank, float(alpha or rank)) for name, layer in layers.items()})
+    return model
+
+
+def _merged(layer: Linear) -> np.ndarray:
+    assert layer.lora is not None
+    change = layer.lora.B.numpy() * np.float32(layer.lora.alpha / layer.lora.rank) @ layer.lora.A.numpy()
+    return layer.weight.numpy() + (change.T if isinstance(layer, TransposedLinear) else change)
+
+
+def merge_lora(model: M) -> M:
+    """Adds the adapters into the weights, removes them, and unfreezes what `add_lora` froze."""
+    if not (layers := [layer for layer in linear_layers(model).values() if layer.lora is not None]):
+        raise UsageError("merge_lora: the model has no adapters")
+    tied = _tied(model)
+    for layer in layers:
+        if id(layer.weight) in tied:  # the other holders must not change
+            layer.weight = Parameter(_merged(layer))
+        else:
+            layer.weight._variable.write(_merged(layer))
+    for parameter in detach(model):
+        parameter.unfreeze()
+    return model
+
+
+def merged_weights(model: Module) -> dict[str, np.ndarray]:
+    """What the model would hold after `merge_lora`, with a tied weight under its first name only."""
+    layers = {name: layer for name, layer in linear_layers(model).items() if layer.lora is not None}
+    weights = {f"{name}.weight": _merged(layer) for name, layer in layers.items()}
+    seen = {id(x) for adapter in adapters(model).values() for x in adapter.parameters()}
+    for name, state in model._named_state().items():
+        if name not in weights and id(state) not in seen:
+            weights[name] = state.numpy()
+            seen.add(id(state))
+    return weights
