@@ -63,7 +63,7 @@ def checked(indices: Operand, bounds: Bounds) -> Tensor:
     return result
 
 
-def _wrapped(op: str, indices: Operand, length: int) -> Tensor:
+def wrapped(op: str, indices: Operand, length: int) -> Tensor:
     indices = checked(indices, Bounds(op, -length, length))
     return elementwise.where(indices < 0, indices + length, indices)
 
@@ -85,7 +85,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = axis_of("take", x, axis)
-    return pick(x, _wrapped("take", indices, x.shape[axis]), axis)
+    return pick(x, wrapped("take", indices, x.shape[axis]), axis)
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tensor:
@@ -94,7 +94,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tens
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = axis_of("take_along_axis", x, axis)
-    indices = _wrapped("take_along_axis", indices, x.shape[axis])
+    indices = wrapped("take_along_axis", indices, x.shape[axis])
     if indices.ndim != x.ndim or any(
         i != axis and a != b and 1 not in (a, b) for i, (a, b) in enumerate(zip(x.shape, indices.shape))
     ):
@@ -112,7 +112,7 @@ def put(x: Operand, indices: Operand, values: Operand, axis: int | None = None) 
     if axis is None:
         return put(x.reshape(-1), indices, values, 0).reshape(x.shape)
     axis = axis_of("put", x, axis)
-    indices = _wrapped("put", indices, x.shape[axis])
+    indices = wrapped("put", indices, x.shape[axis])
     shape = replaced(x.shape, axis, *indices.shape)
     if not broadcasts_to(values.shape, shape) and not (
         indices.ndim == 0 and values.shape == replaced(x.shape, axis, 1)
@@ -172,7 +172,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
         size = 1 if item is None else next(sizes)
         if not _is_int(item):
             if not (item is None or isinstance(item, slice)):
-                arrays[len(shape)] = _wrapped("index", item, size)
+                arrays[len(shape)] = wrapped("index", item, size)
             shape.append(size)
     result = result.reshape(shape)
     if not arrays:

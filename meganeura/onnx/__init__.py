@@ -1,0 +1,39 @@
+"""ONNX files as trainable modules.
+
+`files` reads the model, `steps` turns its nodes into a flat list of supported ops, `weights` decides which stored
+tensors are trained, and `model` traces the list with the functions in `operators`.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..errors import UsageError
+from ..nn import Module
+
+__all__ = ["load_onnx"]
+
+
+def load_onnx(path: str | os.PathLike[str]) -> Module:
+    """The model in an ONNX file, as a module that can be compiled and trained.
+
+    Its weights are parameters under their names in the file. It takes its inputs by position or by name, and returns
+    a tensor, or a dict if the model has several outputs. Symbolic sizes are bound at each call.
+    """
+    try:
+        import onnx  # noqa: F401
+    except ImportError as error:
+        raise UsageError('load_onnx needs the onnx package: pip install "meganeura[onnx]"') from error
+    from .files import read_model
+    from .model import OnnxModel
+    from .steps import flatten
+    from .weights import separate
+
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"load_onnx takes the path of a file, not {type(path).__name__}")
+    try:
+        model = read_model(Path(path))
+        return OnnxModel(*separate(flatten(model, Path(path)), model))
+    except UsageError as error:
+        raise UsageError(f"cannot load {os.fspath(path)!r}: {error}") from None

@@ -1,0 +1,46 @@
+"""A model as plain records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .operators import Operator
+
+
+class Input(NamedTuple):
+    dtype: str
+    shape: tuple[int | str | None, ...] | None  # a size, a symbol, or any size; or any shape
+
+
+class Step(NamedTuple):
+    """One node. An optional input or output that is left out has the name ""."""
+
+    operator: Operator
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    when: tuple[tuple[str, bool], ...] = ()  # in the branches of Ifs: each condition, and what it must be
+
+    @property
+    def op(self) -> str:
+        return self.operator.name
+
+    def reads(self) -> Iterator[tuple[int, str]]:
+        """The positions and names of the inputs whose values matter, and not just their shapes and types."""
+        return ((i, name) for i, name in enumerate(self.inputs) if name and self.operator.input(i).kind != "Like")
+
+
+@dataclass
+class Network:
+    """Steps in the order of running. No two values have one name."""
+
+    inputs: dict[str, Input] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    initializers: dict[str, np.ndarray] = field(default_factory=dict)
+    constants: dict[str, np.ndarray] = field(default_factory=dict)

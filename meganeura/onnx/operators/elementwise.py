@@ -1,0 +1,144 @@
+"""Functions of each element."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from ...ops import Tensor
+from ...ops import elementwise as e
+from .attention import guarded_softmax
+from .table import enter, op
+from .values import Flag, Like, Value, is_float, is_known, library
+
+
+@op("Cast")
+def cast(x: Value, *, to: Literal["float", "double", "int32", "int64", "bool"]) -> Value:
+    return x.astype("float32" if to == "float" else to)
+
+
+@op("CastLike")
+def cast_like(x: Value, like: Like) -> Value:
+    return x.astype(like.dtype if np.dtype(like.dtype).kind != "i" else "int64")
+
+
+@op("Div")
+def divide(a: Value, b: Value) -> Value:
+    """Integers round toward zero."""
+    return a / b if is_float(a) else a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
+
+
+@op("Mod")
+def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
+    if not fmod:
+        return a % b
+    rest = abs(a) % abs(b)
+    return library(a).where(a < 0, -rest, rest)
+
+
+@op("Floor")
+def floor(x: Value) -> Value:
+    return library(x).where(library(x).isfinite(x), x // 1, x)
+
+
+@op("Round")
+def round_to_even(x: Value) -> Value:
+    low = floor(x)
+    return library(x).where((x - low > 0.5) | ((x - low == 0.5) & (low % 2 == 1)), low + 1, low)
+
+
+@op("Sign")
+def sign(x: Value) -> Value:
+    signs = library(x).where(x > 0, 1, library(x).where(x < 0, -1, 0)).astype(x.dtype)
+    return e.where(e.isnan(x), x, signs) if is_float(x) else signs
+
+
+@op("Clip")
+def clip(x: Value, low: Value = None, high: Value = None) -> Value:
+    x = x if low is None else library(x).where(x < low, low, x)
+    return x if high is None else library(x).where(x > high, high, x)
+
+
+@op("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
+    return ~e.isfinite(x) & ~e.isnan(x) & e.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+@op("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return e.where(x > 0, x, e.expm1(e.where(x > 0, 0.0, x)) * alpha)  # the inner select keeps the gradient finite
+
+
+@op("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return e.clip(x * alpha + beta, 0.0, 1.0)
+
+
+@op("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return e.gelu(x, approximate)
+
+
+@op("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    if not any(map(is_known, (condition, a, b))) and (weights := guarded_softmax(condition, a, b)) is not None:
+        return weights
+    return library(condition).where(condition, a, b)
+
+
+enter(
+    {
+        "Abs": lambda x: abs(x),
+        "Add": lambda a, b: a + b,
+        "And": lambda a, b: a & b,
+        "BitwiseAnd": lambda a, b: a & b,
+        "BitwiseNot": lambda x: ~x,
+        "BitwiseOr": lambda a, b: a | b,
+        "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
+        "Ceil": lambda x: -floor(-x),
+        "Celu": lambda x, *, alpha=1.0: elu(e.astype(x, "float32") / alpha) * alpha,
+        "Cos": lambda x: e.cos(x),
+        "Cosh": lambda x: (e.exp(x) + e.exp(-x)) * 0.5,
+        "Equal": lambda a, b: a == b,
+        "Erf": lambda x: e.erf(x),
+        "Exp": lambda x: e.exp(x),
+        "Expm1": lambda x: e.expm1(x),
+        "Greater": lambda a, b: a > b,
+        "GreaterOrEqual": lambda a, b: a >= b,
+        "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+        "IsNaN": lambda x: e.isnan(x),
+        "LeakyRelu": lambda x, *, alpha=0.01: e.leaky_relu(x, alpha),
+        "Less": lambda a, b: a < b,
+        "LessOrEqual": lambda a, b: a <= b,
+        "Log": lambda x: e.log(x),
+        "Log1p": lambda x: e.log1p(x),
+        "Max": lambda *xs: reduce(library(*xs).maximum, xs),
+        "Mean": lambda *xs: sum(xs[1:], xs[0]) / len(xs),
+        "Min": lambda *xs: reduce(library(*xs).minimum, xs),
+        "Mish": lambda x: x * e.tanh(e.softplus(x)),
+        "Mul": lambda a, b: a * b,
+        "Neg": lambda x: -x,
+        "Not": lambda x: ~x,
+        "Or": lambda a, b: a | b,
+        "PRelu": lambda x, slope: e.where(x > 0, x, x * slope),
+        "Pow": lambda x, y: (x**y).astype(x.dtype),
+        "Reciprocal": lambda x: 1 / x,
+        "Relu": lambda x: e.relu(x),
+        "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: elu(x, alpha=alpha) * gamma,
+        "Sigmoid": lambda x: e.sigmoid(x),
+        "Sin": lambda x: e.sin(x),
+        "Sinh": lambda x: (e.expm1(x) - e.expm1(-x)) * 0.5,
+        "Softplus": lambda x: e.softplus(x),
+        "Softsign": lambda x: x / (abs(x) + 1),
+        "Sqrt": lambda x: e.sqrt(x),
+        "Sub": lambda a, b: a - b,
+        "Sum": lambda *xs: sum(xs[1:], xs[0]),
+        "Swish": lambda x, *, alpha=1.0: e.silu(x) if alpha == 1 else x * e.sigmoid(x * alpha),
+        "Tan": lambda x: e.sin(x) / e.cos(x),
+        "Tanh": lambda x: e.tanh(x),
+        "ThresholdedRelu": lambda x, *, alpha=1.0: e.where(x > alpha, x, 0.0),
+        "Xor": lambda a, b: a != b,
+    }
+)
