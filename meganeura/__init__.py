@@ -3,6 +3,7 @@
 from . import data, models, nn
 from .errors import Error
 from .nn.init import seed
+from .onnx import load_onnx
 from .ops import Tensor, random
 from .ops.attention import attention, rope
 from .ops.conv import avg_pool2d, conv1d, conv2d, conv_transpose2d, max_pool2d, upsample
@@ -94,6 +95,7 @@ __all__ = [
     "l1_loss",
     "layer_norm",
     "leaky_relu",
+    "load_onnx",
     "log",
     "log1p",
     "log_softmax",
