@@ -35,7 +35,7 @@ from .ops.elementwise import (
     tanh,
     where,
 )
-from .ops.graph import Graph, grad, is_training
+from .ops.graph import Graph, grad, is_training, tap
 from .ops.indexing import one_hot, put, take, take_along_axis
 from .ops.layout import broadcast_to, concat, flip, pad, reshape, split, stack, transpose
 from .ops.linalg import einsum, matmul
@@ -44,9 +44,10 @@ from .ops.norms import group_norm, layer_norm, rms_norm
 from .ops.random import dropout
 from .ops.reductions import all, any, argmax, cumsum, log_softmax, logsumexp, max, mean, min, prod, softmax, sum, var
 from .ops.scan import ssm_scan
-from .optim import SGD, Adam, AdamW, warmup_cosine
+from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
 from .program import Program, compile, trace
-from .train import History, Trainer, fit
+from .runs import Callback, EarlyStopping, History, Run, fit, load_weights
+from .train import Trainer
 
 __version__ = "0.1.0"
 
@@ -54,10 +55,14 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "Callback",
+    "EarlyStopping",
     "Error",
     "Graph",
     "History",
+    "Muon",
     "Program",
+    "Run",
     "Tensor",
     "Trainer",
     "abs",
@@ -96,6 +101,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "load_onnx",
+    "load_weights",
     "log",
     "log1p",
     "log_softmax",
@@ -136,6 +142,7 @@ __all__ = [
     "take",
     "take_along_axis",
     "tanh",
+    "tap",
     "trace",
     "transpose",
     "upsample",

@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """The base of every error that meganeura raises on purpose."""
@@ -21,9 +24,18 @@ class RangeError(Error, IndexError):
     """An index or a label outside its range."""
 
 
+class TrainingError(Error, RuntimeError):
+    """A run cannot go on: its numbers are not finite, or another of its processes has failed."""
+
+
 class CompileError(Error, RuntimeError):
     """egglog, the C compiler or the shader compiler failed."""
 
 
 class DeviceError(Error, RuntimeError):
     """A device is missing, or too small for the program."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that is not known."""
+    return "".join(f"; did you mean {match!r}?" for match in difflib.get_close_matches(word, list(known), 1, 0.4))

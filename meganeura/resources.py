@@ -1,4 +1,4 @@
-"""What the process offers: the rule files, the kernel templates, the cache, and a pause in garbage collection."""
+"""What the process offers: rule files, kernel templates, the cache, cores, and a pause in garbage collection."""
 
 import gc
 import os
@@ -25,6 +25,10 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def cache_dir() -> Path:

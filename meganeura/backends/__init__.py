@@ -39,7 +39,7 @@ def _numpy() -> Interpreter:
     return Interpreter("cpu (NumPy)", "float32")
 
 
-def open_device(name: str | Device[Any], threads: int | None = None) -> Device[Any] | Interpreter:
+def open_device(name: str | Device[Any], threads: int | None = None, adapter: int = 0) -> Device[Any] | Interpreter:
     if isinstance(name, Device):
         return name
     if name == "reference":
@@ -50,5 +50,5 @@ def open_device(name: str | Device[Any], threads: int | None = None) -> Device[A
         from . import gpu  # importing wgpu loads the graphics drivers
 
         if name == "gpu" or gpu.has_hardware():
-            return gpu.default_gpu()
+            return gpu.shared_gpu(adapter)
     return Cpu(compiler, threads) if (compiler := find_compiler()) else _numpy()

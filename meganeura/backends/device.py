@@ -80,7 +80,8 @@ class Device(ABC, Generic[M]):
         """Its text, without the prelude."""
 
     @abstractmethod
-    def load(self, side: Side) -> Executable: ...
+    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
+        """Its tensors may overwrite those of the executables `beside` it, where their chunks are large enough."""
 
     def read_all(self, ranges: Sequence[tuple[M, int, int]]) -> list[np.ndarray]:
         """The bytes of each (memory, offset, length)."""
@@ -100,11 +101,15 @@ class Executable(ABC):
 
     dispatches: int
 
-    def __init__(self, device: Device[Any], side: Side) -> None:
+    def __init__(self, device: Device[Any], side: Side, beside: Sequence[Executable]) -> None:
         self.device, self.side = device, side
         self._version = -1
         device.house(side.variables)
-        self.chunks = [device.allocate(size) for size in side.chunks]
+        spare = [pair for x in beside if x.device.store == device.store for pair in zip(x.side.chunks, x.chunks)]
+        self.chunks: list[Any] = []
+        for size in side.chunks:
+            fitting = next((i for i, (room, _) in enumerate(spare) if room >= size), None)
+            self.chunks.append(device.allocate(size) if fitting is None else spare.pop(fitting)[1])
 
     @abstractmethod
     def upload(self, inputs: Sequence[np.ndarray]) -> None: ...

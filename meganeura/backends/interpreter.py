@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Interpreted:
         assert isinstance(place, _Held)
         return place
 
-    def run(self, inputs: Sequence[np.ndarray]) -> None:
+    def run(self, inputs: Sequence[Any]) -> None:
         computation = self._computation
         given = dict(zip(computation.inputs, inputs))
 
@@ -59,3 +60,6 @@ class Interpreted:
 
     def read(self, name: str) -> np.ndarray:
         return self._outputs[name].copy()
+
+    def read_floats(self, variables: Sequence[Variable]) -> np.ndarray:
+        return np.concatenate([variable.read().ravel() for variable in variables])

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .device import Device, Timer
+from ..ir import Variable
+from .device import Device, Executable, Timer
 from .image import Image, Turn
 
 
@@ -20,9 +21,11 @@ class Timing(NamedTuple):
 
 
 class Loaded:
-    def __init__(self, image: Image, devices: Sequence[Device[Any]]) -> None:
+    def __init__(self, image: Image, devices: Sequence[Device[Any]], beside: Loaded | None = None) -> None:
         self.image = image
-        self.sides = [device.load(side) for device, side in zip(devices, image.sides)]
+        self.sides: list[Executable] = [
+            device.load(side, beside.sides if beside else ()) for device, side in zip(devices, image.sides)
+        ]
 
     def _turns(self) -> Iterator[Turn]:
         """Each turn, once what it needs from the other side has arrived."""
@@ -37,7 +40,7 @@ class Loaded:
                     memory.write(offset, data)
             yield turn
 
-    def run(self, inputs: Sequence[np.ndarray]) -> None:
+    def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
         for side in self.sides:
             side.upload(inputs)
@@ -46,6 +49,14 @@ class Loaded:
 
     def read(self, name: str) -> np.ndarray:
         return next(side for side in self.sides if name in side.side.outputs).read(name)
+
+    def read_floats(self, variables: Sequence[Variable]) -> np.ndarray:
+        """Variables that the last run wrote, end to end. It waits for each device once."""
+        found: dict[Variable, np.ndarray] = {}
+        for side in self.sides:
+            own = [variable for variable in variables if side.side.variables.get(variable)]
+            found.update(zip(own, side.device.read_all([side.locate(variable) for variable in own])))
+        return np.concatenate([found[variable] for variable in variables]).view(np.float32)
 
     def time(self, runs: int, packed: bool) -> list[list[Timing]]:
         """Runs the program on the last inputs, and then puts back its variables and outputs."""

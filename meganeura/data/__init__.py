@@ -1,6 +1,21 @@
-"""Reading data into the arrays that `fit` takes."""
+"""Reading data into the arrays and data sets that `fit` takes."""
 
+from .arrays import read_npy, read_npz
+from .dataset import Dataset
 from .idx import read_idx
+from .padded import Padded
+from .shards import TokenShards, write_shards
 from .text import Characters, read_text, windows
 
-__all__ = ["Characters", "read_idx", "read_text", "windows"]
+__all__ = [
+    "Characters",
+    "Dataset",
+    "Padded",
+    "TokenShards",
+    "read_idx",
+    "read_npy",
+    "read_npz",
+    "read_text",
+    "windows",
+    "write_shards",
+]

@@ -18,10 +18,10 @@ from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
 from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph
 
-_COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Gather", "Structured")
+_COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Apply4", "Gather", "Structured")
 # The rule that computes a tensor in a kernel, by the table that holds the tensor.
 _RULES = {
-    **{f"pointwise{i}": f"fuse-{name}" for i, name in enumerate(["unary", "binary", "ternary"], 1)},
+    **{f"pointwise{i}": f"fuse-{name}" for i, name in enumerate(["unary", "binary", "ternary", "four-updates"], 1)},
     **{table: f"fuse-{table}" for table in ("generated", "view", "concat", "gather", "matmul", "structured")},
     **{f"{side}-reduce": f"fuse-{side}-reduction" for side in ("row", "column")},
 }

@@ -13,7 +13,7 @@ from .variable import Variable
 class Computation:
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
-    # New values, which take effect when the call ends. Those in one group have one size and share a kernel.
+    # New values, which take effect when the call ends. A group has up to four of one size, and one kernel.
     updates: tuple[Mapping[Variable, Node], ...] = ()
     names: Mapping[Variable, str] = field(default_factory=dict)
     on_cpu: frozenset[Variable] = frozenset()  # updated on the CPU, whatever the program's device

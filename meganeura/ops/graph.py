@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ class Graph:
         self._outputs: dict[str, Node] = {}
         self._variables: dict[str, Variable] = {}
         self._assigned: dict[Variable, Node] = {}
+        self._taps: dict[str, Node] = {}
         self._training = False
         self._edits = 0  # lets a program see that the graph has grown since it was compiled
 
@@ -100,6 +102,17 @@ def is_training() -> bool:
     """Whether the function being traced is traced for training."""
     graph = tracing.get()
     return graph is not None and graph._training
+
+
+def tap(x: Operand, name: str) -> Tensor:
+    """`x`, marked so that `fit(watch_every=...)` logs its statistics. A repeated name gets .1, .2 and so on."""
+    x = tensor(x)
+    if not isinstance(name, str) or not name:
+        raise argument_error("tap", f"the name must be a non-empty string, not {name!r}")
+    if graph := tracing.get() or x._node.owner:
+        names = itertools.chain([name], (f"{name}.{i}" for i in itertools.count(1)))
+        graph._taps[next(name for name in names if name not in graph._taps)] = graph._own("tap", x)._node
+    return x
 
 
 def grad(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor]:

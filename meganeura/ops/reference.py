@@ -271,8 +271,13 @@ REFERENCE: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Array], precision: str = "float64") -> list[Array]:
-    """The values of `roots`. `leaf` supplies those of inputs and variables."""
+def evaluate(
+    roots: Sequence[Node],
+    leaf: Callable[[Node], Array],
+    precision: str = "float64",
+    look: Callable[[Node, Array], None] | None = None,
+) -> list[Array]:
+    """The values of `roots`. `leaf` supplies those of inputs and variables, and `look` is shown each node's."""
     order = toposort(roots)
     readers = Counter([*roots, *(child for node in order for child in node.inputs)])
     values: dict[Node, Array] = {}
@@ -281,6 +286,8 @@ def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Array], precision: st
             operands = [values[child] for child in node.inputs]
             value = leaf(node) if node.op in ("input", "state") else REFERENCE[node.op](*operands, *node.attrs)
             values[node] = np.asarray(value).astype(precision if node.dtype == "float32" else node.dtype, copy=False)
+            if look:
+                look(node, values[node])
             for child in node.inputs:
                 readers[child] -= 1
                 if not readers[child]:

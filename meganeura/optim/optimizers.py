@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ..ops.elementwise import expm1, rsqrt, sqrt, where
 Rate = float | Callable[[int], float]
 
 
-def _setting(name: str, value: float, below: float = math.inf) -> float:
+def setting(name: str, value: float, below: float = math.inf) -> float:
     if not hasattr(value, "__float__") or getattr(value, "shape", ()) != ():
         hint = "; parameters go to Trainer(params=), not to the optimizer" * (name == "lr" and np.iterable(value))
         raise UsageError(f"{name} must be a number, not {type(value).__name__}{hint}")
@@ -26,7 +26,7 @@ def _setting(name: str, value: float, below: float = math.inf) -> float:
     return float(value)
 
 
-def _flushed(moment: Tensor) -> Tensor:
+def flushed(moment: Tensor) -> Tensor:
     """A decaying moment would end among the subnormals, which are slow on CPUs and zero on some GPUs."""
     return where(abs(moment) <= 2.0**-126, 0.0, moment)
 
@@ -35,18 +35,23 @@ class Optimizer(ABC):
     """`lr` is a number, or a function of the steps already taken. It may be replaced between steps."""
 
     _moments: tuple[str, ...] = ()
+    _excluded: tuple[object, ...] = ()
     _counts_steps = False
 
     def __init__(self, lr: Rate, weight_decay: float) -> None:
-        self.lr = lr if callable(lr) else _setting("lr", lr)
-        self.weight_decay = _setting("weight_decay", weight_decay)
+        self.lr = lr if callable(lr) else setting("lr", lr)
+        self.weight_decay = setting("weight_decay", weight_decay)
 
     def _rate(self, step: int) -> float:
-        return _setting(f"the learning rate at step {step}", self.lr(step) if callable(self.lr) else self.lr)
+        return setting(f"the learning rate at step {step}", self.lr(step) if callable(self.lr) else self.lr)
+
+    def _moments_for(self, matrix: bool) -> tuple[str, ...]:
+        """Those that one parameter has. `matrix` says that it is the weight of products alone, and not excluded."""
+        return self._moments
 
     @abstractmethod
     def _update(
-        self, x: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
     ) -> list[Tensor]:
         """The new parameter, then its new moments. `count` is the updates applied, this one included."""
 
@@ -56,16 +61,16 @@ class SGD(Optimizer):
 
     def __init__(self, lr: Rate, momentum: float = 0, weight_decay: float = 0, nesterov: bool = False) -> None:
         super().__init__(lr, weight_decay)
-        self.momentum, self.nesterov = _setting("momentum", momentum), nesterov
+        self.momentum, self.nesterov = setting("momentum", momentum), nesterov
         self._moments = ("velocity",) if momentum else ()
 
     def _update(
-        self, x: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
     ) -> list[Tensor]:
         g = g + x * decay if decay else g
         if not moments:
             return [x - rate * g]
-        velocity = _flushed(moments[0] * self.momentum + g)
+        velocity = flushed(moments["velocity"] * self.momentum + g)
         return [x - rate * (g + velocity * self.momentum if self.nesterov else velocity), velocity]
 
 
@@ -75,7 +80,7 @@ class Adam(Optimizer):
     m̂ and v̂ are m and v divided by 1 − βᵗ, or with `bias_correction=False` m and v themselves.
     """
 
-    _moments = ("m", "v")
+    _moments: tuple[str, ...] = ("m", "v")
     _decoupled = False
 
     def __init__(
@@ -89,18 +94,18 @@ class Adam(Optimizer):
         super().__init__(lr, weight_decay)
         if np.shape(betas) != (2,):
             raise UsageError(f"betas must be two numbers, not {betas!r}")
-        self.betas = _setting("betas[0]", betas[0], 1), _setting("betas[1]", betas[1], 1)
-        self.eps, self.bias_correction = _setting("eps", eps), bias_correction
+        self.betas = setting("betas[0]", betas[0], 1), setting("betas[1]", betas[1], 1)
+        self.eps, self.bias_correction = setting("eps", eps), bias_correction
         self._counts_steps = bias_correction
 
     def _update(
-        self, x: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
     ) -> list[Tensor]:
         if decay:
             x, g = (x * (1 - rate * decay), g) if self._decoupled else (x, g + x * decay)
         first, second = self.betas
-        m = _flushed(moments[0] * first + g * (1 - first))
-        v = _flushed(moments[1] * second + g * (1 - second) * g)
+        m = flushed(moments["m"] * first + g * (1 - first))
+        v = flushed(moments["v"] * second + g * (1 - second) * g)
         size = sqrt(v)
         if self.bias_correction:  # 1 − βᵗ, without the cancellation
             rate = rate / -expm1(count * math.log(first)) if first else rate

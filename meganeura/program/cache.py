@@ -22,6 +22,7 @@ class Entry:
 
     def __init__(self, whole: Computation, settings: Settings, device: Device[Any]) -> None:
         self._device, self._threads, self._numbers = device, settings.threads, dict[Variable, int]()
+        self._tuned = settings.tuned
         ids: dict[Any, int] = {}
         lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
         lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
@@ -42,7 +43,7 @@ class Entry:
 
         sides = [(*side[:-1], list(side.variables.items())) for side in image.sides]
         parts = {"sides": sides, "turns": image.turns, "devices": [x.identity for x in devices], "figures": figures}
-        self._record.write(parts, plain)
+        self._record.write({**parts, "tuned": self._tuned}, plain)
 
     def load(self) -> tuple[Image, list[Any], dict[str, Any]] | None:
         """What `store` was given."""
@@ -52,6 +53,9 @@ class Entry:
         devices: list[Any] = [self._device, *(open_device("cpu", self._threads) for _ in parts["devices"][1:])]
         if [getattr(device, "identity", None) for device in devices] != parts["devices"]:
             return None
+        if any(self._tuned.get(key, variant) != variant for key, variant in parts["tuned"].items()):
+            return None
+        self._tuned.update(parts["tuned"])
 
         def place(value: Any) -> Location:
             return variables[value] if isinstance(value, int) else Region(*value)

@@ -28,6 +28,8 @@ class Feed(Enum):
     KEY = "random key"
     RATE = "learning rate"
     SLOT = "log position"
+    FIRST = "first batch of the step"
+    SHARE = "share of the batch"
 
     def __str__(self) -> str:
         return f"<{self.value}>"
@@ -90,13 +92,19 @@ class Resolved:
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
 
-    def feed(self, arrays: Sequence[np.ndarray], seed: int, calls: int) -> list[np.ndarray]:
-        """The computation's inputs for one call, once the indices among the arrays are known to be in range."""
+    def feed(self, arrays: Sequence[np.ndarray], seed: int, calls: int, part: int = 0) -> list[np.ndarray]:
+        """The computation's inputs for one call, once the indices among the arrays are known to be in range.
+
+        `part` tells apart the draws of the batches that make up one step, on one rank or on several.
+        """
         given: Mapping[Node, np.ndarray] = dict(zip(self.traced.inputs, arrays))
         for node, bounds, source in self._on_host:
             values = given[node] if node in given else evaluate([node], given.__getitem__)[0]
             bounds.verify(values, f"input {_origin(node).attrs[0]!r}", source)
-        return [*arrays, hash_bits(hash_bits(seed >> 32, seed), calls)] if self._draws else list(arrays)
+        if not self._draws:
+            return list(arrays)
+        key = hash_bits(hash_bits(seed >> 32, seed), calls)
+        return [*arrays, hash_bits(key, -part) if part else key]
 
     def fault(self) -> tuple[Tensor, Tensor] | None:
         """For indices that are computed: the number of a check that fails (0 if none), and an offending value."""

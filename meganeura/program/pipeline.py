@@ -40,7 +40,10 @@ def _figures(stages: Stages) -> dict[str, Any]:
 class Compiled:
     """One computation at one set of shapes. For a cached plan the stages run only if a dump or a profile needs them."""
 
-    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings) -> None:
+    def __init__(
+        self, resolved: Resolved, whole: Computation, settings: Settings, beside: Compiled | None = None
+    ) -> None:
+        """It may use the working memory of the program `beside` it, whose outputs are then lost when this one runs."""
         self.stages = Stages(resolved, whole, settings)
         self._cached, device = False, settings.device
         self.executable: Loaded | Interpreted
@@ -48,9 +51,9 @@ class Compiled:
             self.executable = Interpreted(device, self.stages.differentiated)
         else:
             with collector_paused():
-                self.executable = self._load(Entry(whole, settings, device))
+                self.executable = self._load(Entry(whole, settings, device), beside and beside.executable)
 
-    def _load(self, entry: Entry) -> Loaded:
+    def _load(self, entry: Entry, beside: Any) -> Loaded:
         devices: list[Device[Any]]
         if found := entry.load():
             self._cached, (image, devices, self._figures) = True, found
@@ -59,7 +62,7 @@ class Compiled:
             image = image_of(self.stages.scheduled, self.stages.codes)
             if "time limit" not in self.stages.effort.stopped.values():  # such a plan depends on the clock
                 entry.store(image, devices, self._figures)
-        return Loaded(image, devices)
+        return Loaded(image, devices, beside)
 
     @property
     def report(self) -> Report:

@@ -19,7 +19,7 @@ from ..ops.state import Buffer, State
 from .marks import Resolved
 from .pipeline import Compiled, Inspectable
 from .settings import Settings
-from .tracing import Traces, function_arguments, graph_arguments, map_structure, record
+from .tracing import Traces, function_arguments, graph_arguments, map_structure, record, warn_of_recompiling
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:
@@ -81,7 +81,9 @@ class Program(Inspectable):
             callee, structure = self._variant(graph._edits, lambda: (graph, {name: name for name in graph._outputs}))
         else:
             function, arguments = graph, function_arguments(args, kwargs)
-            callee, structure = self._variant(arguments.signature, lambda: record(function, arguments, self._training))
+            if (key := arguments.signature) not in self._variants:
+                warn_of_recompiling(len(self._variants), arguments)
+            callee, structure = self._variant(key, lambda: record(function, arguments, self._training))
         outputs = callee(arguments.arrays, self._calls)
         self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)

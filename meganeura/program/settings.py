@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends import Cpu, Device, Interpreter, open_device
@@ -25,14 +25,23 @@ class Settings:
     tune: bool
     threads: int | None
     greedy: bool = False  # fuses only values that have one reader: the yardstick of benchmarks/optimizer.py
+    tuned: dict[str, int] = field(default_factory=dict)  # the variant of each kernel so far, which checkpoints keep
 
     @staticmethod
     def of(
-        device: str, optimize: bool, on_cpu: Any, seed: int, rules: Any, memory_limit: Any, tune: bool, threads: Any
+        device: str,
+        optimize: bool,
+        on_cpu: Any,
+        seed: int,
+        rules: Any,
+        memory_limit: Any,
+        tune: bool,
+        threads: Any,
+        adapter: int = 0,
     ) -> Settings:
         if threads is not None and (threads := integer("compile", "threads", threads, 1)) > _MOST_THREADS:
             raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}")
-        parts, opened = asked_parts(on_cpu), open_device(device, threads)
+        parts, opened = asked_parts(on_cpu), open_device(device, threads, adapter)
         seed = integer("compile", "seed", seed) % 2**63
         if memory_limit is not None:
             whole = isinstance(memory_limit, float) and memory_limit.is_integer()  # such as 2e9

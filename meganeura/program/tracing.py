@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,10 +12,13 @@ import numpy as np
 
 from ..errors import ShapeError, UsageError
 from ..ir import Node, Variable
+from ..ir.node import user_line
 from ..ir.types import as_array
 from ..ops import Tensor
 from ..ops.graph import Graph
 from ..ops.state import State, tracing
+
+_MANY_SHAPES = 16
 
 
 class Arguments(NamedTuple):
@@ -68,6 +72,17 @@ class Traces:
     """`version` goes up when any model grows. Which traces hold that model is not known, so all are made anew."""
 
     version = 0
+
+
+def warn_of_recompiling(known: int, arguments: Arguments) -> None:
+    """For a caller that is about to compile for new shapes, and has done so `known` times."""
+    if known == _MANY_SHAPES:
+        shapes = ", ".join(str(array.shape) for array in arguments.arrays)
+        message = (
+            f"this is compiled for the {known + 1}th time, now for the shapes {shapes} (at {user_line()}). Each set of "
+            "shapes takes seconds and memory of its own; pad to a few lengths, as mn.data.Padded does"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def unused(name: str, taken: Container[str]) -> str:

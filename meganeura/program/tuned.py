@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from typing import Any
 
@@ -14,21 +15,26 @@ from .disk import Record
 _LEAST_SHARE = 0.005  # of the predicted time, for a kernel to be worth tuning
 
 
-def codes_of(plan: Plan, device: Device[Any], tune: bool, limited: bool) -> dict[Kernel, Any]:
-    """If memory is `limited`, no variant may take more scratch than the plan was made for."""
+def codes_of(plan: Plan, device: Device[Any], chosen: dict[str, int] | None, limited: bool) -> dict[Kernel, Any]:
+    """Tunes if there is `chosen`, the variants that are settled, and adds to them.
+
+    If memory is `limited`, no variant may take more scratch than the plan was made for.
+    """
     runs = Counter(launch.kernel for launch in plan.launches)
     codes = {kernel: device.emit(kernel) for kernel in runs}
-    if not tune:
+    if chosen is None:
         return codes
     seconds = {kernel: count * work(kernel).seconds(device.target) for kernel, count in runs.items()}
     least, scratch = _LEAST_SHARE * sum(seconds.values()), device.scratch_bytes(codes.values())
     for kernel, launch in {launch.kernel: launch for launch in plan.launches}.items():
         # A small kernel runs beside others, where its time alone says little.
         if seconds[kernel] >= least and seconds[kernel] > 2 * runs[kernel] * device.target.launch_seconds:
-            record = Record("tuned", (device.identity, kernel))
-            if (variant := record.read()) is None:
+            key = hashlib.sha256(ascii((device.identity, kernel)).encode()).hexdigest()[:16]
+            record = Record("tuned", key)
+            if (variant := chosen[key] if key in chosen else record.read()) is None:
                 record.write(variant := fastest_variant(device, kernel, [slot.nbytes for slot in launch.slots]))
-            code = device.emit(kernel, variant)
+            chosen[key] = variant
+            code = device.emit(kernel, variant) or codes[kernel]  # a checkpoint may name a variant that is gone
             if not limited or device.scratch_bytes([code]) <= scratch:
                 codes[kernel] = code
     return codes

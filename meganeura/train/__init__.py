@@ -1,6 +1,5 @@
-"""Training: `Trainer` takes one step at a time, and `fit` runs the loop."""
+"""`Trainer`, which takes one step at a time, and the checkpoint that holds its state."""
 
-from .fit import History, fit
 from .trainer import Trainer
 
-__all__ = ["History", "Trainer", "fit"]
+__all__ = ["Trainer"]

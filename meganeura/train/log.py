@@ -1,4 +1,4 @@
-"""Each step's loss and fate, kept in a ring on the device so that a step reads nothing back."""
+"""Each step's loss, gradient norm and fate, kept in a ring on the device so that a step reads nothing back."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from ..errors import TrainingError
 from ..ir import Computation
 from ..ops import Tensor
 from ..ops.core import arange, full
 from ..ops.elementwise import where
 from ..ops.state import Buffer
 from ..program.marks import Feed, Resolved
+from ..program.program import only_if
 
 _LENGTH = 1024  # steps between two reads, at most
 _APPLIED, _NOT_FINITE = 0, -1  # any other status is the number of an index check that failed
@@ -24,7 +26,8 @@ class StepLoss(NDArrayOperatorsMixin):
 
     def __init__(self, log: StepLog) -> None:
         self._log: StepLog | None = log
-        self._value = 0.0
+        self._value = self._norm = 0.0
+        self._skipped = False
 
     def __float__(self) -> float:
         if self._log is not None:
@@ -61,43 +64,63 @@ class StepLoss(NDArrayOperatorsMixin):
 
 
 class StepLog:
-    def __init__(self) -> None:
-        self._losses = Buffer(np.zeros(_LENGTH, np.float32))
+    def __init__(self, most_skipped: int | None) -> None:
+        self._losses, self._norms = Buffer(np.zeros(_LENGTH, np.float32)), Buffer(np.zeros(_LENGTH, np.float32))
         self._statuses, self._offenders = Buffer(np.zeros(_LENGTH, np.int32)), Buffer(np.zeros(_LENGTH, np.int32))
-        self._unread: list[tuple[StepLoss, Resolved]] = []
-        self.skipped = 0
+        self._unread: list[tuple[StepLoss, Resolved, int | None]] = []
+        self._most_skipped = most_skipped
+        self.skipped = self.in_a_row = 0
 
-    def attach(self, step: Computation, finite: Tensor, fault: tuple[Tensor, Tensor] | None) -> Computation:
-        """The step, recording itself at the position that is its last input."""
+    def attach(
+        self, step: Computation, finite: Tensor, norm: Tensor, fault: tuple[Tensor, Tensor] | None
+    ) -> Computation:
+        """The step, guarded, and recording itself at the position that is its last input."""
         check, offender = fault or (full((), 0, "int32"),) * 2
+        step = only_if(finite & (check == 0) if fault else finite, step)
         status = where(check != 0, check, where(finite, _APPLIED, _NOT_FINITE))
         slot = Feed.SLOT.tensor("int32")
         here = arange(_LENGTH) == slot
-        entries = [(self._losses, "losses", Tensor(step.outputs["loss"])), (self._statuses, "statuses", status)]
-        entries += [(self._offenders, "bad indices", offender)] if fault else []
+        entries = [(self._losses, "losses", Tensor(step.outputs["loss"])), (self._norms, "gradient norms", norm)]
+        entries += [(self._statuses, "statuses", status), (self._offenders, "bad indices", offender)][: 1 + bool(fault)]
         group = {ring._variable: where(here, value, ring)._node for ring, _, value in entries}
         names = {**step.names, **{ring._variable: name for ring, name, _ in entries}}
         return replace(step, inputs=(*step.inputs, slot._node), updates=(*step.updates, group), names=names)
 
     def position(self) -> int:
-        """Where the next step goes."""
+        """Where the next entry goes."""
         if len(self._unread) == _LENGTH:
             self.read()
         return len(self._unread)
 
-    def expect(self, step: Resolved) -> StepLoss:
-        self._unread.append((StepLoss(self), step))
-        return self._unread[-1][0]
+    def expect(self, resolved: Resolved, step: int | None) -> StepLoss:
+        """`step` counts from 1. It is None for a batch that only adds to the gradients."""
+        self._unread.append((loss := StepLoss(self), resolved, step))
+        return loss
 
     def read(self) -> None:
-        """Waits for the device, and hands out the losses. Raises if a step met an index out of range."""
+        """Waits for the device, and hands out the losses. Raises for a bad index or too many skipped steps."""
         if not self._unread:
             return
         count = len(self._unread)
-        losses, statuses = self._losses.numpy()[:count].tolist(), self._statuses.numpy()[:count]
+        rings = [ring.numpy()[:count].tolist() for ring in (self._losses, self._norms, self._statuses)]
         unread, self._unread = self._unread, []
-        for (loss, _), value in zip(unread, losses):
-            loss._log, loss._value = None, value
-        self.skipped += int(np.count_nonzero(statuses))
-        for i in np.flatnonzero(statuses > 0)[:1]:
-            raise unread[i][1].error(statuses[i], self._offenders.numpy()[i])
+        errors: list[Exception] = []
+        for i, ((loss, resolved, step), value, norm, status) in enumerate(zip(unread, *rings)):
+            loss._log, loss._value, loss._norm, loss._skipped = None, value, norm, status != _APPLIED
+            if status > 0 and not errors:
+                errors.append(resolved.error(status, self._offenders.numpy()[i]))
+            if step is not None:
+                self.in_a_row = self.in_a_row + 1 if status else 0
+                self.skipped += status != _APPLIED
+                if self._most_skipped is not None and self.in_a_row > self._most_skipped:
+                    errors.append(stuck(step - self.in_a_row + 1, step))
+        if errors:
+            raise errors[0]
+
+
+def stuck(first: int, last: int) -> TrainingError:
+    steps = f"steps {first} to {last} were all" if first < last else f"step {last} was"
+    return TrainingError(
+        f"{steps} skipped, because the loss or a gradient was not finite. Look for NaN in the data, or lower the "
+        "learning rate; debug_nans=True names the op that made the first NaN"
+    )

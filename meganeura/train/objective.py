@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import ShapeError, UsageError
-from ..ir import Computation, make, toposort
+from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
-from ..ops.core import tensor
+from ..ops.core import full, tensor
 from ..ops.graph import Graph
 from ..program.tracing import (
     Arguments,
@@ -30,6 +30,9 @@ class Traced(NamedTuple):
     computation: Computation  # with a scalar output "loss"
     prediction: Tensor | None
     target: Tensor | None
+    examples: int
+    weight: Tensor  # what the loss is a mean over: the examples, or the labels that are not ignored
+    taps: Mapping[str, Node]
 
 
 def _outputs(result: Any) -> dict[str, Tensor]:
@@ -87,7 +90,7 @@ class Objective:
                 prediction = outputs
             for name, value in outputs.items():
                 graph.output(name, value)
-        return _traced(graph._computation(), prediction)
+        return self._traced(graph._computation(), prediction, graph, arguments)
 
     def _of_graph(self, graph: Graph, arguments: Arguments) -> Traced:
         computation = graph._computation()
@@ -104,11 +107,15 @@ class Objective:
         for node in toposort(outputs.values()):  # the loss may have parameters of its own
             if node.op == "state" and (variable := node.attrs[0]) not in names and variable.kind != "constant":
                 names[variable] = unused(f"loss.{variable.kind}.{len(names)}", names.values())
-        return _traced(replace(computation, outputs=outputs, names=names), prediction)
+        return self._traced(replace(computation, outputs=outputs, names=names), prediction, graph, arguments)
 
-
-def _traced(computation: Computation, prediction: Any) -> Traced:
-    """For metrics, the prediction is the model's result or its entry "logits", and the target the last input."""
-    prediction = prediction.get("logits") if isinstance(prediction, Mapping) else prediction
-    target = Tensor(computation.inputs[-1]) if computation.inputs else None
-    return Traced(computation, prediction if isinstance(prediction, Tensor) else None, target)
+    def _traced(self, computation: Computation, prediction: Any, graph: Graph, arguments: Arguments) -> Traced:
+        """For metrics, the prediction is the model's result or its entry "logits", and the target the last input."""
+        prediction = prediction.get("logits") if isinstance(prediction, Mapping) else prediction
+        prediction = prediction if isinstance(prediction, Tensor) else None
+        target = Tensor(computation.inputs[-1]) if computation.inputs else None
+        examples = next((len(array) for array in arguments.arrays if array.ndim), 1)
+        weight = full((), examples)
+        if getattr(self.loss, "per_label", False) and target is not None and target.dtype == "int32":
+            weight = (target >= 0).sum().astype("float32")
+        return Traced(computation, prediction, target, examples, weight, dict(graph._taps))

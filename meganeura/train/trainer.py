@@ -2,51 +2,43 @@
 
 from __future__ import annotations
 
-import numbers
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import Error, UsageError
-from ..ir import Computation, Node, Variable, originating
+from ..errors import Error, TrainingError, UsageError
+from ..ir import Variable, originating
 from ..ir.node import user_line
+from ..ops.core import integer
 from ..ops.graph import Graph
-from ..ops.state import Parameter
+from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable
-from ..program.program import only_if
 from ..program.settings import Settings
-from ..program.tracing import Arguments, Traces, named_state, unused
+from ..program.tracing import Arguments, Traces, warn_of_recompiling
 from ..resources import collector_paused
-from . import checkpoint
+from . import checkpoint, state
+from .checkpoint import Saved
 from .log import StepLog, StepLoss
+from .nans import first_nan
 from .objective import Loss, Model, Objective
-from .update import OptimizerState, reached_parameters, with_update
+from .ranks import Ranks, world
+from .selection import chosen_parameters, reached_parameters
+from .steps import Parameters, Sums, Variant, applying_step, summing_step, whole_step
+from .update import OptimizerState, Recipe
 
 
-class _Step(NamedTuple):
-    resolved: Resolved
+class Call(NamedTuple):
+    """A batch, and the program that takes it."""
+
+    arguments: Arguments
+    variant: Variant
+    parameters: Parameters
     compiled: Compiled
-
-
-class _Variant(NamedTuple):
-    """The model at one set of shapes."""
-
-    resolved: Resolved
-    reached: dict[Variable, Node]
-    steps: dict[tuple[bool, ...], _Step]  # by which of those are frozen, so freezing back and forth compiles nothing
-
-
-def _name_new(named: dict[str, Variable], computation: Computation) -> bool:
-    """Adds the variables that only a trace shows, such as those of a closure. True if there were any."""
-    known = set(named.values())
-    new = {variable: name for variable, name in computation.names.items() if variable not in known}
-    for variable, name in new.items():
-        named[unused(name, named)] = variable
-    return bool(new)
 
 
 class Trainer(Inspectable):
@@ -54,7 +46,13 @@ class Trainer(Inspectable):
 
     `model` is a graph, a module or a function. With `loss`, the batch's last array is the target. Without, the model
     returns the loss, or a dict with "loss". `params` limits training to those parameters. `clip_norm` bounds the norm
-    of all gradients together. A step whose loss or gradients are not finite changes nothing and counts in `skipped`.
+    of all gradients together. `lr_scale` maps names, patterns, modules or parameters to factors of the learning rate;
+    the last match counts. `ema` is the decay of a moving average of the weights; see `averaged`.
+
+    A step whose loss or gradients are not finite changes nothing and counts in `skipped`. More than `max_skipped` in a
+    row are an error. With `debug_nans` the first is one, which names the op and the line that made the NaN.
+
+    With `distributed`, each rank under `mpiexec` gives `step` its own batch, and all apply the mean gradient.
     On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit`,
     `tune` and `threads` are as in `compile`.
     """
@@ -74,46 +72,51 @@ class Trainer(Inspectable):
         memory_limit: int | None = None,
         tune: bool = False,
         threads: int | None = None,
+        *,
+        lr_scale: Mapping[Any, float] | None = None,
+        ema: float | None = None,
+        max_skipped: int | None = 20,
+        debug_nans: bool = False,
+        distributed: bool = False,
     ) -> None:
-        self.optimizer = AdamW() if optimizer is None else optimizer
-        if not isinstance(self.optimizer, Optimizer):
-            raise UsageError(f"optimizer must be one such as mn.AdamW(lr=1e-3), not {optimizer!r}")
-        if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
-            raise UsageError(f"clip_norm must be a number above 0, not {clip_norm!r}")
-        several = isinstance(params, Iterable) and not isinstance(params, Parameter)
-        chosen: list[Any] | None = None if params is None else list(params) if several else [params]
-        if chosen is not None and not all(isinstance(x, Parameter) for x in chosen):
-            raise UsageError("params must be parameters, such as those of module.parameters()")
-        self.model, self.steps = model, 0
-        self._objective = Objective(model, loss)
-        self._settings = Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune, threads)
-        self._chosen = None if chosen is None else [x._variable for x in chosen]
-        self._clip_norm, self._seed = clip_norm, self._settings.seed
-        self._state, self._log = OptimizerState(), StepLog()
-        self._variants: dict[Hashable, _Variant] = {}
+        self.model, self.steps, self.optimizer = model, 0, AdamW() if optimizer is None else optimizer
+        self._objective, self._chosen = Objective(model, loss), chosen_parameters(params)
+        self._ranks = ranks = world() if distributed else Ranks()
+        threads = ranks.threads if threads is None else threads
+        self._settings = Settings.of(
+            device, optimize, on_cpu, seed, rules, memory_limit, tune, threads, ranks.local_rank
+        )
+        self._recipe = Recipe(self.optimizer, clip_norm, lr_scale, ema, "optimizer" in self._settings.on_cpu)
+        self._state = OptimizerState(copies={} if ema is None else {"average": {}})
+        self._log = StepLog(None if max_skipped is None else integer("Trainer", "max_skipped", max_skipped, 0))
+        self._seed, self._debug_nans = int(ranks.share(b"%d" % self._settings.seed)), debug_nans
+        self._names, self._sums = state.Names(model), Sums()
+        self._variants: dict[Hashable, Variant] = {}
+        self._updates: dict[tuple[Variable, ...], Compiled] = {}
         self._version = Traces.version
-        self._ran: _Step | None = None
-        self._named: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
-        self._naming_batches: list[Arguments] = []
+        self._ran: Call | None = None
+        self._parts: list[tuple[Call, list[Any]]] = []  # the batches summed so far; with `debug_nans`, their inputs
+        self._agreed: set[Variable] = set()  # what the ranks have taken from rank 0
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
-        arguments, key = self._objective.arguments(args, kwargs)
-        step = self._step(arguments, key)
-        inputs = step.resolved.feed(arguments.arrays, self._seed, self.steps)
-        scalars: list[Any] = [self.optimizer._rate(self.steps), self._log.position()]
-        step.compiled.executable.run([*inputs, *scalars])
-        self._ran, self._last = step, step.compiled
-        self.steps += 1
-        return self._log.expect(step.resolved)
+        rate = self.optimizer._rate(self.steps)
+        if self._parts or self._ranks.size > 1:
+            self._add(self._call("summing", args, kwargs))
+            return self._apply(rate)
+        return self._take(self._call("whole", args, kwargs), rate)
+
+    def accumulate(self, /, *args: Any, **kwargs: Any) -> StepLoss:
+        """Adds a batch to the next `step`, and gives its own loss. The step is then that of all its batches as one."""
+        return self._add(self._call("summing", args, kwargs))
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
-        """The outputs of the last step, from before its update."""
+        """The outputs of the last batch, from before its update."""
         if self._ran is None:
             raise UsageError("there are no outputs before the first step")
         self._log.read()
-        return {name: self._ran.compiled.executable.read(name) for name in self._ran.resolved.traced.outputs}
+        return {name: self._ran.compiled.executable.read(name) for name in self._ran.variant.resolved.traced.outputs}
 
     @property
     def skipped(self) -> int:
@@ -121,89 +124,159 @@ class Trainer(Inspectable):
         self._log.read()
         return self._log.skipped
 
+    @property
+    def rank(self) -> int:
+        """This process's number under `distributed`; otherwise 0."""
+        return self._ranks.rank
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block the model holds the moving average of its weights, and afterwards the trained ones again."""
+        if "average" not in self._state.copies:
+            raise UsageError("there is no moving average; pass its decay, as in ema=0.999")
+        trained = {x: x.read() for x in self._state.copies["average"]}
+        try:
+            for x, average in self._state.copies["average"].items():
+                x.write(average.read())
+            yield
+        finally:
+            for x, value in trained.items():
+                x.write(value)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
-        progress = {"steps": self.steps, "skipped": self.skipped, "seed": self._seed}
-        self._rename()
-        if not self._named:
-            raise UsageError("a function's parameters are found at its first step; there is nothing to save before it")
-        checkpoint.write(path, checkpoint.gather(self._named, self._state, progress, self._naming_batches))
+        with self._ranks.together():
+            saved = self._gather()
+            if self.rank == 0:
+                checkpoint.write(path, saved)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Continues from what `save` wrote. After an error nothing has changed."""
+        """Continues from what `save` wrote, or from a checkpoint of `fit`. After an error nothing has changed."""
+        if saved := checkpoint.shared(self._ranks, lambda: checkpoint.read(path)):
+            self._restore(saved, path)
+
+    def _gather(self) -> Saved:
+        if self._parts:
+            raise UsageError("batches have been accumulated but not applied; save after the next step")
+        progress = {"steps": self.steps, "skipped": self.skipped, "in_a_row": self._log.in_a_row, "seed": self._seed}
+        self._names.refresh()
+        if not self._names.variables:
+            raise UsageError("a function's parameters are found at its first step; there is nothing to save before it")
+        saved = state.gather(self._names, self._state, self.optimizer, self._ranks)
+        saved.header.update(progress=progress, tuned=self._settings.tuned)
+        return saved
+
+    def _restore(self, saved: Saved, path: object) -> None:
         self._log.read()
-        self._rename()
-        saved, named, batches = checkpoint.read(path), dict(self._named), list(self._naming_batches)
         try:
-            for batch in saved.batches:
-                count = len(batch.arrays) - len(batch.keywords)
-                kwargs = dict(zip(batch.keywords, batch.arrays[count:]))
-                arguments, _ = self._objective.arguments(batch.arrays[:count], kwargs)
-                if _name_new(named, self._objective.trace(arguments, training=True).computation):
-                    batches.append(batch)
-            self._state = checkpoint.restore(saved, named, self.optimizer)
+            names = self._names.like(saved, self._objective)
+            self._state = state.restore(saved, names.variables, self.optimizer, self._state.copies, self.rank)
         except Error as error:
             raise UsageError(f"the checkpoint {path} is of another model or optimizer: {error}") from None
-        self._named, self._naming_batches = named, batches
-        self.steps, self._log.skipped, self._seed = (saved.progress[key] for key in ("steps", "skipped", "seed"))
-        self._forget_steps()
+        self._names, self._parts, self._agreed = names, [], set(names.variables.values())
+        progress = saved.header["progress"]
+        self.steps, self._seed = progress["steps"], progress["seed"]
+        self._log.skipped, self._log.in_a_row = progress["skipped"], progress["in_a_row"]
+        self._settings.tuned.update(saved.header["tuned"])
+        self._forget_programs()
+
+    def _take(self, call: Call, rate: float) -> StepLoss:
+        inputs = self._inputs(call)
+        call.compiled.executable.run([*inputs, rate, self._log.position()])
+        self._ran, self._last = call, call.compiled
+        return self._count(call, [(call, inputs)])
+
+    def _inputs(self, call: Call) -> list[Any]:
+        part = len(self._parts) * self._ranks.size + self._ranks.rank
+        return call.variant.resolved.feed(call.arguments.arrays, self._seed, self.steps, part)
+
+    def _add(self, call: Call, share: float = 1.0) -> StepLoss:
+        if self._parts and self._parts[0][0].parameters.keys() != call.parameters.keys():
+            raise UsageError("the batches of one step must train the same parameters; freeze between steps")
+        inputs = self._inputs(call)
+        call.compiled.executable.run([*inputs, self._log.position(), not self._parts, share])
+        self._ran, self._last = call, call.compiled
+        self._parts.append((call, [np.copy(x) for x in inputs] if self._debug_nans else []))
+        return self._log.expect(call.variant.resolved, None)
+
+    def _apply(self, rate: float) -> StepLoss:
+        call = self._parts[-1][0]
+        if (key := tuple(call.parameters)) not in self._updates:
+            with collector_paused(), originating(user_line()):
+                names = call.variant.resolved.computation.names
+                step = applying_step(names, call.parameters, self._sums, self._recipe, self._state, self._log)
+                self._updates[key] = Compiled(Resolved(step, True), step, self._settings)
+        position, parts, self._parts = self._log.position(), self._parts, []
+        if self._ranks.size > 1:
+            sums = [self._sums.totals, *map(self._sums.of, key)]
+            self._ranks.add(flat := call.compiled.executable.read_floats(sums))
+            for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
+                total.write(values.reshape(total.shape))
+        self._updates[key].executable.run([rate, position])
+        return self._count(call, parts)
+
+    def _count(self, call: Call, parts: Sequence[tuple[Call, list[Any]]]) -> StepLoss:
+        self.steps += 1
+        loss = self._log.expect(call.variant.resolved, self.steps)
+        if self._debug_nans:
+            self._log.read()
+            if loss._skipped:
+                causes = (first_nan(x.variant.resolved.computation, x.parameters, inputs) for x, inputs in parts)
+                unknown = "its batch gives no NaN op by op, so a sum of gradients overflowed or another rank made it"
+                raise TrainingError(f"step {self.steps} is not finite: {next(filter(None, causes), unknown)}")
+        return loss
 
     def _latest(self) -> Compiled:
         if self._last is None and isinstance(self.model, Graph) and self._objective.loss is None:
             # A graph knows its shapes before any step.
-            batch = checkpoint.blank((node.shape, node.dtype) for node in self.model._inputs.values())
-            return self._step(*self._objective.arguments(batch.arrays, {})).compiled
+            batch = state.blank((node.shape, node.dtype) for node in self.model._inputs.values())
+            return self._call("whole", batch.arrays, {}).compiled
         return super()._latest()
 
-    def _rename(self) -> None:
-        """Takes the names afresh from the module, in which growth may have moved them."""
-        named = named_state(self.model)
-        known = set(named.values())
-        for name, variable in self._named.items():
-            if variable not in known:
-                named[unused(name, named)] = variable
-        self._named = named
-
-    def _forget_steps(self) -> None:
+    def _forget_programs(self) -> None:
         """For when moments or counts were replaced: the compiled steps are bound to the old ones."""
+        self._updates.clear()
         for variant in self._variants.values():
-            variant.steps.clear()
+            variant.programs.clear()
 
-    def _step(self, arguments: Arguments, key: Hashable) -> _Step:
+    def _call(self, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """`kind` is "whole" or "summing"."""
+        arguments, key = self._objective.arguments(args, kwargs)
         if self._version != Traces.version:
             self._variants, self._version = {}, Traces.version
-        if key not in self._variants:
-            resolved = Resolved(
-                self._objective.trace(arguments, training=True).computation, True, self._settings.optimize
-            )
-            self._rename()
-            if _name_new(self._named, resolved.computation):
-                shapes = [(array.shape, array.dtype) for array in arguments.arrays]
-                self._naming_batches.append(checkpoint.blank(shapes, arguments.keywords))
-            self._variants[key] = _Variant(resolved, reached_parameters(resolved.computation.outputs["loss"]), {})
-        variant = self._variants[key]
-        frozen = tuple([x.frozen for x in variant.reached])
-        if frozen not in variant.steps:
+        if (variant := self._variants.get(key)) is None:
+            warn_of_recompiling(len(self._variants), arguments)
+            traced = self._objective.trace(arguments, training=True)
+            resolved = Resolved(traced.computation, True, self._settings.optimize)
+            self._names.learn(resolved.computation, arguments)
+            variant = Variant(traced, resolved, reached_parameters(resolved.computation.outputs["loss"]))
+            self._variants[key] = variant
+        if (which := (kind, tuple([x.frozen for x in variant.reached]))) not in variant.programs:
             with collector_paused(), originating(user_line()):
-                variant.steps[frozen] = self._build(variant.resolved, variant.reached)
-        return variant.steps[frozen]
+                variant.programs[which] = self._build(kind, variant)
+        return Call(arguments, variant, *variant.programs[which])
 
-    def _build(self, resolved: Resolved, reached: dict[Variable, Node]) -> _Step:
-        allowed = set(reached if self._chosen is None else self._chosen)
+    def _build(self, kind: str, variant: Variant) -> tuple[Parameters, Compiled]:
+        reached = variant.reached
+        allowed = reached.keys() if self._chosen is None else self._chosen
         parameters = {x: node for x, node in reached.items() if x in allowed and not x.frozen}
         if not parameters:
             cause = "frozen or not among params" if reached else "missing: the loss depends on none"
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
+        if kind == "summing" and self._ranks.size > 1:
+            self._start_alike()
         if self._state.separate(parameters):
-            self._forget_steps()
-        whole, finite = with_update(
-            resolved.computation,
-            parameters,
-            self.optimizer,
-            self._state,
-            self._clip_norm,
-            "optimizer" in self._settings.on_cpu,
-        )
-        fault = resolved.fault()
-        whole = self._log.attach(only_if(finite & (fault[0] == 0) if fault else finite, whole), finite, fault)
-        return _Step(resolved, Compiled(resolved, whole, self._settings))
+            self._forget_programs()
+        self._recipe.admit(parameters, variant.resolved.computation.outputs["loss"], self._names.variables, self._state)
+        if kind == "whole":
+            step = whole_step(variant, parameters, self._recipe, self._state, self._log)
+        else:
+            step = summing_step(variant, parameters, self._sums, self._log)
+        return parameters, Compiled(variant.resolved, step, self._settings)
+
+    def _start_alike(self) -> None:
+        """Every rank takes rank 0's values of the variables that are new."""
+        new = {name: x for x, name in self._names.first().items() if x not in self._agreed}
+        if new and (saved := checkpoint.shared(self._ranks, lambda: Saved({k: x.read() for k, x in new.items()}, {}))):
+            load_values(new, saved.arrays)
+            self._agreed.update(new.values())

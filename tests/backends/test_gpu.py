@@ -102,12 +102,12 @@ def test_a_broken_shader_is_an_error(monkeypatch):
 
 
 def test_auto_never_takes_a_software_adapter():
-    device = gpu.default_gpu()
+    device = gpu.shared_gpu()
     assert backends.open_device("auto").name == ("cpu" if device.is_software else device.name)
 
 
 def test_with_no_adapter(monkeypatch):
-    monkeypatch.setattr(backend, "_best_adapter", lambda: None)
+    monkeypatch.setattr(backend, "adapters", list)
     assert backends.open_device("auto").name == "cpu"
     with pytest.raises(mn.Error, match="no GPU adapter"):
         backend.Gpu()

@@ -2,11 +2,12 @@
 
 import pytest
 
+import meganeura as mn
 from meganeura.egraph import fuse
 from tests.egraph.rewriting import TOLERANCE, Rewriting, arrays_of, form_of, ops_of, with_gradients
 from tests.egraph.rule_cases import FUSION, RECOGNISE, SCAN, SIMPLIFY, SPECIAL, TIDY
 from tests.egraph.rule_files import ALL_RULES, RULES, without
-from tests.support import against_reference, assert_close
+from tests.support import against_reference, assert_close, plan_of
 
 
 def test_every_rule_has_a_name_of_its_own():
@@ -15,7 +16,7 @@ def test_every_rule_has_a_name_of_its_own():
 
 def test_every_rule_has_a_case():
     named = [name for name in RULES if not name.startswith("note-")]
-    assert sorted(named) == sorted([*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION])
+    assert sorted(named) == sorted([*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION, "fuse-four-updates"])
 
 
 def chosen(name, function, case, stage, views=True):
@@ -74,3 +75,11 @@ def test_fusion(name):
     assert rewriting.effort.rules_fired[name]
     assert "; ".join(" ".join(value.op for value in x.kernel.values) for x in kernels) == case.left
     assert against_reference(with_gradients(case.function), arrays_of(case.inputs), "cpu").report.rules_fired[name]
+
+
+def test_four_updates_share_a_kernel():
+    w = mn.nn.Parameter([1.0] * 5)
+    trainer = mn.Trainer(lambda: (w * w).sum(), ema=0.5, device="cpu")
+    trainer.step()
+    assert trainer.report.rules_fired["fuse-four-updates"]
+    assert [(5,)] * 4 in [[x.shape for x in launch.fused.writes] for launch in plan_of(trainer).launches]

@@ -159,11 +159,15 @@ def with_header(**changes):
         (lambda path: path.write_bytes(b""), "cannot read"),
         (lambda path: path.write_bytes(path.read_bytes()[:-4]), "cannot read"),
         (lambda path: path.write_text("not a checkpoint"), "cannot read"),
-        (lambda path: save_file({"w": np.ones(2)}, path), "not written by Trainer.save"),
+        (lambda path: save_file({"w": np.ones(2)}, path), "not a checkpoint"),
         (with_header(version=99), "version 99"),
-        (with_header(updates={"layer.bias": "many"}), "not written by Trainer.save"),
+        (with_header(updates={"layer.bias": "many"}), "does not match its checksum"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x07"), "does not match its checksum"),
         (other(lambda: trainer_of(Model(4))), r"another model.*has shape \(4, 3\), not \(3, 3\)"),
-        (other(lambda: mn.Trainer(Model(), optimizer=mn.SGD(1), device="reference")), "'m/layer.bias' is missing"),
+        (
+            other(lambda: mn.Trainer(Model(), optimizer=mn.SGD(1), device="reference")),
+            r"it has the moments \(\), but AdamW",
+        ),
     ],
 )
 def test_a_bad_file_is_explained_and_changes_nothing(damage, message, tmp_path):

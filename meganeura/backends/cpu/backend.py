@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import numpy as np
 
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ...resources import resource
+from ...resources import resource, usable_cores
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from .compiler import Compiler
@@ -54,8 +53,7 @@ class Cpu(Device[HostMemory]):
     def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
         """By default there is a thread for each core that the process may use."""
         self.compiler = compiler
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or cores)
+        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or len(usable_cores()))
 
     @property
     def store(self) -> Hashable:
@@ -85,8 +83,8 @@ class Cpu(Device[HostMemory]):
     def source(self, code: CKernel, name: str) -> str:
         return code.source.replace("NAME", name)
 
-    def load(self, side: Side) -> Executable:
-        return _CpuExecutable(self, side)
+    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
+        return _CpuExecutable(self, side, beside)
 
 
 def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
@@ -95,8 +93,8 @@ def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
 
 
 class _CpuExecutable(Executable):
-    def __init__(self, cpu: Cpu, side: Side) -> None:
-        super().__init__(cpu, side)
+    def __init__(self, cpu: Cpu, side: Side, beside: Sequence[Executable]) -> None:
+        super().__init__(cpu, side, beside)
         self._functions = self._build(cpu, side.codes)
         self._slots = [
             np.array([memory.address + offset for memory, offset, _ in map(self.locate, call.slots)], np.uint64)

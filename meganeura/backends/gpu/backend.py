@@ -44,7 +44,8 @@ _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
 
 @cache
-def _best_adapter() -> Any:
+def adapters() -> list[Any]:
+    """The best first."""
     # Mesa looks for a Wayland display, and without this variable prints errors that are none.
     unset = "XDG_RUNTIME_DIR" not in os.environ
     os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
@@ -54,17 +55,28 @@ def _best_adapter() -> Any:
         if unset:
             del os.environ["XDG_RUNTIME_DIR"]
     # OpenGL is left out: its adapters repeat the others', with fewer abilities.
-    adapters = [a for a in found if not a.info["backend_type"].startswith("OpenGL")]
-    return min(adapters, key=lambda a: _KINDS.index(a.info["adapter_type"]), default=None)
+    usable = [a for a in found if not a.info["backend_type"].startswith("OpenGL")]
+    return sorted(usable, key=lambda a: _KINDS.index(a.info["adapter_type"]))
+
+
+def _equals() -> list[Any]:
+    """The best adapter, and the other cards of its kind."""
+    kinds = [(a.info["adapter_type"], a.info["backend_type"]) for a in adapters()]
+    return [a for a, kind in zip(adapters(), kinds) if kind == kinds[0]]
 
 
 def has_hardware() -> bool:
-    return _best_adapter() is not None and _best_adapter().info["adapter_type"] != "CPU"
+    return any(a.info["adapter_type"] != "CPU" for a in adapters())
+
+
+def shared_gpu(number: int = 0) -> Gpu:
+    """The process's one device on an adapter. The numbers go round the best adapters."""
+    return _opened(number % max(1, len(_equals())))
 
 
 @cache
-def default_gpu() -> Gpu:
-    return Gpu()
+def _opened(number: int) -> Gpu:
+    return Gpu(number=number)
 
 
 class GpuMemory(Memory):
@@ -83,16 +95,17 @@ class GpuMemory(Memory):
 
 
 class Gpu(Device[GpuMemory]):
-    """The best adapter, with all that it offers or with the given `limits`."""
+    """One of the best adapters, with all that it offers or with the given `limits`."""
 
     Code = WgslKernel
 
-    def __init__(self, limits: dict[str, int] | None = None) -> None:
-        if (adapter := _best_adapter()) is None:
+    def __init__(self, limits: dict[str, int] | None = None, number: int = 0) -> None:
+        if not adapters():
             raise DeviceError(
                 "no GPU adapter was found. Install the Vulkan, Metal or Direct3D 12 driver of your GPU (on Debian, "
                 'mesa-vulkan-drivers also has a software one), or use device="cpu"'
             )
+        adapter = _equals()[number]
         features = [] if limits else sorted({"timestamp-query"} & adapter.features)
         limits = limits or {name: adapter.limits[name] for name in DEFAULT_LIMITS}
         self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
@@ -127,8 +140,8 @@ class Gpu(Device[GpuMemory]):
     def source(self, code: WgslKernel, name: str) -> str:
         return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
 
-    def load(self, side: Side) -> Executable:
-        return _GpuExecutable(self, side)
+    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
+        return _GpuExecutable(self, side, beside)
 
     def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
         """Waits for the device once, not once for each."""
@@ -161,8 +174,8 @@ class Gpu(Device[GpuMemory]):
 
 
 class _GpuExecutable(Executable):
-    def __init__(self, gpu: Gpu, side: Side) -> None:
-        super().__init__(gpu, side)
+    def __init__(self, gpu: Gpu, side: Side, beside: Sequence[Executable]) -> None:
+        super().__init__(gpu, side, beside)
         self._gpu = gpu
         if any(map(gpu.cuts_short, side.codes)):
             raise DeviceError(f'this attention is too long for the software adapter {gpu.name}; use device="cpu"')
@@ -196,13 +209,14 @@ class _GpuExecutable(Executable):
             uses = [Use(i, side.codes[side.calls[i].code], list(map(self.locate, side.calls[i].slots))) for i in pack]
             parts = split(uses, gpu.target.max_buffers, gpu.shared_bytes)
             shaders.append([([use.number for use in part], shader(part)) for part in parts])
-        layouts = {x.code: (len(x.buffers), int(bool(x.table))) for pack in shaders for _, x in pack}
+        flat = [pair for pack in shaders for pair in pack]
+        layouts = {x.code: (len(x.buffers), int(bool(x.table))) for _, x in flat}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pipelines = dict(zip(layouts, pool.map(lambda code: gpu.pipeline(code, *layouts[code]), layouts)))
 
         # All the tables lie in one buffer.
         words, starts, unit = list[int](), {}, gpu.target.alignment // 4
-        for calls, x in (pair for pack in shaders for pair in pack):
+        for calls, x in flat:
             starts[calls[0]] = 4 * len(words)
             words += [*x.table, *[0] * (-len(x.table) % unit)]
         tables = words and gpu.device.create_buffer_with_data(data=np.array(words, np.int32), usage="UNIFORM")

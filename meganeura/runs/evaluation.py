@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ..errors import UsageError
 from ..ops import Tensor
@@ -16,8 +17,9 @@ from ..ops.reductions import argmax
 from ..program.program import Callee
 from ..program.settings import Settings
 from ..program.tracing import Arguments, unused
-from .batches import Batch
-from .objective import Objective
+from ..train.objective import Objective
+from ..train.ranks import Ranks
+from .batches import Batch, Batches
 
 Metric = str | Callable[[Tensor, Tensor], Any]
 
@@ -33,12 +35,15 @@ def _accuracy(logits: Tensor, labels: Tensor, binary: bool) -> tuple[Tensor, Ten
 
 
 class Evaluator:
-    def __init__(self, objective: Objective, metrics: Iterable[Metric], settings: Settings) -> None:
-        self._objective, self._settings = objective, settings
+    def __init__(self, objective: Objective, metrics: Iterable[Metric], settings: Settings, batches: Batches) -> None:
+        self._objective, self._settings, self._batches = objective, settings, batches
         self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
         self._variants: dict[Hashable, tuple[Callee, list[str]]] = {}
+        if (first := next(batches.in_order(), None)) is None:
+            raise UsageError("validation has no batches")
+        self.names = self._prepare(first)[2]  # a mistake shows now, not after the first epoch
 
-    def prepare(self, batch: Batch) -> tuple[Arguments, Callee, list[str]]:
+    def _prepare(self, batch: Batch) -> tuple[Arguments, Callee, list[str]]:
         arguments, key = self._objective.arguments(*batch)
         if key not in self._variants:
             self._variants[key] = self._build(arguments)
@@ -46,14 +51,11 @@ class Evaluator:
 
     def _build(self, arguments: Arguments) -> tuple[Callee, list[str]]:
         """A program with one output, which holds a (total, weight) pair for each figure."""
-        computation, prediction, target = self._objective.trace(arguments, training=False)
-        examples = full((), next((len(array) for array in arguments.arrays if array.ndim), 1))
+        computation, prediction, target, count, weight, _ = self._objective.trace(arguments, training=False)
+        examples = full((), count)
         scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
         figures = {name: (value * examples, examples) for name, value in scalars.items()}
-        if getattr(self._objective.loss, "per_label", False) and target is not None and target.dtype == "int32":
-            # Batches hold different numbers of labels that are not ignored.
-            counted = (target >= 0).sum()
-            figures["loss"] = scalars["loss"] * counted, counted
+        figures["loss"] = scalars["loss"] * weight, weight
         for metric in self._metrics:
             if not isinstance(metric, str) and not callable(metric):
                 raise UsageError(f"a metric is a name, or a function of prediction and target, not {metric!r}")
@@ -75,12 +77,14 @@ class Evaluator:
         computation = replace(computation, outputs={"figures": output._node}, updates=())
         return Callee(computation, False, self._settings), list(figures)
 
-    def __call__(self, batches: Iterable[Batch]) -> dict[str, float]:
-        totals: dict[str, float] = defaultdict(float)
-        weights: dict[str, float] = defaultdict(float)
-        for number, batch in enumerate(batches):
-            arguments, callee, names = self.prepare(batch)
-            for name, (total, weight) in zip(names, callee(arguments.arrays, number)["figures"].tolist()):
-                totals[name] += total
-                weights[name] += weight
-        return {name: total / (weights[name] or 1) for name, total in totals.items()}
+    def __call__(self, ranks: Ranks, pause: Callable[[], None]) -> dict[str, float]:
+        """Each rank takes its share of the batches. `pause` is called before each."""
+        sums = np.zeros((len(self.names), 2))
+        for number, batch in enumerate(self._batches.in_order(ranks.rank, ranks.size)):
+            pause()
+            arguments, callee, names = self._prepare(batch)
+            if names != self.names:
+                raise UsageError(f"one validation batch gives the figures {self.names}, but another gives {names}")
+            sums += callee(arguments.arrays, number * ranks.size + ranks.rank)["figures"]
+        ranks.add(sums.reshape(-1))
+        return {name: total / (weight or 1) for name, (total, weight) in zip(self.names, sums.tolist())}

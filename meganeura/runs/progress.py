@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Self
-
-from .log import StepLoss
 
 
 class Progress:
     """Shows the steps and the recent loss on a terminal, and each validation as a line."""
 
-    def __init__(self, steps: int | None, wanted: bool | None) -> None:
+    def __init__(self, steps: int | None, wanted: bool | None, done: int) -> None:
         from rich import progress
         from rich.console import Console
 
@@ -24,8 +21,8 @@ class Progress:
         self._bar = progress.Progress(
             *columns, *times, console=self._console, auto_refresh=False, redirect_stdout=False
         )
-        self._task = self._bar.add_task("compiling", total=steps)
-        self._drawn_at, self._drawn_steps = 0.0, 0
+        self._task = self._bar.add_task("compiling", total=steps, completed=done)
+        self._drawn = done
 
     def __enter__(self) -> Self:
         if self._shown:
@@ -36,13 +33,11 @@ class Progress:
         if self._shown:
             self._bar.stop()
 
-    def step(self, losses: Sequence[StepLoss], now: bool = False) -> None:
-        """Redraws a few times a second: reading a loss waits for the device."""
-        if self._shown and (now or time.monotonic() > self._drawn_at + 0.25) and len(losses) > self._drawn_steps:
-            recent = [float(loss) for loss in losses[self._drawn_steps :]]
+    def show(self, losses: Sequence[float]) -> None:
+        if self._shown and (recent := losses[self._drawn :]):
             description = f"loss {sum(recent) / len(recent):.4f}"
             self._bar.update(self._task, completed=len(losses), description=description, refresh=True)
-            self._drawn_at, self._drawn_steps = time.monotonic(), len(losses)
+            self._drawn = len(losses)
 
     def validation(self, figures: Mapping[str, float]) -> None:
         if self._shown:

@@ -1,0 +1,66 @@
+"""Arrays in memory, and in NumPy's files."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir.types import as_numeric
+from .dataset import Dataset
+
+
+class Arrays(Dataset):
+    """Arrays with an example in each row. They are never copied whole, so memory maps and strided views will do."""
+
+    def __init__(self, data: Any, what: str) -> None:
+        self._keys = list(data) if isinstance(data, Mapping) else None
+        given = dict(data.items() if isinstance(data, Mapping) else enumerate(data))
+        arrays = {key: as_numeric(array, f"{what}[{key!r}]") for key, array in given.items()}
+        lengths = {len(array) if array.ndim else 0 for array in arrays.values()}
+        if len(lengths) != 1 or 0 in lengths:
+            shapes = ", ".join(f"{what}[{key!r}] is {array.shape}" for key, array in arrays.items()) or "there are none"
+            raise UsageError(
+                f"the arrays of {what} must have one and the same number of rows, at least 1, but {shapes}"
+            )
+        self._arrays = list(arrays.values())
+        self._prefetched = any(isinstance(array, np.memmap) for array in given.values())
+
+    def __len__(self) -> int:
+        return len(self._arrays[0])
+
+    def __getitem__(self, numbers: np.ndarray) -> Any:
+        arrays = [array[numbers] for array in self._arrays]
+        return tuple(arrays) if self._keys is None else dict(zip(self._keys, arrays))
+
+    def _order(self, seed: int, epoch: int, size: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(len(self))
+
+
+@contextmanager
+def _reading(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, OverflowError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{path} is not a whole {kind} file of numbers: {error}") from None
+
+
+def read_npy(path: str | os.PathLike[str]) -> np.memmap[Any, Any]:
+    """The array in a .npy file, as a read-only memory map. It may be larger than memory."""
+    with _reading(path, ".npy"):
+        return np.lib.format.open_memmap(path, "r")
+
+
+def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The arrays in a .npz file by name, in memory."""
+    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+        return {name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in archive.namelist()}

@@ -1,0 +1,56 @@
+"""Examples by number, and the orders in which they are taken."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+_ROUNDS = 6
+_BLOCK = 4096  # positions worked out at a time
+
+
+class Shuffle:
+    """A permutation of 0 … n − 1 that takes no memory: a Feistel network, applied again until it lands in range."""
+
+    def __init__(self, n: int, seed: int, epoch: int) -> None:
+        self._n, self._bits = n, max(2, ((n - 1).bit_length() + 1) // 2)
+        self._keys = np.random.SeedSequence([seed, epoch]).generate_state(_ROUNDS, np.uint64)
+        self._start, self._block = 0, np.zeros(0, np.int64)
+
+    def _mixed(self, x: np.ndarray) -> np.ndarray:
+        left, right = x >> self._bits, x & (2**self._bits - 1)
+        for key in self._keys:
+            noise = (right + key) * 0x9E3779B97F4A7C15
+            left, right = right, left ^ ((noise ^ noise >> 29) * 0xBF58476D1CE4E5B9 >> 64 - self._bits)
+        return left << self._bits | right
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self._n)
+        if not self._start <= start <= stop <= self._start + len(self._block):
+            x = self._mixed(np.arange(start, min(self._n, max(stop, start + _BLOCK)), dtype=np.uint64))
+            while (outside := x >= self._n).any():
+                x[outside] = self._mixed(x[outside])
+            self._start, self._block = start, x.astype(np.int64)
+        return self._block[start - self._start : stop - self._start]
+
+
+class Dataset(ABC):
+    """Examples that are fetched by number. `fit` shuffles them, shares them among ranks and resumes among them exactly.
+
+    Subclass it with `__len__` and `__getitem__`. Batches are fetched ahead, by one thread in the background.
+    """
+
+    _prefetched = True
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, numbers: np.ndarray) -> Any:
+        """The batch of those examples: a tuple or dict of arrays."""
+
+    def _order(self, seed: int, epoch: int, size: int) -> Shuffle | np.ndarray:
+        """Of one epoch, whose steps take `size` examples each."""
+        return Shuffle(len(self), seed, epoch)

@@ -1,0 +1,146 @@
+"""Token ids in files that together may be larger than memory."""
+
+from __future__ import annotations
+
+import bisect
+import glob
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import RangeError, UsageError
+from ..ir.types import as_array, extremes
+from ..ops.core import integer
+from .arrays import read_npy
+from .dataset import Dataset
+
+Place = str | os.PathLike[str]
+SUFFIXES = (".npy", ".bin")
+# llm.c's shards start with 256 words: a mark for the type, a version and the number of tokens.
+_MARKS, _HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
+
+
+class _Shard(NamedTuple):
+    path: Path
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        try:
+            ids = np.fromfile(self.path, self.dtype, count, offset=self.offset + start * self.dtype.itemsize)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
+        if len(ids) < count:
+            raise UsageError(f"{self.path} has become shorter since it was opened")
+        return ids
+
+
+def _paths(place: Place) -> list[Path]:
+    if os.path.isfile(place):
+        return [Path(place)]
+    if os.path.isdir(place):
+        found = [path for path in Path(place).iterdir() if path.suffix in SUFFIXES and not path.name.startswith(".")]
+    else:
+        found = [Path(name) for name in glob.glob(os.fspath(place))]
+    if not found:
+        raise UsageError(f"there are no shards (.npy or .bin) at {place}")
+    return sorted(found)
+
+
+def _open(path: Path, dtype: Any) -> _Shard:
+    if path.suffix == ".npy":
+        array = read_npy(path)
+        if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+            raise UsageError(
+                f"{path} must hold token ids, integers in row order, but holds {array.dtype} {array.shape}"
+            )
+        return _Shard(path, array.dtype, array.offset, array.size)
+    try:
+        size, words = path.stat().st_size, np.fromfile(path, "<i4", 3).tolist()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(words) == 3 and words[0] in _MARKS:
+        shard = _Shard(path, np.dtype(_MARKS[words[0]]), _HEADER, words[2])
+    elif dtype in ("uint8", "uint16", "uint32", "int32", "int64"):
+        shard = _Shard(path, np.dtype(dtype), 0, size // np.dtype(dtype).itemsize)
+    else:
+        raise UsageError(
+            f"{path} does not say what type its tokens have; give dtype as uint8, uint16, uint32, int32 or int64"
+        )
+    if shard.offset + shard.tokens * shard.dtype.itemsize != size:
+        raise UsageError(f"{path} is damaged: {size:,} bytes are not {shard.tokens:,} tokens of {shard.dtype}")
+    return shard
+
+
+class TokenShards(Dataset):
+    """All the shards' tokens end to end, cut into sequences of `length`, with the tokens one later as targets.
+
+    `shards` is a folder, a file, a pattern such as "train-*.npy", or a list of those. A shard is a .npy file, one in
+    llm.c's format, or bare integers of type `dtype`. Only the batches in use are in memory.
+    """
+
+    def __init__(self, shards: Place | Iterable[Place], length: int, dtype: Any = None) -> None:
+        places = [shards] if isinstance(shards, str | os.PathLike) else shards
+        dtype = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
+        self._shards = [_open(path, dtype) for place in places for path in _paths(place)]
+        self._starts = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
+        self.length, self.tokens = integer("TokenShards", "length", length, 1), self._starts[-1]
+        if self.tokens <= length:
+            raise UsageError(
+                f"sequences of {length} need at least {length + 1} tokens, but the shards hold {self.tokens}"
+            )
+
+    def __len__(self) -> int:
+        return (self.tokens - 1) // self.length
+
+    def __getitem__(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.empty((np.size(numbers), self.length + 1), np.int64)
+        for row, number in zip(rows, np.ravel(numbers).tolist()):
+            if not 0 <= number < len(self):
+                raise RangeError(f"there is no sequence {number}; the shards hold {len(self)}")
+            at = number * self.length
+            while len(row):
+                i = bisect.bisect(self._starts, at) - 1
+                count = min(len(row), self._starts[i + 1] - at)
+                row[:count] = self._shards[i].read(at - self._starts[i], count)
+                row, at = row[count:], at + count
+        rows = rows.reshape(*np.shape(numbers), -1)
+        return rows[..., :-1], rows[..., 1:]
+
+
+def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**26) -> list[Path]:
+    """Writes rows of token ids end to end as .npy shards, holding one shard in memory at a time."""
+    home, paths = Path(folder), list[Path]()
+    room, used = np.empty(integer("write_shards", "tokens_each", tokens_each, 1), np.int32), 0
+
+    def flush() -> None:
+        least, greatest = extremes(room[:used])
+        paths.append(home / f"{len(paths):06}.npy")
+        with open(draft := home / ".partial", "wb") as file:
+            np.save(file, room[:used].astype(np.uint16) if least >= 0 and greatest < 2**16 else room[:used])
+        draft.replace(paths[-1])
+
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        if any(path.suffix in SUFFIXES for path in home.iterdir()):
+            raise UsageError(f"{folder} holds shards already; new ones would be mixed with them")
+        for number, document in enumerate(documents):
+            if np.ndim(document) != 1:
+                raise UsageError(f"document {number} must be a row of token ids, not of shape {np.shape(document)}")
+            ids = as_array(document, f"document {number}", "int32") if len(document) else room[:0]
+            while len(ids):
+                count = min(len(ids), len(room) - used)
+                room[used : used + count], ids, used = ids[:count], ids[count:], used + count
+                if used == len(room):
+                    flush()
+                    used = 0
+        if used:
+            flush()
+    except OSError as error:
+        raise UsageError(f"cannot write shards to {folder}: {error}") from None
+    return paths

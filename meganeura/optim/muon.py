@@ -1,0 +1,63 @@
+"""Muon: momentum whose singular values are all brought near 1."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..ops import Tensor
+from ..ops.elementwise import maximum, sqrt
+from .optimizers import AdamW, Rate, flushed, setting
+
+# Of the odd polynomial that each Newton–Schulz iteration applies to the singular values.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_ITERATIONS = 5
+_ADAM_SIZE = 0.2  # the usual root mean square of Adam's update
+
+
+def _orthogonalised(x: Tensor) -> Tensor:
+    if x.shape[0] > x.shape[1]:  # the smaller Gram matrix
+        return _orthogonalised(x.T).T
+    x = x / maximum(sqrt((x * x).sum()), 1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = x * _A + (gram * _B + (gram @ gram) * _C) @ x
+    return x
+
+
+class Muon(AdamW):
+    """For matrices, b ← momentum · b + g;  x ← x − lr · 0.2 √max(rows, columns) · orthogonalised(g + momentum · b).
+
+    The factor gives the update the size of AdamW's, so one rate and one weight decay serve both. Matrices are the
+    parameters that only products and dense convolutions read. All others, such as embeddings, biases and gains, get
+    AdamW, and so do those in `exclude`: names, patterns such as "head.*", modules or parameters.
+    """
+
+    _moments = ("m", "v", "momentum")
+
+    def __init__(
+        self,
+        lr: Rate = 1e-3,
+        momentum: float = 0.95,
+        weight_decay: float = 0.01,
+        nesterov: bool = True,
+        exclude: Any = (),
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay)
+        self.momentum, self.nesterov = setting("momentum", momentum, 1), nesterov
+        self._excluded = tuple(exclude) if isinstance(exclude, list | tuple | set) else (exclude,)
+
+    def _moments_for(self, matrix: bool) -> tuple[str, ...]:
+        return ("momentum",) if matrix else ("m", "v")
+
+    def _update(
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
+    ) -> list[Tensor]:
+        if "momentum" not in moments:
+            return super()._update(x, g, moments, rate, count, decay)
+        kept = flushed(moments["momentum"] * self.momentum + g)
+        direction = (g + kept * self.momentum if self.nesterov else kept).reshape(x.shape[0], -1)
+        step = _orthogonalised(direction).reshape(x.shape) * (rate * (_ADAM_SIZE * max(direction.shape) ** 0.5))
+        return [(x * (1 - rate * decay) if decay else x) - step, kept]

@@ -1,0 +1,8 @@
+"""`fit`: the training loop, and the folder in which a run keeps its checkpoints and events."""
+
+from .callbacks import Callback, History, Run
+from .fit import fit
+from .folder import load_weights
+from .stopping import EarlyStopping
+
+__all__ = ["Callback", "EarlyStopping", "History", "Run", "fit", "load_weights"]

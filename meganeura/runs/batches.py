@@ -1,0 +1,152 @@
+"""Whatever `fit` is given as data, as the batches of each step."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data.arrays import Arrays
+from ..data.dataset import Dataset
+from ..errors import UsageError
+from ..train.ranks import Ranks
+
+_AHEAD = 4  # steps fetched in the background
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @staticmethod
+    def of(item: Any) -> Batch:
+        if isinstance(item, Mapping):
+            return Batch((), item)
+        return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+
+    @property
+    def examples(self) -> int:
+        return next((len(x) for x in (*self.args, *self.kwargs.values()) if np.ndim(x)), 1)
+
+    def copy(self) -> Batch:
+        return Batch(
+            tuple(np.asarray(x).copy() for x in self.args), {k: np.asarray(x).copy() for k, x in self.kwargs.items()}
+        )
+
+
+class Serving(NamedTuple):
+    """This rank's part of a step."""
+
+    batches: list[Batch]
+    share: float  # 0 if the data ran short, and its batch is another rank's
+    examples: int  # of all ranks
+    offset: int  # in the epoch, after the step
+    final: bool  # whether the epoch is expected to end here
+
+
+def _own(items: list[Any], ranks: Ranks) -> tuple[list[Any], float]:
+    own = items[ranks.rank :: ranks.size]
+    return own or items[:1], float(bool(own))
+
+
+def _prefetched(servings: Iterator[Serving]) -> Iterator[Serving]:
+    pool = ThreadPoolExecutor(1)
+    try:
+        coming = deque(pool.submit(next, servings, None) for _ in range(_AHEAD))
+        while serving := coming.popleft().result():
+            coming.append(pool.submit(next, servings, None))
+            yield serving
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class NumberedBatches:
+    """A data set in batches of `size`. The offset counts examples."""
+
+    def __init__(self, data: Dataset, size: int, fixed: bool) -> None:
+        self._data, self._size, self._fixed = data, size, fixed
+        self.examples = len(data)
+
+    def steps(self, parts: int) -> int | None:
+        return -(-self.examples // (self._size * parts))
+
+    def in_order(self, first: int = 0, every: int = 1) -> Iterator[Batch]:
+        for start in range(first * self._size, self.examples, every * self._size):
+            yield Batch.of(self._data[np.arange(start, min(start + self._size, self.examples))])
+
+    def epoch(
+        self, number: int, seed: int | None, offset: int, parts: int, ranks: Ranks, peek: bool
+    ) -> Iterator[Serving]:
+        """Every example once, shuffled unless `seed` is None. A fixed size is filled from the epochs that follow."""
+        servings = self._servings(number, seed, offset, parts * self._size, ranks)
+        return _prefetched(servings) if self._data._prefetched else servings
+
+    def _servings(self, number: int, seed: int | None, offset: int, size: int, ranks: Ranks) -> Iterator[Serving]:
+        orders = (
+            range(self.examples) if seed is None else self._data._order(seed, epoch, size)
+            for epoch in itertools.count(number)
+        )
+        order = next(orders)
+        for start in range(offset, self.examples, size):
+            rows, stop = np.asarray(order[start : start + size]), min(start + size, self.examples)
+            while self._fixed and len(rows) < size:
+                rows = np.concatenate([rows, next(orders)[: size - len(rows)]])
+            own, share = _own([rows[i : i + self._size] for i in range(0, len(rows), self._size)], ranks)
+            yield Serving([Batch.of(self._data[part]) for part in own], share, len(rows), stop, stop == self.examples)
+
+
+class GivenBatches:
+    """An iterable whose items are batches: tuples or dicts of arrays, or single arrays. The offset counts those."""
+
+    examples = None
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        self._data = data
+        self.once = isinstance(data, Iterator)
+        self._count = operator.length_hint(data) or None  # a loader of a stream has a `__len__` that raises
+
+    def steps(self, parts: int) -> int | None:
+        return self._count and -(-self._count // parts)
+
+    def in_order(self, first: int = 0, every: int = 1) -> Iterator[Batch]:
+        return map(Batch.of, itertools.islice(self._data, first, None, every))
+
+    def epoch(
+        self, number: int, seed: int | None, offset: int, parts: int, ranks: Ranks, peek: bool
+    ) -> Iterator[Serving]:
+        """With `peek` it reads one step ahead if only that shows which step is the last."""
+        peek = peek and self._count is None
+        batches = self.in_order(offset) if number == 0 or not self.once else iter(())
+        if peek or parts > 1:  # an iterator may fill the same arrays each time
+            batches = map(Batch.copy, batches)
+        groups = iter(lambda: list(itertools.islice(batches, parts)), [])
+        for group, following in (
+            itertools.pairwise(itertools.chain(groups, [[]])) if peek else ((x, None) for x in groups)
+        ):
+            offset += len(group)
+            final = following == [] or offset == self._count
+            yield Serving(*_own(group, ranks), sum(batch.examples for batch in group), offset, final)
+
+
+Batches = NumberedBatches | GivenBatches
+
+
+def as_batches(data: Any, what: str, size: int, fixed: bool, several: bool) -> Batches:
+    """`several` says that a batch has more than one array, so a list of arrays cannot be a list of batches."""
+    if hasattr(data, "__array__"):
+        data = (data,)
+    columns = isinstance(data, list) and several and all(hasattr(item, "__array__") for item in data)
+    if columns or isinstance(data, tuple | Mapping):
+        data = Arrays(data, what)
+    if isinstance(data, Dataset):
+        return NumberedBatches(data, size, fixed)
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise UsageError(
+            f"{what} must be a tuple or dict of arrays, a data set or an iterable of batches, not {type(data).__name__}"
+        )
+    return GivenBatches(data)

@@ -1,0 +1,73 @@
+"""Collects what a run does, and writes it out a few times a second: reading a loss waits for the device."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ..train.log import StepLoss
+from ..train.watch import Watch
+from .callbacks import History
+from .events import EventFile, line, step_line
+
+_PERIOD = 0.25  # seconds
+_MOST_STEPS = 1000  # between two flushes; fewer than the device keeps
+
+_PHASES = {"grad": "train", "drift": "train", "tap": "train", "eval": "validation"}
+
+
+class Journal:
+    def __init__(self, history: History, watch: Watch, file: EventFile | None) -> None:
+        self._history, self._watch, self._file = history, watch, file
+        self._steps: list[tuple[float, StepLoss, float]] = []  # time, loss and rate
+        self._others: dict[int, list[tuple[float, list[dict[str, Any]]]]] = {}  # by the step that they follow
+        self._origin, self._since, self._examples = time.monotonic(), 0.0, 0
+        self._due = 0.0
+
+    def now(self) -> float:
+        """The run's own seconds, without the time between an end and a resume."""
+        return time.monotonic() - self._origin
+
+    def start_at(self, t: float) -> None:
+        self._origin, self._since = time.monotonic() - t, t
+
+    def step(self, loss: StepLoss, rate: float, examples: int) -> bool:
+        """True if it is time to flush."""
+        self._steps.append((now := time.monotonic() - self._origin, loss, rate))
+        self._examples += examples
+        return now > self._due or len(self._steps) == _MOST_STEPS
+
+    def add(self, events: list[dict[str, Any]]) -> None:
+        """The list may be filled as late as when the watch is read."""
+        if self._file:
+            self._others.setdefault(len(self._history.loss) + len(self._steps), []).append((self.now(), events))
+
+    def flush(self) -> None:
+        try:
+            self._history.trainer._log.read()
+        finally:  # the steps that an error is about belong in the log
+            if not self._steps or self._steps[-1][1]._log is None:
+                self._write()
+
+    def _write(self) -> None:
+        (steps, self._steps), done = (self._steps, []), len(self._history.loss)
+        self._history.loss += [loss._value for _, loss, _ in steps]
+        if self._file:
+            throughput = f"{self._examples / max(self.now() - self._since, 1e-9):.5g}"
+            self._watch.read()
+            lines = self._lines(done)
+            for number, (t, loss, rate) in enumerate(steps, done + 1):
+                lines.append(step_line(t, number, loss._value, rate, loss._norm, throughput, loss._skipped))
+                if number in self._others:
+                    lines += self._lines(number)
+            self._file.append(lines)
+        self._examples, self._since = 0, self.now()
+        self._due = self._since + _PERIOD
+
+    def _lines(self, step: int) -> list[str]:
+        return [_line(t, step, **event) for t, events in self._others.pop(step, ()) for event in events]
+
+
+def _line(t: float, step: int, /, kind: str, **fields: Any) -> str:
+    place: dict[str, Any] = {"phase": _PHASES[kind]} if kind in _PHASES else {}
+    return line(kind, t, **place, **({} if kind == "run_start" else {"step": step}), **fields)

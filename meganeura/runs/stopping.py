@@ -1,0 +1,53 @@
+"""Which validation is the best, and when to stop waiting for a better one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ..ops.core import integer
+from ..optim.optimizers import setting
+
+Validations = Sequence[Mapping[str, float]]
+
+
+class EarlyStopping:
+    """Stops after `patience` validations in a row in which `monitor` did not improve by more than `min_delta`.
+
+    Lower is better, except for "accuracy" or with `maximize`. With `restore_best` the model ends with the weights of
+    its best validation, however the run finishes. With `patience=None` it never stops, and only picks the best.
+    """
+
+    def __init__(
+        self,
+        patience: int | None = 3,
+        monitor: str = "loss",
+        min_delta: float = 0.0,
+        maximize: bool | None = None,
+        restore_best: bool = True,
+    ) -> None:
+        self.patience = None if patience is None else integer("EarlyStopping", "patience", patience, 1)
+        self.monitor, self.min_delta, self.restore_best = monitor, setting("min_delta", min_delta), restore_best
+        self.maximize = monitor in ("accuracy", "ema_accuracy") if maximize is None else maximize
+
+
+class Standing:
+    """The state of early stopping. It follows from the validations, so a checkpoint need only hold those."""
+
+    def __init__(self, rule: EarlyStopping, validations: Validations = ()) -> None:
+        self.rule = rule
+        self._best = self._mark = math.inf
+        self._waited = 0
+        for figures in validations:
+            self.is_best(figures)
+
+    def is_best(self, figures: Mapping[str, float]) -> bool:
+        """Takes in the next validation."""
+        value = figures.get(self.rule.monitor, math.nan) * (-1 if self.rule.maximize else 1)
+        improved, best = value < self._mark - self.rule.min_delta, value < self._best
+        self._mark, self._waited = (value, 0) if improved else (self._mark, self._waited + 1)
+        self._best = value if best else self._best
+        return best
+
+    def stops_within(self, validations: int) -> bool:
+        return self.rule.patience is not None and self._waited + validations >= self.rule.patience

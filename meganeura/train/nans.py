@@ -1,0 +1,57 @@
+"""Finds the op that made a step's loss or gradients not finite, by running it again op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..autodiff import differentiate
+from ..ir import Computation, Node, toposort
+from ..ir.shapes import STRIDED
+from ..ops.reference import evaluate
+from .steps import Parameters, gradients_of
+
+
+class _Blame(NamedTuple):
+    """Who made a value's NaN, or if it has none its infinity."""
+
+    node: Node
+    nan: bool
+    cause: _Blame | None  # the infinity that the NaN was made from
+
+
+def _named(node: Node, computation: Computation, forward: set[Node]) -> str:
+    if node.op == "input":
+        return f"the input {node.attrs[0]!r} holds"
+    if node.op == "state" and node.attrs[0] in computation.names:
+        return f"the {node.attrs[0].kind} {computation.names[node.attrs[0]]!r} holds"
+    if node.op in ("state", "const"):
+        return f"a constant (at {node.source}) holds"
+    if node in forward:
+        return f"{node.op} (at {node.source}) made"
+    ops = dict.fromkeys(x.op for x in toposort([computation.outputs["loss"]]) if x.source == node.source and x.inputs)
+    line = ", ".join(op for op in ops if op not in STRIDED)
+    return f"{node.op}, in the gradient of {line} (at {node.source}), made"
+
+
+def first_nan(computation: Computation, parameters: Parameters, inputs: Sequence[np.ndarray]) -> str | None:
+    """The origin of what reached the loss or a gradient. A NaN that `where` drops, or a mask's −inf, is none."""
+    roots = [computation.outputs["loss"], *(g._node for g in gradients_of(computation, parameters).values())]
+    roots = differentiate(replace(computation, outputs={str(i): x for i, x in enumerate(roots)}, updates=())).roots
+    given, blames = dict(zip(computation.inputs, inputs)), dict[Node, _Blame]()
+
+    def look(node: Node, value: np.ndarray) -> None:
+        if node.dtype == "float32" and not np.isfinite(value).all():
+            nan, earlier = bool(np.isnan(value).any()), [blames[x] for x in node.inputs if x in blames]
+            own = _Blame(node, nan, earlier[0] if nan and earlier else None)
+            blames[node] = next((blame for blame in earlier if blame.nan == nan), own)
+
+    evaluate(roots, lambda node: given[node] if node.op == "input" else node.attrs[0].read(), "float32", look)
+    if (blame := next((blames[root] for root in roots if root in blames), None)) is None:
+        return None
+    forward = set(toposort(roots[:1]))
+    text = f"{_named(blame.node, computation, forward)} {'NaN' if blame.nan else 'infinity'}"
+    return f"{text}, after {_named(blame.cause.node, computation, forward)} infinity" if blame.cause else text

@@ -1,0 +1,61 @@
+"""Which parameters a setting is meant for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..errors import UsageError, nearest
+from ..ir import Node, Variable, toposort
+from ..ir.shapes import STRIDED
+from ..nn import Module, Parameter
+from ..program.tracing import named_state
+
+
+def reached_parameters(loss: Node) -> dict[Variable, Node]:
+    """The parameters that a gradient flows to. Others are left alone, by weight decay too."""
+
+    def flows_to(node: Node) -> Sequence[Node]:
+        return () if node.op == "stop_gradient" or node.dtype != "float32" else node.inputs
+
+    nodes = toposort([loss], flows_to)
+    return {node.attrs[0]: node for node in nodes if node.op == "state" and node.attrs[0].kind == "parameter"}
+
+
+def chosen_parameters(params: Any) -> set[Variable] | None:
+    if params is None:
+        return None
+    listed = list(params) if isinstance(params, Iterable) and not isinstance(params, Parameter) else [params]
+    if not all(isinstance(x, Parameter) for x in listed):
+        raise UsageError("params must be parameters, such as those of module.parameters()")
+    return {x._variable for x in listed}
+
+
+def matrices(loss: Node) -> set[Variable]:
+    """The weights of products and dense convolutions, unless they are also looked up, as a tied embedding is."""
+    origins: dict[Node, Variable] = {}
+    read: dict[str, set[Variable]] = {"multiplied": set(), "looked up": set()}
+    for node in toposort([loss]):
+        sources = [origins[child] for child in node.inputs if child in origins]
+        if node.op == "state":
+            origins[node] = node.attrs[0]
+        elif node.op in STRIDED and sources:
+            origins[node] = sources[0]
+        elif node.op == "matmul" or (node.op in ("conv", "conv_input") and node.attrs[0].groups == 1):
+            read["multiplied"].update(sources)
+        elif node.op == "gather":
+            read["looked up"].update(sources)
+    return {x for x in read["multiplied"] - read["looked up"] if x.shape and 1 < x.shape[0] < x.nbytes // 4}
+
+
+def selected(what: str, key: Any, named: Mapping[str, Variable]) -> set[Variable]:
+    """`key` is a parameter, a module, the path of either, or a pattern with * and ? for such paths."""
+    if isinstance(key, Parameter | Module):
+        return {key._variable} if isinstance(key, Parameter) else set(named_state(key).values())
+    if not isinstance(key, str):
+        raise UsageError(f"{what} takes names, patterns, modules and parameters, not {key!r}")
+    found = {x for name, x in named.items() if name == key or fnmatchcase(name, key) or fnmatchcase(name, f"{key}.*")}
+    if not found:
+        raise UsageError(f"{what}: no parameter matches {key!r}{nearest(key, named)}")
+    return found

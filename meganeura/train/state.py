@@ -1,0 +1,113 @@
+"""A trainer's variables by name, into a checkpoint and out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir import Computation, Variable
+from ..ir.types import as_dtype
+from ..ops.graph import Graph
+from ..ops.state import load_values
+from ..optim import Optimizer
+from ..program.tracing import Arguments, named_state, unused
+from .checkpoint import Saved, shared
+from .objective import Model, Objective
+from .ranks import Ranks
+from .update import OptimizerState
+
+
+def blank(shapes: Any, keywords: Sequence[str] = ()) -> Arguments:
+    """A batch that takes no memory, of the given (shape, type) pairs."""
+    arrays = [np.broadcast_to(np.zeros((), as_dtype(dtype)), shape) for shape, dtype in shapes]
+    return Arguments(arrays, tuple(keywords))
+
+
+class Names:
+    """A module or a graph names its variables. Those of a closure show only in a trace, so its shapes are kept."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.variables: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
+        self.batches: list[dict[str, Any]] = []
+
+    def refresh(self) -> None:
+        """Takes the names afresh from the module, in which growth may have moved them."""
+        self.variables, earlier = named_state(self._model), self.variables
+        self._add(earlier.items())
+
+    def _add(self, pairs: Iterable[tuple[str, Variable]]) -> bool:
+        known, before = set(self.variables.values()), len(self.variables)
+        for name, variable in pairs:
+            if variable not in known:
+                self.variables[unused(name, self.variables)] = variable
+        return len(self.variables) > before
+
+    def learn(self, computation: Computation, arguments: Arguments) -> None:
+        self.refresh()
+        if self._add((name, variable) for variable, name in computation.names.items()):
+            shapes = [(array.shape, array.dtype.name) for array in arguments.arrays]
+            self.batches.append({"shapes": shapes, "keywords": arguments.keywords})
+
+    def like(self, saved: Saved, objective: Objective) -> Names:
+        """These names, and those that the checkpoint's trainer had found by tracing."""
+        names = Names(self._model)
+        names.variables, names.batches = dict(self.variables), list(self.batches)
+        names.refresh()
+        for batch in saved.header["batches"]:
+            arrays, keywords = blank(**batch)
+            count = len(arrays) - len(keywords)
+            arguments, _ = objective.arguments(arrays[:count], dict(zip(keywords, arrays[count:])))
+            names.learn(objective.trace(arguments, training=True).computation, arguments)
+        return names
+
+    def first(self) -> dict[Variable, str]:
+        """A tied weight goes by its first name."""
+        first: dict[Variable, str] = {}
+        for name, variable in self.variables.items():
+            first.setdefault(variable, name)
+        return first
+
+
+def gather(names: Names, state: OptimizerState, optimizer: Optimizer, ranks: Ranks) -> Saved:
+    """Whole only on rank 0."""
+    first, arrays, updates = names.first(), {}, {}
+    counts = {count: int(count.read()) for count in set(state.counts.values())}
+    for variable, name in first.items() if ranks.rank == 0 else ():
+        arrays[f"model/{name}"] = variable.read()
+        if variable in state.moments:
+            kept = state.moments[variable] | {kind: copies[variable] for kind, copies in state.copies.items()}
+            arrays |= {f"{kind}/{name}": value.read() for kind, value in kept.items()}
+            updates[name] = counts[state.counts[variable]]
+    buffers = {f"rank{ranks.rank}/{name}": variable for variable, name in first.items() if variable.kind == "buffer"}
+    for rank in range(1, ranks.size) if buffers else ():
+        theirs = shared(ranks, lambda: Saved({key: x.read() for key, x in buffers.items()}, {}), rank)
+        arrays |= theirs.arrays if theirs else {}
+    ties = {name: first[variable] for name, variable in names.variables.items() if name != first[variable]}
+    return Saved(arrays, {"ties": ties, "moments": optimizer._moments, "updates": updates, "batches": names.batches})
+
+
+def restore(
+    saved: Saved, named: Mapping[str, Variable], optimizer: Optimizer, copies: Iterable[str], rank: int
+) -> OptimizerState:
+    """Loads the model's values and gives the optimizer's. After an error nothing has changed."""
+    if (kinds := tuple(saved.header["moments"])) != optimizer._moments:
+        raise UsageError(f"it has the moments {kinds}, but {type(optimizer).__name__} has {optimizer._moments}")
+    state, updates = OptimizerState(copies={kind: {} for kind in copies}), saved.header["updates"]
+    trained = {name: named[name] for name in updates if name in named}
+    for count in set(updates.values()):
+        cohort = {name: x for name, x in trained.items() if updates[name] == count}
+        state.add(
+            {x: [kind for kind in kinds if f"{kind}/{name}" in saved.arrays] for name, x in cohort.items()}, count
+        )
+    variables = {f"model/{name}": variable for name, variable in named.items()}
+    for name, x in trained.items():
+        kept = state.moments[x] | {kind: values[x] for kind, values in state.copies.items()}
+        variables |= {f"{kind}/{name}": value for kind, value in kept.items()}
+    wanted = {"model", *kinds, *state.copies}
+    arrays = {key: array for key, array in saved.arrays.items() if key.partition("/")[0] in wanted}
+    load_values(variables, arrays | {f"model/{name}": array for name, array in saved.under(f"rank{rank}").items()})
+    return state
