@@ -1,12 +1,16 @@
-"""What the process offers: rule files, kernel templates, the cache, cores, and a pause in garbage collection."""
+"""What the process offers: rule files, kernel templates, the cache, extras, cores, a pause in garbage collection."""
 
 import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+from .errors import UsageError
 
 
 def resource(folder: str) -> Path:
@@ -25,6 +29,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that only the extra of that name installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UsageError(f'this needs the package {module}: pip install "meganeura[{name}]"') from None
 
 
 def usable_cores() -> set[int]:

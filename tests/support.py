@@ -49,12 +49,26 @@ def archetypes(program):
     return [launch.kernel.archetype for launch in plan_of(program).launches]
 
 
-def run_python(*arguments, cwd=ROOT, **environment):
-    """What a new interpreter prints, with the checkout on its path unless PYTHONPATH is given."""
+def start_python(*arguments, launcher=(), cwd=ROOT, **environment):
+    """A new interpreter, with the checkout on its path unless PYTHONPATH is given."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}}
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True
+    command = [*launcher, sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+
+
+def finish(process):
+    """Its exit status and what it printed. One that hangs fails the test."""
+    try:
+        output = "".join(process.communicate(timeout=900))
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def run_python(*arguments, **settings):
+    status, output = finish(start_python(*arguments, **settings))
+    assert status == 0, output
+    return output

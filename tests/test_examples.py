@@ -50,6 +50,7 @@ def test_code_in_the_docs(page, tmp_path):
         ("optimizer ablation --workloads mlp", "| mlp |"),
         ("running fit crowded --workloads mlp", "| mlp |"),
         pytest.param("optimizer formulas memory --workloads gpt-s", "200.0 [ 1. -1.  0.]", marks=pytest.mark.slow),
+        pytest.param("running watch shards --workloads mlp", "peak memory", marks=pytest.mark.slow),
         pytest.param("kernels", "| layer norm |", marks=pytest.mark.slow),
     ],
 )

@@ -23,6 +23,7 @@ __all__ = [
     "Loaded",
     "Timing",
     "fastest_variant",
+    "find_compiler",
     "image_of",
     "open_device",
 ]

@@ -23,6 +23,8 @@ SUFFIXES = (".npy", ".bin")
 # llm.c's shards start with 256 words: a mark for the type, a version and the number of tokens.
 _MARKS, _HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
 
+_PIECE = 2**22  # tokens read at a time, where all are
+
 
 class _Shard(NamedTuple):
     path: Path
@@ -97,6 +99,11 @@ class TokenShards(Dataset):
 
     def __len__(self) -> int:
         return (self.tokens - 1) // self.length
+
+    def _largest(self) -> int:
+        """The largest id. It reads every shard."""
+        pieces = ((x, start) for x in self._shards for start in range(0, x.tokens, _PIECE))
+        return max(int(x.read(start, min(_PIECE, x.tokens - start)).max()) for x, start in pieces)
 
     def __getitem__(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = np.empty((np.size(numbers), self.length + 1), np.int64)

@@ -37,10 +37,11 @@ class Journal:
         self._examples += examples
         return now > self._due or len(self._steps) == _MOST_STEPS
 
-    def add(self, events: list[dict[str, Any]]) -> None:
+    def add(self, events: list[dict[str, Any]], t: float | None = None) -> None:
         """The list may be filled as late as when the watch is read."""
         if self._file:
-            self._others.setdefault(len(self._history.loss) + len(self._steps), []).append((self.now(), events))
+            step = len(self._history.loss) + len(self._steps)
+            self._others.setdefault(step, []).append((self.now() if t is None else t, events))
 
     def flush(self) -> None:
         try:

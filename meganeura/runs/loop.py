@@ -98,12 +98,12 @@ class Loop:
                     if not interrupts.signal:
                         raise
                     return interrupts.signal
-            self._end(self.history.reason)
+            self._end(self.history.reason, t=self._saved_at)  # so that resuming a finished run leaves its log as it is
             self._restore_best()
         return interrupts.signal
 
-    def _record(self, kind: str, **fields: Any) -> None:
-        self._journal.add([{"kind": kind, **fields}])
+    def _record(self, kind: str, t: float | None = None, **fields: Any) -> None:
+        self._journal.add([{"kind": kind, **fields}], t)
 
     def _flush(self) -> None:
         self._journal.flush()
@@ -131,7 +131,9 @@ class Loop:
         from .. import __version__
 
         about = {"version": __version__, "device": trainer._settings.device.name, "ranks": self._ranks.size}
-        self._record("run_start", schema=SCHEMA, **about, resumed_from=trainer.steps or None, config=options.config)
+        self._record(
+            "run_start", None, schema=SCHEMA, **about, resumed_from=trainer.steps or None, config=options.config
+        )
         for callback in options.callbacks:
             callback.on_start(self._run)
         servings = self._servings()
@@ -296,7 +298,7 @@ class Loop:
     def _announce(self, step: int) -> None:
         """What follows the writing of a checkpoint, and so is done again on resuming from it."""
         assert self._folder
-        self._record("checkpoint", file=self._folder.checkpoint(step).name, best=step == self._best)
+        self._record("checkpoint", self._saved_at, file=self._folder.checkpoint(step).name, best=step == self._best)
         self._folder.tidy(step, self._best, self._options.keep_checkpoints)
 
     def _resume(self) -> bool:

@@ -7,6 +7,7 @@ the others raise an error where they would have waited for ever.
 from __future__ import annotations
 
 import atexit
+import math
 import sys
 import time
 import traceback
@@ -48,6 +49,17 @@ class Ranks:
         yield
 
 
+def _await(request: Any, seconds: float) -> bool:
+    """MPI's own wait spins on a core that a slower rank may need, and holds back signals."""
+    start = time.monotonic()
+    while not request.Test():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        if waited > 1e-3:
+            time.sleep(min(waited / 20, 0.01))
+    return True
+
+
 class _World(Ranks):
     def __init__(self, mpi: Any) -> None:
         self._comm = mpi.COMM_WORLD.Dup()
@@ -74,7 +86,7 @@ class _World(Ranks):
         """Every rank's numbers. `size` describes what follows, and must be the same on all."""
         if not (problem := self._gone):
             request, table = self._answer(_PRESENT, size, *numbers)
-            request.Wait()
+            _await(request, math.inf)
             if not table[:, 0].any() and (table[:, 1] == size).all():
                 return table[:, 2 : 2 + len(numbers)]
             self._note_exits(table)
@@ -86,13 +98,11 @@ class _World(Ranks):
     def _leave(self, state: int, error: BaseException | None) -> None:
         if self._gone:
             return
-        (request, table), deadline = self._answer(state), time.monotonic() + _PATIENCE
-        while not request.Test():
-            if error and time.monotonic() > deadline:
-                if state == _FAILED:  # at exit, Python has printed it
-                    traceback.print_exception(error)
-                self._comm.Abort(1)
-            time.sleep(0.005)
+        request, table = self._answer(state)
+        if not _await(request, _PATIENCE if error else math.inf):
+            if state == _FAILED:  # at exit, Python has printed it
+                traceback.print_exception(error)
+            self._comm.Abort(1)
         self._note_exits(table)
 
     def greatest(self, *numbers: int) -> tuple[int, ...]:

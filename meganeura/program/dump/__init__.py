@@ -14,15 +14,15 @@ from .listing import as_text, list_graph, list_kernels, list_schedule
 from .page import as_page
 from .running import codes_of
 
-_STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
-_FORMATS = ("text", "dot", "json", "html")
+STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
+FORMATS = ("text", "dot", "json", "html")
 
 
 def dump(stages: Stages, format: str, stage: str) -> str:
-    if stage not in _STAGES:
-        raise UsageError(f"unknown stage {stage!r}: the stages are {', '.join(_STAGES)}")
-    if format not in _FORMATS:
-        raise UsageError(f"unknown format {format!r}: the formats are {', '.join(_FORMATS)}")
+    if stage not in STAGES:
+        raise UsageError(f"unknown stage {stage!r}: the stages are {', '.join(STAGES)}")
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {format!r}: the formats are {', '.join(FORMATS)}")
     if stage == "source" and format == "dot":
         raise UsageError('the stage "source" is no graph: its formats are text, json, html')
     if stage == "source" and not isinstance(stages.settings.device, Device):

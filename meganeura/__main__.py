@@ -1,0 +1,5 @@
+"""`python -m meganeura`."""
+
+from .cli import main
+
+main()

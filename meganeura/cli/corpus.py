@@ -1,0 +1,80 @@
+"""Text files or shards as sequences to train on, and some to hold out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data import Characters, Dataset, TokenShards, read_text, windows
+from ..data.arrays import Arrays
+from ..data.shards import SUFFIXES
+from ..errors import UsageError
+from .language import vocabulary_of
+
+
+class _Part(Dataset):
+    def __init__(self, whole: Dataset, start: int, stop: int) -> None:
+        self._whole, self._start, self._stop, self._prefetched = whole, start, stop, whole._prefetched
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def __getitem__(self, numbers: np.ndarray) -> Any:
+        return self._whole[numbers + self._start]
+
+
+class Corpus(NamedTuple):
+    training: Dataset
+    held_out: Dataset | None
+    tokens: int
+    found: dict[str, Any]  # the settings that the data decides
+
+
+def _held_out(sequences: int, settings: Mapping[str, Any]) -> int:
+    """Whole batches where it can be, which saves compiling for a short one."""
+    size = settings["batch_size"]
+    count = min(sequences // 10, settings["validation_batches"] * size)
+    if settings["validation_batches"] and not count:
+        raise UsageError(
+            f"the data makes {sequences} sequences of {settings['context']} tokens, too few to hold out a tenth; "
+            "lower context, or set validation_batches to 0"
+        )
+    return count - count % size or count
+
+
+def _of_shards(settings: Mapping[str, Any]) -> Corpus:
+    shards = TokenShards(settings["data"], settings["context"], settings["dtype"])
+    cut, size = len(shards) - _held_out(len(shards), settings), settings["vocabulary"]
+    if not size and not settings["from"]:
+        size = len(vocabulary_of(settings)) if settings["tokenizer"] else shards._largest() + 1
+    held_out = _Part(shards, cut, len(shards)) if cut < len(shards) else None
+    return Corpus(_Part(shards, 0, cut), held_out, shards.tokens, {"vocabulary": size})
+
+
+def _of_text(settings: Mapping[str, Any]) -> Corpus:
+    texts, length = [read_text(path) for path in settings["data"]], settings["context"]
+    if settings["tokenizer"] or settings["from"]:
+        vocabulary, found = vocabulary_of(settings), {}
+        between = np.array([] if vocabulary.end_of_text is None else [vocabulary.end_of_text], np.int32)
+        ids = np.concatenate([part for text in texts for part in (between, vocabulary.encode(text))][1:])
+    else:
+        vocabulary = Characters(text := "\n".join(texts))
+        ids, found = vocabulary.encode(text), {"characters": vocabulary.symbols}
+    if len(ids) <= length:
+        raise UsageError(f"the text has {len(ids)} tokens, but a context of {length} needs at least {length + 1}")
+    cut = len(ids) - length * _held_out((len(ids) - 1) // length, settings)
+    training = Arrays(windows(ids[:cut], length), "data")
+    held_out = Arrays(windows(ids[cut - 1 :], length, length), "validation") if cut < len(ids) else None
+    return Corpus(_Part(training, 0, len(training)), held_out, len(ids), {**found, "vocabulary": len(vocabulary)})
+
+
+def read_corpus(settings: Mapping[str, Any]) -> Corpus:
+    if not settings["data"]:
+        raise UsageError("name the text files or shards to train on")
+    kinds = {Path(path).suffix in SUFFIXES or Path(path).is_dir() for path in settings["data"]}
+    if len(kinds) > 1:
+        raise UsageError("the data must be all text files, or all shards (.npy or .bin) and folders of them")
+    return _of_shards(settings) if kinds.pop() else _of_text(settings)

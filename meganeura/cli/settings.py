@@ -1,0 +1,108 @@
+"""The settings of `meganeura train`: one table, for the flags and for the keys of a TOML file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..data import read_text
+from ..errors import UsageError, nearest
+
+
+class Setting(NamedTuple):
+    type: Any
+    default: Any
+    help: str
+    choices: tuple[str, ...] | None = None
+    least: float | None = None
+
+
+SETTINGS = {
+    "data": Setting(list, None, "text files, or token shards (.npy or .bin) and folders of them"),
+    "dtype": Setting(str, None, "of the tokens in bare .bin shards, such as uint16"),
+    "tokenizer": Setting(str, None, "the folder or Hugging Face name of one; without, text is read by characters"),
+    "vocabulary": Setting(int, None, "for shards; by default the tokenizer's, or their largest id and 1", least=1),
+    "model": Setting(str, "gpt", "what to train from scratch", ("gpt", "mamba")),
+    "width": Setting(int, 128, "of the residual stream", least=1),
+    "layers": Setting(int, 4, "blocks", least=1),
+    "heads": Setting(int, 4, "of a GPT's attention", least=1),
+    "dropout": Setting(float, 0.0, "a GPT's probability", least=0),
+    "from": Setting(str, None, "the folder or Hugging Face name of a language model to fine-tune instead"),
+    "lora": Setting(int, None, "with --from, train adapters of this rank in place of all weights", least=1),
+    "context": Setting(int, 64, "tokens in a sequence", least=1),
+    "batch_size": Setting(int, 12, "sequences in a batch", least=1),
+    "accumulate": Setting(int, 1, "batches in a step", least=1),
+    "steps": Setting(int, 2000, "of training, and of the cosine schedule", least=1),
+    "optimizer": Setting(str, "adamw", "the update rule", ("adamw", "muon")),
+    "lr": Setting(
+        float, None, "the peak rate; by default 1e-3, and with --from 3e-4 for LoRA and 2e-5 without", least=0
+    ),
+    "warmup": Setting(int, None, "steps to the peak rate; by default a twentieth", least=0),
+    "weight_decay": Setting(float, 0.1, "of matrices", least=0),
+    "clip_norm": Setting(float, 1.0, "the bound on the gradient's norm; 0 for none", least=0),
+    "validation_batches": Setting(int, 40, "held out from the data's end, but at most a tenth; 0 for none", least=0),
+    "validate_every": Setting(int, 250, "in steps", least=1),
+    "patience": Setting(int, None, "stop after so many validations without a better loss", least=1),
+    "sample": Setting(int, 100, "tokens to write into the log at each validation", least=0),
+    "run_dir": Setting(str, "run", "the folder for checkpoints and events"),
+    "resume": Setting(bool, False, "continue the run in that folder, by default with its own settings"),
+    "checkpoint_every": Setting(int, None, "in steps; by default every ten minutes", least=1),
+    "watch_every": Setting(int, 100, "steps between statistics of each parameter; 0 for none", least=0),
+    "seed": Setting(int, 0, "of weights, batches and dropout", least=0),
+    "device": Setting(str, "auto", "where to train", ("auto", "cpu", "gpu")),
+    "threads": Setting(int, None, "for the CPU; by default one for each core", least=1),
+    "memory_limit": Setting(float, None, "in bytes; values are computed again to stay within it", least=1),
+    "distributed": Setting(bool, False, "train together with the other ranks under mpiexec"),
+    "debug_nans": Setting(bool, False, "stop at the first NaN, and name the op that made it"),
+}
+_KINDS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false", list: "a list of paths"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for name, (kind, default, text, choices, _) in SETTINGS.items():
+        flag, text = "--" + name.replace("_", "-"), text + f" (default: {default})" * (default not in (None, False))
+        if kind is list:
+            parser.add_argument(name, nargs="*", help=text)
+        elif kind is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            parser.add_argument(flag, type=kind, choices=choices, help=text, metavar=None if choices else "X")
+
+
+def _checked(given: dict[str, Any], where: str, home: Path) -> dict[str, Any]:
+    """Paths are relative to `home`, and become absolute so that a run can be resumed from anywhere."""
+    values = {}
+    for key, item in given.items():
+        if (name := key.replace("-", "_")) not in SETTINGS:
+            raise UsageError(f"{where}unknown key {key!r}{nearest(name, SETTINGS)}")
+        kind, _, _, choices, least = SETTINGS[name]
+        value: Any = [item] if kind is list and isinstance(item, str) else item
+        if kind is float and type(item) is int:
+            value = item * 1.0
+        if type(value) is not kind or (kind is list and not all(isinstance(x, str) for x in value)):
+            raise UsageError(f"{where}{key} must be {_KINDS[kind]}, not {value!r}")
+        if choices and value not in choices:
+            raise UsageError(f"{where}{key} must be one of {', '.join(choices)}, not {value!r}")
+        if least is not None and not value >= least:
+            raise UsageError(f"{where}{key} must be at least {least}, not {value}")
+        if name == "data":
+            value = [os.path.abspath(home / os.path.expanduser(x)) for x in value]
+        elif name == "run_dir" or (name in ("from", "tokenizer") and (home / os.path.expanduser(value)).is_dir()):
+            value = os.path.abspath(home / os.path.expanduser(value))
+        values[name] = value
+    return values
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of the config file, and over them those of the flags."""
+    filed = {}
+    if path := arguments.config:
+        try:
+            filed = _checked(tomllib.loads(read_text(path)), f"{path}: ", Path(path).parent)
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{path} is not TOML: {error}") from None
+    flags = {name: value for name in SETTINGS if (value := getattr(arguments, name)) not in (None, [])}
+    return filed | _checked(flags, "", Path())

@@ -1,0 +1,134 @@
+"""Train a GPT or a Mamba, or fine-tune a pretrained model, on text files or token shards."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..errors import UsageError
+from ..models.language import LanguageModel
+from ..ops.losses import cross_entropy
+from ..optim import AdamW, Muon, warmup_cosine
+from ..runs import Callback, Run, fit, load_weights
+from ..runs.events import FILE, read_events
+from ..runs.folder import Folder
+from .corpus import Corpus, read_corpus
+from .language import KEY, build_model, vocabulary_of
+from .settings import SETTINGS, add_flags, given_settings
+
+_SHAPE = ("model", "width", "layers", "heads", "dropout", "vocabulary")
+_IDENTITY = ("model", "width", "layers", "heads", "from", "lora", "tokenizer", "context", "characters")
+_OF_ONE_START = ("run_dir", "resume", "device", "threads", "distributed", "debug_nans")
+_PASSED_ON = (*_OF_ONE_START, "batch_size", "accumulate", "steps", "checkpoint_every", "seed", "memory_limit")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings; flags override it")
+    add_flags(parser)
+
+
+class _Reporter(Callback):
+    """Writes a sample at each validation, and a line where there is no progress bar."""
+
+    def __init__(self, model: LanguageModel, corpus: Corpus, settings: dict[str, Any]) -> None:
+        self._model, self._corpus, self._settings = model, corpus, settings
+        self._vocabulary = vocabulary_of(settings) if settings["sample"] else None
+
+    def on_start(self, run: Run) -> None:
+        if run.trainer.rank == 0:
+            where = run.trainer._settings.device.name + f", from step {run.step}" * bool(run.step)
+            print(f"{self._model} on {self._corpus.tokens:,} tokens, on {where}", flush=True)
+
+    def on_validation(self, run: Run, figures: dict[str, float]) -> None:
+        if run.trainer.rank == 0 and not sys.stderr.isatty():
+            print(f"step {run.step}: held-out loss {figures['loss']:.4f}", flush=True)
+        if run.trainer.rank == 0 and self._vocabulary and self._corpus.held_out:
+            prompt = self._corpus.held_out[np.zeros(1, int)][0][0, :8]
+            ids = self._model.generate(
+                prompt, self._settings["sample"], temperature=0.8, device=self._settings["device"]
+            )
+            run.sample(self._vocabulary.decode([*prompt, *ids[ids < len(self._vocabulary)]]))
+
+
+def _earlier(folder: Folder) -> dict[str, Any]:
+    """The settings of the run's last start."""
+    if not folder.steps() or not (folder.path / FILE).exists():
+        return {}
+    starts = [event for event in read_events(folder.path) if event["kind"] == "run_start"]
+    return {
+        name: x
+        for start in starts[-1:]
+        for name, x in start["config"].get(KEY, {}).items()
+        if name not in _OF_ONE_START
+    }
+
+
+def _refuse_unused(given: dict[str, Any], settings: dict[str, Any]) -> None:
+    unused = {name: "does not apply to a pretrained model" for name in _SHAPE if settings["from"]}
+    unused |= {name: "does not apply to a Mamba" for name in ("heads", "dropout") if settings["model"] == "mamba"}
+    unused |= {} if settings["from"] else {"lora": "adapts a pretrained model; name one with --from"}
+    unused |= {} if settings["validation_batches"] else {"patience": "needs validation_batches above 0"}
+    for name in sorted(unused.keys() & given.keys()):
+        raise UsageError(f"{name} {unused[name]}")
+
+
+def _optimizer(settings: dict[str, Any]) -> AdamW:
+    usual = (3e-4 if settings["lora"] else 2e-5) if settings["from"] else 1e-3
+    peak, steps = usual if settings["lr"] is None else settings["lr"], settings["steps"]
+    rate = warmup_cosine(peak, steps // 20 if settings["warmup"] is None else settings["warmup"], steps, peak / 10)
+    kind: Any = Muon if settings["optimizer"] == "muon" else AdamW
+    return kind(rate, betas=(0.9, 0.99), weight_decay=settings["weight_decay"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    given, defaults = given_settings(arguments), {name: setting.default for name, setting in SETTINGS.items()}
+    folder = Folder((defaults | given)["run_dir"])
+    earlier = _earlier(folder) if given.get("resume") else {}
+    settings = defaults | earlier | given
+    _refuse_unused(given, settings)
+    optimizer, corpus = _optimizer(settings), read_corpus(settings)
+    settings |= corpus.found
+    for name in (name for name in _IDENTITY if earlier and earlier.get(name) != settings.get(name)):
+        raise UsageError(f"the run in {folder.path} has {name} {earlier.get(name)!r}, not {settings.get(name)!r}")
+    model = build_model(settings)
+    if model.context and settings["context"] > model.context:
+        raise UsageError(f"context is {settings['context']}, but {settings['from']} was made for {model.context}")
+
+    validating = {"validate_every": settings["validate_every"], "early_stopping": settings["patience"]}
+    try:
+        history = fit(
+            model,
+            corpus.training,
+            loss=cross_entropy,
+            optimizer=optimizer,
+            clip_norm=settings["clip_norm"] or None,
+            watch_every=settings["watch_every"] or None,
+            validation=corpus.held_out,
+            callbacks=[_Reporter(model, corpus, settings)],
+            config={KEY: settings},
+            **(validating if corpus.held_out else {}),
+            **{name: settings[name] for name in _PASSED_ON},
+        )
+    except KeyboardInterrupt:
+        if steps := folder.steps():
+            print(f"stopped; --resume continues from step {steps[0]}", file=sys.stderr)
+        raise
+    if history.trainer.rank == 0:
+        best = min((figures["loss"] for figures in history.validation), default=None)
+        held_out = "" if best is None else f", best held-out loss {best:.4f}"
+        course = f"loss {history.loss[0]:.4f} -> {history.loss[-1]:.4f}"
+        print(f"{len(history.loss)} steps: {course}{held_out}; in {folder.path}")
+        if settings["from"]:
+            _export(model, folder, bool(settings["lora"]))
+
+
+def _export(model: LanguageModel, folder: Folder, adapted: bool) -> None:
+    load_weights(model, folder.path)
+    if adapted:
+        nn.save_lora(model, folder.path / "adapter")
+    model.save_pretrained(folder.path / "model")
+    print(f"for transformers: {folder.path / 'model'}" + f"; for peft: {folder.path / 'adapter'}" * adapted)

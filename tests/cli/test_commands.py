@@ -1,0 +1,174 @@
+import re
+import sys
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura.cli import main, report
+from tests.runs.job import contents, events, train
+from tests.support import run_python
+
+SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device cpu --sample 0 --watch-every 0"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs one in a folder that holds text.txt, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "text.txt").write_text(topics["assignment"], encoding="utf-8")
+
+    def run(words, *more):
+        main([*words.split(), *more])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_train_resume_generate_and_report(command, tmp_path):
+    output = command(f"train text.txt {SMALL} --steps 150 --lr 0.01 --validate-every 100 --sample 20 --watch-every 50")
+    first, held_out = map(float, re.search(r"150 steps: loss (\S+) ->.*best held-out loss (\S+);", output).groups())
+    assert first > 4 and held_out < 3.2 and "step 100: held-out loss" in output
+    assert [len(x["text"]) for x in events("run", "sample")] == [28, 28]
+    assert "from step 150" in command("train --resume --steps 160 --device cpu")
+    assert [x["step"] for x in events("run", "step")] == list(range(1, 161))
+
+    model, characters = (
+        mn.models.GPT(len(set(topics["assignment"])), 16, 16, 1, 2),
+        mn.data.Characters(topics["assignment"]),
+    )
+    mn.load_weights(model, "run")
+    expected = characters.decode(model.generate(characters.encode("The "), 30, temperature=0.8, top_k=5, device="cpu"))
+    assert command("generate run --tokens 30 --top-k 5 --device cpu --prompt", "The ") == f"The {expected}\n"
+    assert command("report run").strip() == "run/report.png"
+    assert (tmp_path / "run/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_config_file_as_windows_saves_it_equals_the_flags(command, tmp_path):
+    (tmp_path / "configs").mkdir()
+    lines = ['data = "../text.txt"', "steps = 99", "batch-size = 4", "clip_norm = 2", 'run_dir = "filed"']
+    (tmp_path / "configs/a.toml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    command(f"train --config configs/a.toml {SMALL} --steps 3 --validation-batches 0")
+    command(f"train text.txt {SMALL} --steps 3 --validation-batches 0 --batch-size 4 --clip-norm 2")
+    assert [x["loss"] for x in events("configs/filed", "step")] == [x["loss"] for x in events("run", "step")]
+
+
+def test_a_mamba_on_shards(command):
+    mn.data.write_shards("shards", [np.arange(3000) % 7], 1000)
+    command(
+        "train shards --model mamba --layers 1 --width 16 --context 8 --steps 60 --lr 0.02 --device cpu --watch-every 0"
+    )
+    assert command("generate run --tokens 5 --temperature 0 --device cpu --prompt", "3 4") == "3 4 5 6 0 1 2\n"
+
+
+MODELS = """
+import meganeura as mn
+print("noise")
+net = mn.nn.Linear(3, 2)
+def make():
+    g = mn.Graph()
+    g.output("loss", (g.input("x", (4,)) * g.parameter("w", 1.0)).sum())
+    return g
+def broken(x):
+    return x.nothing
+"""
+
+
+def test_dump(command, tmp_path):
+    (tmp_path / "models.py").write_text(MODELS)
+    forward = command("dump models.py:net --input 4x3 --device cpu")
+    (program := mn.compile(mn.nn.Linear(3, 2), "cpu"))(np.zeros((4, 3)))
+    assert forward.count("kernel") == program.dump().count("kernel") and "noise" not in forward
+    assert "m of weight" in command("dump models.py:net --input 4x3 --input 4:int32 --loss cross_entropy --device cpu")
+    command("dump models.py:make --stage traced --device cpu -o step.dot")
+    assert (tmp_path / "step.dot").read_text().startswith("digraph")
+
+
+def test_devices(tmp_path):
+    output = run_python("-m", "meganeura", "devices")
+    assert (
+        re.search(r"^gpu +.*\(\w+, ", output, re.M)
+        and "compiled by" in output
+        and re.search("^auto +[cg]pu", output, re.M)
+    )
+    bare = run_python(
+        "-m",
+        "meganeura",
+        "devices",
+        CC="no-such-cc",
+        VK_DRIVER_FILES=tmp_path / "none",
+        VK_ICD_FILENAMES=tmp_path / "none",
+    )
+    assert "install its Vulkan" in bare and "Install gcc" in bare and re.search("^auto +cpu on NumPy", bare, re.M)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "required"),
+        ("trian", "invalid choice"),
+        ("train", "name the text files"),
+        ("train missing.txt", "cannot read .*missing.txt"),
+        ("train text.txt --step 5", "unknown argument --step; did you mean '--steps'"),
+        ("train text.txt --steps many", "invalid int value"),
+        ("train text.txt --steps 0", "steps must be at least 1"),
+        ("train text.txt --lr nan", "lr must be at least 0"),
+        ("train text.txt --context 99999", "context of 99999 needs"),
+        ("train text.txt --context 4000", "too few to hold out"),
+        ("train text.txt --heads 3", "heads=3 must divide"),
+        ("train text.txt --model mamba --heads 2", "heads does not apply to a Mamba"),
+        ("train text.txt --lora 4", "name one with --from"),
+        ("train text.txt a.bin", "all text files, or all shards"),
+        ("train --config typo.toml", "typo.toml: unknown key 'batchsize'; did you mean 'batch_size'"),
+        ("train --config type.toml", "type.toml: steps must be a whole number, not '5'"),
+        ("train --config torn.toml", "torn.toml is not TOML.*line 1"),
+        ("generate .", "holds no checkpoint"),
+        ("generate text.txt", "cannot read the checkpoint"),
+        ("report .", "cannot read events.jsonl"),
+        ("report text.txt", "line 1, is not an event"),
+        ("report newer.jsonl", "schema version 2"),
+        ("report lacking.jsonl", "lacks or misstates"),
+        ("dump models.py", "FILE.py:NAME"),
+        ("dump none.py:net", "no file none.py"),
+        ("dump models.py:nett", "did you mean 'net'"),
+        ("dump models.py:net", "--input 32x784"),
+        ("dump models.py:net --input 3y", "not a shape"),
+        ("dump models.py:broken --input 3", "models.py:10: AttributeError"),
+        ("dump typo.toml:x", "typo.toml defines no"),
+        ("dump torn.toml:x", "SyntaxError"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_a_status(words, message, command, tmp_path, capsys):
+    files = {"typo.toml": "batchsize = 4", "type.toml": "steps = '5'", "torn.toml": "steps = \n", "models.py": MODELS}
+    files |= {"newer.jsonl": '{"kind": "run_start", "schema": 2}\n', "lacking.jsonl": '{"kind": "step"}\n'}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit) as exit:
+        command(words)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if line != "noise"]
+    assert exit.value.code in (1, 2) and re.search(message, line), line
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_resumed_run_keeps_its_shape(command, capsys):
+    command(f"train text.txt {SMALL} --steps 3 --validation-batches 0 --batch-size 4 --clip-norm 2")
+    before = contents("run")
+    with pytest.raises(SystemExit):
+        command("train --resume --heads 4")
+    assert "has heads 2, not 4" in capsys.readouterr().err and contents("run") == before
+
+
+def test_the_report_shows_the_logs_figures_and_keeps_names_as_text(tmp_path):
+    history = train(folder := tmp_path / r"$\no{$", watch_every=6, device="reference")
+    norms = [x["grad_norm"] for x in events(folder, "step")]
+    with (folder / "events.jsonl").open("a") as file:
+        file.write('{"kind": "step", "t": 1')
+    figure = report.draw(folder)
+    figure.savefig(tmp_path / "report.svg")
+    loss, grads = figure.subfigs[0].axes[0], figure.subfigs[1].axes[0]
+    assert loss.lines[0].get_ydata() == pytest.approx(history.loss)
+    assert list(loss.lines[-1].get_ydata()) == [x["loss"] for x in history.validation]
+    assert [label.get_text() for label in grads.get_yticklabels()] == ["first", "last"]
+    assert np.linalg.norm(grads.collections[0].get_array(), axis=0) == pytest.approx(norms[5::6], rel=1e-5)
