@@ -36,7 +36,9 @@ def test_char_gpt(options):
     assert first > 4.4 and last < 3.3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/mamba.md", "docs/optimizer.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/runs.md", "docs/data.md", "docs/mamba.md", "docs/optimizer.md"]
+)
 def test_code_in_the_docs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
