@@ -49,6 +49,7 @@ class _Flattener:
         newest = min(OPSETS[-1], onnx.defs.onnx_opset_version())
         if not OPSETS[0] <= version <= newest:
             self.missing.add(f"opset {version} (with onnx {onnx.__version__}, {OPSETS[0]} to {newest} can be read)")
+            return 0  # which has no ops, so that none is held to the wrong schema
         return version
 
     def define(self, scope: _Scope, name: str | bytes, kind: str = "float") -> str:
@@ -98,7 +99,7 @@ class _Flattener:
         given = {name: x for name, x in written.items() if x is not None}
         if (node.domain, node.op_type, node.overload) in self.functions:
             self.call(node, inputs, given, scope)
-        elif node.domain in _STANDARD and (operator := find(node.op_type, scope.opset)) and scope.opset in OPSETS:
+        elif node.domain in _STANDARD and (operator := find(node.op_type, scope.opset)):
             self.standard(node, operator, inputs, given, scope)
         else:
             if node.domain not in _STANDARD or not find(node.op_type, OPSETS[-1]):

@@ -19,9 +19,10 @@ _ROLES = {
     "weight": {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1,), "ConvTranspose": (1,), "Gather": (0,)},
     "gain": {"Gemm": (2,), "Conv": (2,), "ConvTranspose": (2,), "PRelu": (1,), **dict.fromkeys(_NORMS, (1, 2))},
     "setting": {
-        **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Clip"], (1, 2)),
+        **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], (0, 1)),
         **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "OneHot"], (2,)),
         "BatchNormalization": (3, 4),
+        "Clip": (1, 2),
         "Pow": (1,),
         "RotaryEmbedding": (1, 2),
     },
@@ -110,7 +111,9 @@ def _roles(network: Network) -> dict[str, set[str]]:
     products = {step.outputs[0] for step in network.steps if step.op in _PRODUCTS}
     for step in reversed(network.steps):
         for i, name in step.reads():
-            if step.op in _VIEWS:
+            if step.op == "Cast" and step.attributes["to"] not in ("float", "double"):
+                roles[name].add("setting")
+            elif step.op in _VIEWS:
                 roles[name] |= roles[step.outputs[0]]
             elif step.op == "Add" and step.inputs[1 - i] in products:
                 roles[name].add("added")
@@ -134,7 +137,11 @@ def _frequencies(network: Network) -> set[str]:
 def _looks_trained(value: np.ndarray, roles: set[str]) -> bool:
     if value.size == 1:
         return value.ndim > 0 and bool(roles & {"weight", "gain", "added"}) and value.item() > _MASKED
-    return bool(roles - {"setting"}) and ("weight" in roles or not value.min() <= _MASKED)
+    if roles & {"weight", "gain"}:
+        return True
+    low, high = value.min(), value.max()
+    is_mask = low <= _MASKED or ((low, high) == (0, 1) and ((value == 0) | (value == 1)).all())
+    return bool(roles - {"setting"}) and not is_mask
 
 
 def separate(network: Network, model: onnx.ModelProto) -> tuple[Network, dict[str, State]]:

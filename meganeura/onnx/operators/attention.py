@@ -30,7 +30,8 @@ def guarded_softmax(condition: Tensor, fill: Tensor, weights: Tensor) -> Tensor 
     scores, bias = softmax.inputs[0], None
     if scores.op == "add":
         scores, bias = scores.inputs
-    if scores.op != "matmul" or softmax.attrs[0] != weights.ndim - 1 or fill.size > 1 or fill.ndim > weights.ndim:
+    product = scores.inputs[0] if scores.op == "reshape" else scores
+    if product.op != "matmul" or softmax.attrs[0] != weights.ndim - 1 or fill.size > 1 or fill.ndim > weights.ndim:
         return None
     if bias is None:
         return weights
@@ -99,6 +100,8 @@ def attend(
 ) -> list[Tensor]:
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     start: Value = 0  # the position of the first query among the keys
+    if (past_key is None) != (past_value is None):
+        raise UsageError("past keys and past values must come together")
     if past_key is not None:
         k, v, start = joined([past_key, k], 2), joined([past_value, v], 2), past_key.shape[2]
     queries, keys = q.shape[2], k.shape[2]
