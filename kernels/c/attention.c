@@ -90,6 +90,18 @@ for (int v = 0; v < live; v++)
   for (int member = 0; member < {{ members }}; member++)
     for (int t0 = MAX(own0 - {{ behind }}, 0); t0 < end; t0 += {{ tile }}) {
       const int count = MIN({{ tile }}, end - t0);
+{% if bias is not none %}
+      int hidden = 1;  // by the mask, as the unfilled part of a cache is
+      for (int ov = own0 / W; hidden && ov < own0 / W + live; ov++) {
+        {{ mine.setup }}
+        for (int t = t0; hidden && t < t0 + count; t++) {
+          vf bias;
+          {{ assign("bias", bias, score_index(query, key)) | indent(10) }}
+          hidden = !across_min_i32((bias != -__builtin_inff()) & (LANES < n))[0];
+        }
+      }
+      if (hidden) continue;
+{% endif %}
       {{ load_other("near", other_near) | indent(6) }}
       {{ load_other("far", other_far) | indent(6) }}
       {{ product("count", f.width, "near", "near_row", 1, "x", "scores", 0) | indent(6) }}

@@ -1,4 +1,5 @@
-{# A reduction down the middle axis of (outer, length, inner), for a block of columns at a time. #}
+{# A reduction down the middle axis of (outer, length, inner), for a block of columns at a time. A large tensor is
+   read in several streams, for the reason in rows_streamed.c. #}
 {% extends "c/kernel.c" %}
 {% block body %}
 {% set column = lanes("j", inner) %}
@@ -8,13 +9,16 @@
   for (int o = first_o; o < MIN(first_o + {{ task_outer }}, {{ outer }}); o++) {
     {{ r.type }} totals[{{ block }}];
     for (int u = 0; u < {{ block }}; u++) totals[u] = {{ r.neutral }};
-    {{ "UNROLL " if length <= 4 }}for (int i = 0; i < {{ length }}; i++)
+    {{ "UNROLL " if length <= 4 }}for (int at = 0; at < {{ length // streams }}; at++)
       for (int u = 0; u < {{ block if column.vectors % block == 0 else "count" }}; u++) {
         const int j = first + u;
         {{ column.setup }}
-        {{ r.type }} {{ r.name }}_term;
-        {{ assign_all(terms([r]), (o * length + var("i", length)) * inner + column.index) | indent(8) }}
-        totals[u] = {{ r.combine }}(totals[u], {{ r.name }}_term);
+        UNROLL for (int stream = 0; stream < {{ streams }}; stream++) {
+          const int i = at + stream * {{ length // streams }};
+          {{ r.type }} {{ r.name }}_term;
+          {{ assign_all(terms([r]), (o * length + var("i", length)) * inner + column.index) | indent(10) }}
+          totals[u] = {{ r.combine }}(totals[u], {{ r.name }}_term);
+        }
       }
     for (int j = first; j < first + count; j++) {
       {{ column.setup }}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from tests.support import against_reference, archetypes, assert_close
+from tests.support import against_reference, archetypes, assert_close, assert_same_bits
 
 SIZES = [1, 3, 127, 129]
 # Each size in each place, and each pair of them in each two places.
@@ -53,6 +53,27 @@ def test_attention(queries, keys, width, device, rng):
     against_reference(function, [rng.normal(size=shape) for shape in shapes], device)
 
 
+@pytest.mark.parametrize(("queries", "keys", "width"), some([(1, 131, 20), (2, 5, 3), (4, 192, 16), (37, 150, 8)], 3))
+def test_attention_to_a_cache_that_is_partly_filled(queries, keys, width, device, rng):
+    def function(q, k, v, bias, mask):
+        y = mn.attention(q, k, v, mask=mask, bias=bias)
+        return y, mn.attention(q, k, v, causal=True, window=3), *mn.grad((y * y).sum(), [q, k, v])
+
+    shapes = (3, 2, queries, width), (3, 1, keys, width), (3, 1, keys, 11), (2, queries, keys)
+    mask = np.zeros((3, 1, queries, keys), bool)  # the last sequence sees nothing
+    mask[0, ..., : keys // 2], mask[1, :, -1, -2:] = True, True
+    against_reference(function, [*(rng.normal(size=shape) for shape in shapes), mask], device)
+
+
+def test_one_query_with_dropout_and_with_a_nan(device, rng):
+    def function(q, k):
+        return mn.attention(q, k, k, dropout=0.3)
+
+    q, k = rng.normal(size=(1, 2, 1, 9)), rng.normal(size=(1, 2, 21, 9))
+    q[0, 1, 0, 8] = np.nan
+    assert_close(*(mn.compile(function, x, training=True)(q, k) for x in (device, "reference")))
+
+
 @pytest.mark.slow
 def test_large_tiles(device, rng):
     def function(q, a):
@@ -84,6 +105,16 @@ def test_products_with_a_vector(device, rng):
 
     program = against_reference(function, [rng.normal(size=s) for s in ((70, 90), 70, 90)], device)
     assert "matmul" not in archetypes(program)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(131, 515), (1012, 70)])
+def test_reductions_of_a_large_tensor_that_is_streamed(rows, length, rng):
+    def function(w, x, bias):
+        return mn.relu(w @ x + bias), w.max(1), (w > x).sum(1), bias @ w, w.min(0)
+
+    arrays = [rng.normal(size=s) for s in ((rows, length), length, rows)]
+    expected = against_reference(function, arrays, "cpu")(*arrays)
+    assert_same_bits(mn.compile(function, "cpu", threads=5)(*arrays), expected)
 
 
 def test_a_bias_that_swamps_a_whole_row_leaves_the_gradient_of_an_average(device, rng):

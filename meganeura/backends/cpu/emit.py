@@ -16,6 +16,7 @@ from .writer import CWriter
 
 _TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
 _TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
+_STREAMED = 2**16  # elements, from which a reduction is bound by the memory that it reads
 # Of a product: a stretch of k, so that a panel and a band stay in the first-level cache, and a block of columns, so
 # that the panels stay in the second. Caches differ, so the others are there to tune with.
 _CACHE_BLOCKS = [(256, 256), (256, 128), (256, 512), (128, 512), (512, 128)]
@@ -82,20 +83,29 @@ def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
     }
 
 
+def _is_light(kernel: Kernel) -> bool:
+    return sum(ELEMENTWISE.get(value.op, 0) for value in kernel.values) < 24
+
+
 def _rows(writer: CWriter, c: Context, machine: Machine) -> Context:
     tasks, task_rows, _, _ = _cut(c["rows"], 1, _task_count(writer.kernel, c["rows"] * c["length"], machine))
     # Several running sums hide the latency of an addition, where the work on each term does not.
-    light = sum(ELEMENTWISE.get(value.op, 0) for value in writer.kernel.values) < 24
-    return {"tasks": tasks, "task_rows": task_rows, "chains": 4 if light and c["length"] >= 8 * machine.width else 1}
+    chains = 4 if _is_light(writer.kernel) and c["length"] >= 8 * machine.width else 1
+    large = c["rows"] >= 128 and c["rows"] * c["length"] >= _STREAMED and c["length"] <= 2**14  # each row is one chain
+    if chains > 1 and large and len(c["rounds"]) == 1 and c["sizes"] == {c["rows"]}:
+        return {"template": "rows_streamed", "tasks": tasks, "task_rows": task_rows}
+    return {"tasks": tasks, "task_rows": task_rows, "chains": chains}
 
 
 def _columns(writer: CWriter, c: Context, machine: Machine) -> Context:
     vectors = ceil_div(c["inner"], machine.width)
     wanted = _task_count(writer.kernel, c["outer"] * c["length"] * c["inner"], machine)
     tasks, task_outer, blocks, block = _cut(c["outer"], vectors, min(wanted, max(c["outer"], machine.threads)))
-    block = min(block, 64)  # the totals stay on the stack
+    block = min(block, 512)  # the totals stay on the stack
+    streamed = _is_light(writer.kernel) and c["length"] * c["inner"] >= _STREAMED and c["length"] > 4
+    streams = math.gcd(c["length"], 4) if streamed else 1
     tasks, blocks = tasks // blocks * ceil_div(vectors, block), ceil_div(vectors, block)
-    return {"tasks": tasks, "task_outer": task_outer, "blocks": blocks, "block": block}
+    return {"tasks": tasks, "task_outer": task_outer, "blocks": blocks, "block": block, "streams": streams}
 
 
 def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
@@ -165,6 +175,9 @@ def _scatter(writer: CWriter, c: Context, machine: Machine) -> Context:
 
 def _attention(writer: CWriter, c: Context, machine: Machine) -> Context:
     f, tile = c["f"], 64
+    if f.part == "forward" and 4 * f.queries <= machine.width:
+        scratch = ceil_div(f.width, machine.width) + ceil_div(f.value_width, machine.width)
+        return {"template": "attention_row", "tasks": f.batch * f.heads * f.queries, "scratch": scratch}
     vectors = min(2 if machine.registers < 32 else 4, ceil_div(c["own"], machine.width))
     padded = ceil_div(max(f.width, f.value_width), machine.width) * machine.width
     room = max(padded * vectors, tile * vectors, tile * padded // machine.width)  # for each of eight arrays
@@ -212,7 +225,7 @@ def emit(kernel: Kernel, machine: Machine, variant: int = 0) -> CKernel | None:
         "point": writer.point,
     }
     context |= _BLOCKING[kernel.archetype](writer, context, machine)
-    source = render(f"c/{kernel.archetype}.c", context)
+    source = render(f"c/{context.get('template', kernel.archetype)}.c", context)
     return CKernel(source, context["tasks"], context.get("scratch", 0) * machine.width * 4)
 
 
