@@ -7,6 +7,7 @@ from ..nn.config import Config
 from ..ops import Tensor
 from ..ops.conv import max_pool2d
 from ..ops.core import Operand
+from ..ops.elementwise import relu
 from .activations import Activation, activation
 from .saving import Savable
 
@@ -37,7 +38,7 @@ class _Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = x
         for layer in self.layer[:-1]:
-            y = self.activation(layer(y))
+            y = relu(layer(y))  # whatever the activation, as in transformers
         return self.activation(self.layer[-1](y) + (self.shortcut(x) if self.shortcut else x))
 
 
