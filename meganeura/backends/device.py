@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 
+from ..errors import DeviceError
 from ..ir import DType, Shape, Target, Variable
 from ..ir.kernel import Kernel
 from ..ir.types import STORAGE
+from ..process import turn
 from ..schedule import Location, Region
 from ..schedule.memory import Arena
 from .image import Side
@@ -57,6 +59,7 @@ class Device(ABC, Generic[M]):
     name: str
     target: Target
     identity: str  # all that its plans and code depend on
+    capacity: float  # in bytes; infinite where the device itself refuses what it cannot hold
     Code: ClassVar[Callable[..., Any]]  # a record of numbers and text
 
     @property
@@ -104,7 +107,14 @@ class Executable(ABC):
     def __init__(self, device: Device[Any], side: Side, beside: Sequence[Executable]) -> None:
         self.device, self.side = device, side
         self._version = -1
-        device.house(side.variables)
+        if (nbytes := sum(side.chunks) + sum(variable.nbytes for variable in side.variables)) > device.capacity:
+            # The system would grant it, and kill the process once it is used.
+            raise DeviceError(
+                f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; use a smaller batch "
+                "with accumulate, or set memory_limit"
+            )
+        with turn:
+            device.house(side.variables)
         spare = [pair for x in beside if x.device.store == device.store for pair in zip(x.side.chunks, x.chunks)]
         self.chunks: list[Any] = []
         for size in side.chunks:

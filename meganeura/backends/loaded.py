@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import process
 from ..ir import Variable
 from .device import Device, Executable, Timer
 from .image import Image, Turn
@@ -42,10 +43,11 @@ class Loaded:
 
     def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
-        for side in self.sides:
-            side.upload(inputs)
-        for turn in self._turns():
-            self.sides[turn.side].launch(turn.packs)
+        with process.turn:
+            for side in self.sides:
+                side.upload(inputs)
+            for turn in self._turns():
+                self.sides[turn.side].launch(turn.packs)
 
     def read(self, name: str) -> np.ndarray:
         return next(side for side in self.sides if name in side.side.outputs).read(name)

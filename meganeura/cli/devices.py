@@ -8,7 +8,8 @@ import shlex
 
 from ..backends import find_compiler
 from ..errors import Error
-from ..resources import cache_dir, usable_cores
+from ..process import usable_cores
+from ..resources import cache_dir
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software, never picked by auto"}
 _EXTRAS = {

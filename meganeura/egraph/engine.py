@@ -92,6 +92,12 @@ class EGraph:
             if self._users and "Illegal merge attempted for function shape" in cause:
                 cause = "it equates tensors of different shapes"
             raise self.failure(cause, exact or place) from None
+        except OSError as error:
+            raise CompileError(f"cannot hand the graph to egglog in a temporary folder ({error}); set TMPDIR") from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # which cannot be imported, and is no Exception
+                raise
+            raise self.failure(str(error), place) from None
 
     def failure(self, cause: str, place: str | None = None) -> CompileError:
         if not self._users:

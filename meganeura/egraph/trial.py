@@ -23,6 +23,8 @@ from .rules import RuleFile
 NODE_LIMIT, TIME_LIMIT = "node limit", "time limit"
 _idle: list[subprocess.Popen[bytes]] = []  # kept, because starting one takes longer than most trials
 
+os.register_at_fork(after_in_child=_idle.clear)  # they answer to the parent
+
 
 def _process() -> subprocess.Popen[bytes]:
     while _idle:

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 
+from ..process import turn
 from .types import STORAGE, DType, Shape, as_dtype
 
 Kind = Literal["parameter", "buffer", "constant"]
@@ -55,13 +56,15 @@ class Variable:
 
     def read(self) -> np.ndarray:
         """A copy of the current value."""
-        if self._host is not None:
-            return self._host.copy()
-        return self.places[self._current[0]].read().astype(self.dtype, copy=False)
+        with turn:
+            if self._host is not None:
+                return self._host.copy()
+            return self.places[self._current[0]].read().astype(self.dtype, copy=False)
 
     def write(self, value: np.ndarray) -> None:
-        self._host, self._current, self._blank = value.copy(), [], False
-        Variable.version += 1
+        with turn:
+            self._host, self._current, self._blank = value.copy(), [], False
+            Variable.version += 1
 
     def bring_to(self, device: Hashable, writing: bool) -> None:
         """Makes the copy on `device` current; if the device is about to write it, the only current one."""

@@ -8,7 +8,7 @@ from ..backends import Device, Interpreted, Interpreter, Loaded, image_of
 from ..errors import UsageError
 from ..ir import Computation, toposort
 from ..ir.shapes import STRIDED
-from ..resources import collector_paused
+from ..process import collector_paused
 from .cache import Entry
 from .dump import dump
 from .marks import Resolved

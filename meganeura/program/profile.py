@@ -16,7 +16,7 @@ from ..egraph import work
 from ..errors import UsageError
 from ..ir.kernel import Kernel
 from ..ops.core import integer
-from ..resources import collector_paused
+from ..process import collector_paused
 from ..schedule import Launch
 from .stages import Stages
 

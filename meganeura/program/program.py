@@ -16,6 +16,7 @@ from ..ops.elementwise import where
 from ..ops.graph import Graph
 from ..ops.layout import stack
 from ..ops.state import Buffer, State
+from ..process import turn
 from .marks import Resolved
 from .pipeline import Compiled, Inspectable
 from .settings import Settings
@@ -47,11 +48,12 @@ class Callee:
         self.compiled = Compiled(self._resolved, whole, settings)
 
     def __call__(self, arrays: Sequence[np.ndarray], calls: int) -> dict[str, np.ndarray]:
-        executable = self.compiled.executable
-        executable.run(self._resolved.feed(arrays, self._seed, calls))
-        if self._fault is not None and (fault := self._fault.numpy())[0]:
-            raise self._resolved.error(*fault)
-        return {name: executable.read(name) for name in self._resolved.traced.outputs}
+        executable, inputs = self.compiled.executable, self._resolved.feed(arrays, self._seed, calls)
+        with turn:
+            executable.run(inputs)
+            if self._fault is not None and (fault := self._fault.numpy())[0]:
+                raise self._resolved.error(*fault)
+            return {name: executable.read(name) for name in self._resolved.traced.outputs}
 
 
 class Program(Inspectable):
@@ -84,8 +86,9 @@ class Program(Inspectable):
             if (key := arguments.signature) not in self._variants:
                 warn_of_recompiling(len(self._variants), arguments)
             callee, structure = self._variant(key, lambda: record(function, arguments, self._training))
-        outputs = callee(arguments.arrays, self._calls)
-        self._calls += 1
+        with turn:
+            outputs = callee(arguments.arrays, self._calls)
+            self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)
 
 

@@ -55,10 +55,10 @@ def schedule(
     planned = _planned(graph, ordered, targets, packed, tight=False)
     if memory_limit is None:
         return planned
-    recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
     fixed = sum(plan.nbytes - sum(plan.chunks) + sum(x.nbytes for x in plan.inputs) for plan in planned.plans)
     if fixed > memory_limit:
         raise UsageError(f"memory_limit is {memory_limit:,} bytes, but the {_FIXED} alone take {fixed:,}")
+    recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
     # Gaps in the arena and packing add to the peak, so each try is measured.
     while (excess := planned.nbytes + scratch - memory_limit) > 0:
         if not recomputation.lower_by(excess):

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TrainingError, UsageError
-from ..resources import usable_cores
+from ..process import usable_cores
 
 _PRESENT, _FAILED, _EXITED = range(3)
 _PATIENCE = 30  # seconds that a failed rank waits for the others to hear of it, before it kills them

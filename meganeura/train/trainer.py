@@ -16,11 +16,11 @@ from ..ops.core import integer
 from ..ops.graph import Graph
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
+from ..process import collector_paused
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable
 from ..program.settings import Settings
 from ..program.tracing import Arguments, Traces, warn_of_recompiling
-from ..resources import collector_paused
 from . import checkpoint, state
 from .checkpoint import Saved
 from .log import StepLog, StepLoss

@@ -19,9 +19,9 @@ from ..ops.core import arange, floats
 from ..ops.elementwise import isnan, where
 from ..ops.layout import stack
 from ..ops.state import State
+from ..process import collector_paused
 from ..program.marks import Feed, Resolved
 from ..program.pipeline import Compiled
-from ..resources import collector_paused
 from .selection import reached_parameters
 from .steps import gradients_of
 from .trainer import Call, Trainer

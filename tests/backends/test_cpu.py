@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +9,8 @@ import meganeura as mn
 from meganeura.backends.cpu import Cpu, find_compiler
 from meganeura.backends.cpu.emit import Machine, emit, prelude
 from meganeura.resources import resource
-from tests.support import against_reference, archetypes, plan_of, run_python
+from tests import sanitize
+from tests.support import against_reference, archetypes, finish, plan_of, run_python, start_python
 
 TRAIN = """
 import numpy as np, meganeura as mn
@@ -116,26 +116,21 @@ def test_libraries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
     assert second.keys() == first.keys() and [path for path in first if first[path] != second[path]] == [damaged]
 
 
-def test_a_failing_compiler_is_an_error():
-    with pytest.raises(mn.Error, match="the C compiler failed"):
-        find_compiler().library("this is not C")
-
-
-def test_threads_and_forked_children_share_nothing(rng):
-    x = rng.normal(size=(200, 200))
-    programs = [mn.compile(lambda x: x @ x, "cpu") for _ in range(3)]
-    expected = programs[0](x)
-    with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(lambda program: all((program(x) == expected).all() for _ in range(50)), programs))
-    code = """
-import os, numpy as np, meganeura as mn
-program, x = mn.compile(lambda x: x @ x, "cpu"), np.ones((200, 200))
-program(x)
-if os.fork() == 0:
-    os._exit(int(program(x)[0, 0]))
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+OVERRUN = """
+import numpy as np, meganeura as mn, tests.sanitize
+from meganeura.backends.cpu import Cpu
+tests.sanitize.pytest_configure(None)
+print(mn.compile(mn.exp, "cpu")(np.zeros(21)).sum(), flush=True)
+source = Cpu.source
+Cpu.source = lambda *arguments: source(*arguments).replace("slots[0]", "slots[0] + 4")
+mn.compile(mn.exp, "cpu")(np.zeros(21))
 """
-    assert "200" in run_python("-c", code)
+
+
+@pytest.mark.slow
+def test_the_sanitizers_see_a_load_of_one_element_too_many():
+    status, output = finish(start_python("-c", OVERRUN, **sanitize.environment()))
+    assert status and output.startswith("21.0") and "AddressSanitizer" in output
 
 
 def test_threads_are_an_argument_and_share_the_weights(rng):

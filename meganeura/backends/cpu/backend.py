@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ...resources import resource, usable_cores
+from ...process import physical_bytes, usable_cores
+from ...resources import resource
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from .compiler import Compiler
@@ -34,7 +36,10 @@ CPU_TARGET = Target(
 
 class HostMemory(Memory):
     def __init__(self, nbytes: int) -> None:
-        spare = np.zeros(nbytes + 64, np.uint8)
+        try:
+            spare = np.zeros(nbytes + 64, np.uint8)
+        except MemoryError:
+            raise DeviceError(f"the CPU cannot allocate {nbytes:,} more bytes") from None
         self.bytes = spare[-spare.ctypes.data % 64 :][:nbytes]
         self.address: int = self.bytes.ctypes.data
 
@@ -52,7 +57,7 @@ class Cpu(Device[HostMemory]):
 
     def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
         """By default there is a thread for each core that the process may use."""
-        self.compiler = compiler
+        self.compiler, self.capacity = compiler, physical_bytes()
         self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or len(usable_cores()))
 
     @property

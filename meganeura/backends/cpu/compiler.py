@@ -62,21 +62,29 @@ class Compiler:
 
     def library(self, source: str) -> ctypes.CDLL:
         """Loads the source's library, building it unless the cache has it."""
-        home = cache_dir() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
+        name = _digest("\0".join([*self.command, self.macros, source]).encode())
         try:
-            # A library is named by its content, because loading a damaged one would end the process.
-            path = next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
-            if path is None:
-                home.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=home) as folder:
-                    built = Path(folder, "kernels.so")
-                    _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
-                    path = built.replace(home / f"{_digest(built.read_bytes())}.so")
-            return ctypes.CDLL(str(path))
+            return self._library(source, cache_dir() / "c" / name)
+        except OSError:  # a cache that is read-only, full or not executable only costs time
+            pass
+        try:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                return self._library(source, Path(folder))
         except OSError as error:
             raise CompileError(
-                f"cannot use the kernel cache ({error}); set MEGANEURA_CACHE to another folder"
+                f"cannot keep a kernel in the cache or in a temporary folder ({error}); set MEGANEURA_CACHE or TMPDIR"
             ) from None
+
+    def _library(self, source: str, home: Path) -> ctypes.CDLL:
+        # A library is named by its content, because loading a damaged one would end the process.
+        path = next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
+        if path is None:
+            home.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory() as building, tempfile.TemporaryDirectory(dir=home) as folder:
+                built = Path(building, "kernels.so")  # not in the cache, where a full disk would fail the compiler
+                _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
+                path = Path(shutil.copy(built, folder)).replace(home / f"{_digest(built.read_bytes())}.so")
+        return ctypes.CDLL(str(path))
 
 
 @cache

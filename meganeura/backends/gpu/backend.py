@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import wgpu
@@ -18,6 +19,7 @@ from ...errors import CompileError, DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...ir.types import STORAGE
+from ...process import Unforkable, physical_bytes
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from . import native
@@ -42,8 +44,34 @@ _MOST_TIMED = 2048  # dispatches for one set of timestamps
 _WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 
+_DRIVER = Unforkable("the GPU", DeviceError)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _guarded(function: Callable[P, T]) -> Callable[P, T]:
+    """For what calls the driver."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        _DRIVER.use()
+        try:
+            return function(*args, **kwargs)
+        except wgpu.GPUError as error:
+            raise _explained(error, "the GPU failed") from None
+
+    return guarded
+
+
+def _explained(error: Any, what: str) -> DeviceError:
+    cause = " ".join(error.message.rpartition("Caused by:")[2].split())
+    if "is lost" in cause:
+        return DeviceError("the GPU has been lost, and with it the values that it held; restart and resume the run")
+    return DeviceError(f"{what}: {cause}")
+
 
 @cache
+@_guarded
 def adapters() -> list[Any]:
     """The best first."""
     # Mesa looks for a Wayland display, and without this variable prints errors that are none.
@@ -85,11 +113,14 @@ class GpuMemory(Memory):
         try:
             self.buffer = device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
-            raise DeviceError(f"the GPU cannot allocate {nbytes:,} more bytes: {error.message}") from None
+            what = f"the GPU cannot allocate {nbytes:,} more bytes (use a smaller batch, or set memory_limit)"
+            raise _explained(error, what) from None
 
+    @_guarded
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         return np.frombuffer(self._device.queue.read_buffer(self.buffer, offset, nbytes), np.uint8)
 
+    @_guarded
     def write(self, offset: int, data: np.ndarray) -> None:
         native.write(self._device, self.buffer, offset, data)
 
@@ -99,6 +130,7 @@ class Gpu(Device[GpuMemory]):
 
     Code = WgslKernel
 
+    @_guarded
     def __init__(self, limits: dict[str, int] | None = None, number: int = 0) -> None:
         if not adapters():
             raise DeviceError(
@@ -111,6 +143,7 @@ class Gpu(Device[GpuMemory]):
         self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
         self.name = f"gpu ({adapter.info['device']})"
         self.is_software = adapter.info["adapter_type"] == "CPU"
+        self.capacity = math.inf if adapter.info["adapter_type"] == "DiscreteGPU" else physical_bytes()
         self.shared_bytes = limits["max-compute-workgroup-storage-size"]
         self.target = Target(
             launch_seconds=2.8e-6,
@@ -140,9 +173,11 @@ class Gpu(Device[GpuMemory]):
     def source(self, code: WgslKernel, name: str) -> str:
         return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
 
+    @_guarded
     def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
         return _GpuExecutable(self, side, beside)
 
+    @_guarded
     def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
         """Waits for the device once, not once for each."""
         starts = [0, *accumulate(nbytes for *_, nbytes in ranges)]
@@ -243,6 +278,7 @@ class _GpuExecutable(Executable):
         for memory, offset, staging in self._batches:
             memory.write(offset, staging)
 
+    @_guarded
     def launch(self, packs: range) -> None:
         if packs not in self._commands:
             self._commands[packs] = Commands(self._gpu.device, [x for pack in packs for x in self._bound[pack]])
@@ -262,6 +298,7 @@ class _GpuExecutable(Executable):
         batches = [dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED)]
         return lambda: [timing for batch in batches for timing in zip((x.calls for x in batch), self._seconds(batch))]
 
+    @_guarded
     def _seconds(self, dispatches: Sequence[Dispatch]) -> list[float]:
         """Each dispatch gets a pass of its own between two timestamps. That adds about 2 µs on an H100."""
         device, count = self._gpu.device, 2 * len(dispatches)

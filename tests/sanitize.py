@@ -1,0 +1,67 @@
+"""Runs tests with the C kernels under AddressSanitizer and UBSan: python -m tests.sanitize [PYTEST ARGUMENTS]
+
+No memory is reused, and every tensor lies between poisoned bytes, so a load or a store outside it ends the run. By
+default it runs the tests of the CPU's kernels. It needs GCC.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+import weakref
+
+KERNELS = [
+    *(f"tests/ops/test_{name}.py" for name in ("table", "sweeps", "scan", "accuracy")),
+    *(f"tests/backends/test_{name}.py" for name in ("archetypes", "variants")),
+    "tests/autodiff/test_edges.py",
+    "tests/egraph/test_random_graphs.py",
+    "tests/test_pitfalls.py",
+    "-k",
+    "cpu and not as_large_as and not flat",  # those are about the memory that a plan takes
+]
+_GAP = 4096
+
+
+def pytest_configure(config):
+    from meganeura.backends.cpu.backend import Cpu, HostMemory
+    from meganeura.backends.device import Executable
+    from meganeura.schedule.memory import Arena
+
+    process = ctypes.CDLL(None)
+    poison, clear = (process[f"__asan_{name}_memory_region"] for name in ("poison", "unpoison"))
+    poison.argtypes = clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    take, start = Arena.take, Executable.__init__
+
+    def spaced(self, nbytes):
+        chunk, offset, _ = region = take(self, nbytes + 2 * _GAP)
+        return region._make((chunk, offset + _GAP, nbytes))
+
+    def allocate(self, nbytes):
+        memory = HostMemory(nbytes)
+        poison(memory.address, nbytes)
+        weakref.finalize(memory, clear, memory.address, nbytes)
+        return memory
+
+    def with_tensors_cleared(self, device, side, beside):
+        start(self, device, side, ())
+        places = [*(x for call in side.calls for x in call.slots), *(port.region for port in side.inputs)]
+        for memory, offset, nbytes in map(self.locate, places) if isinstance(device, Cpu) else ():
+            clear(memory.address + offset, nbytes)
+
+    Arena.take, Arena.release = spaced, lambda *_: None
+    Cpu.allocate, Executable.__init__ = allocate, with_tensors_cleared
+
+
+def environment():
+    libraries = [subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")]
+    return {
+        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at its exit
+    }
+
+
+if __name__ == "__main__":
+    arguments = sys.argv[1:] if any(word.startswith("tests") for word in sys.argv[1:]) else [*KERNELS, *sys.argv[1:]]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.sanitize", "--capture=sys", *arguments]
+    sys.exit(subprocess.call(command, env=os.environ | environment()))

@@ -1,0 +1,150 @@
+"""Faults around a program end in the right result or a clear error."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura.backends.cpu import Cpu, find_compiler
+from meganeura.backends.cpu.compiler import Compiler
+from meganeura.backends.gpu import backend, native
+from meganeura.egraph import engine
+from meganeura.ir import Variable
+from meganeura.ops.state import State
+from tests.support import run_python
+
+
+def test_a_program_larger_than_the_memory_is_refused(device):
+    """Buffers of zeros take no memory yet."""
+    if device == "gpu" and backend.shared_gpu().capacity == np.inf:
+        pytest.skip("filling a real card would disturb the tests that run beside this one")
+    count = int(Cpu(find_compiler()).capacity // 2**27) + 1
+    buffers = [State(Variable.zeros((2**25,))) for _ in range(count)]
+    with pytest.raises(mn.Error, match=r"needs [\d,]+ bytes, but .* has [\d,]+; use a smaller batch"):
+        mn.compile(lambda: sum(x[0] for x in buffers), device, optimize=False)()
+
+
+def test_a_lost_gpu_is_an_error_wherever_it_shows():
+    gpu = backend.Gpu()
+    trainer, batch = mn.Trainer(mn.nn.Linear(4, 4), mn.mse_loss, device=gpu), np.ones((2, 4, 4))
+    program, losses = mn.compile(lambda: mn.random.uniform() + 1, gpu), [trainer.step(*batch) for _ in range(20)]
+    program()
+    native.lib.wgpuDeviceDestroy(gpu.device._internal)
+    attempts = [lambda: trainer.step(*batch), lambda: float(losses[-1]), trainer.model.state_dict, program]
+    for attempt in [*attempts, lambda: mn.compile(mn.exp, gpu)(1.0)]:
+        with pytest.raises(mn.Error, match="the GPU has been lost"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo out of luck >&2; exit 1", "the C compiler failed(.|\n)*out of luck"),
+        ("kill -9 $$", "the C compiler failed"),
+        ("exit 0", "cannot keep a kernel"),
+        ('while [ "$1" != -o ]; do shift; done; echo rubbish > "$2"', "cannot keep a kernel"),
+    ],
+)
+def test_a_failing_compiler_is_an_error(script, message):
+    broken = Cpu(Compiler(("sh", "-c", script, "cc"), find_compiler().macros))
+    with pytest.raises(mn.Error, match=message):
+        mn.compile(mn.exp, broken, optimize=False)(1.0)
+
+
+@pytest.mark.parametrize("fault", ["not a folder", "full"])
+def test_a_cache_that_takes_nothing_only_costs_time(fault, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path / "cache"))
+    if fault == "full":
+        copy = shutil.copy
+        monkeypatch.setattr(shutil, "copy", lambda a, b: (full if str(tmp_path) in str(b) else copy)(a, b))
+    else:
+        (tmp_path / "cache").touch()
+    assert mn.compile(lambda x: x * 3, "cpu")(2.0) == 6
+    assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_panic_in_egglog_is_an_error():
+    with pytest.raises(mn.Error, match="egglog failed in the stage fuse"):
+        engine.EGraph("fuse", ["fusion.egg"], {"no-such-table": [(1,)]}, engine.Effort())
+
+
+def test_threads_take_turns(device):
+    total = mn.nn.Buffer(0.0)
+
+    def square(x):
+        total.assign(total + 1)
+        return x @ x
+
+    shared = mn.compile(square, device)
+
+    def work(i):
+        own = mn.compile(lambda x: x * (i + 2), device)
+        return all(shared(np.eye(50) * i)[0, 0] == i * i and own(1.0) == i + 2 for _ in range(100))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(work, range(3)))
+    assert total.numpy() == 300
+
+
+FORK = """
+import os, signal, sys, numpy as np, meganeura as mn
+program, x = mn.compile(lambda x: x @ x + os.getpid() - os.getpid(), sys.argv[1]), np.ones((200, 200))
+program(x)
+if os.fork() == 0:
+    signal.alarm(120)
+    for attempt in program, mn.compile(lambda x: x @ x * os.getpid() / os.getpid(), sys.argv[1]):
+        try:
+            print("got", round(attempt(x)[0, 0]), flush=True)
+        except mn.Error as error:
+            print(error, flush=True)
+    os._exit(0)
+print("status", os.wait()[1], round(program(x)[0, 0]))
+"""
+
+
+def test_a_forked_child_is_right_or_is_told_to_spawn(device):
+    output = run_python("-c", FORK, device)
+    right = 0 if device == "gpu" else 1 if version("egglog").startswith("13.") else 2
+    assert (output.count("got 200"), output.count('get_context("spawn")')) == (right, 2 - right)
+    assert "status 0 200" in output
+
+
+CTRL_C = """
+import random, signal, sys, numpy as np, meganeura as mn
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+chance, x, interrupted = random.Random(0), np.ones((100, 100)), 0
+for seconds in [0.01, 0.05, 0.15, 0.4, 0.8, *(chance.uniform(0, 0.02) for _ in range(40))]:
+    if interrupted <= 5:
+        program = mn.compile(lambda x: x @ x + (min(interrupted, 5) - 5), sys.argv[1])
+    if interrupted == 5:
+        program(x)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds + 1e-4)
+        while True:
+            program(x)
+    except KeyboardInterrupt:
+        interrupted += 1
+    assert interrupted <= 5 or (program(2 * x) == 400).all()
+print("survived", interrupted)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_ctrl_c_while_compiling_or_running_leaves_all_in_order(device):
+    assert "survived 45" in run_python("-c", CTRL_C, device)
+
+
+@pytest.mark.slow
+def test_a_chain_of_a_hundred_thousand_ops():
+    def chain(x, library):
+        for _ in range(50_000):
+            x = library.tanh(x) * 1.01
+        return x
+
+    assert mn.compile(lambda x: chain(x, mn), "cpu")(1.0) == pytest.approx(chain(1.0, np), rel=1e-4)
