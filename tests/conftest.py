@@ -28,6 +28,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["optimized", "plain"])
+def optimize_or_slow(request):
+    """For tests that are too long to run twice in the quick suite."""
+    return request.param
+
+
 @pytest.fixture(params=[True, False], ids=["optimized", "plain"])
 def optimize(request):
     return request.param

@@ -1,6 +1,9 @@
 """A model trains from a wheel, from an editable install, and in place."""
 
 import os
+import re
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -45,5 +48,33 @@ def test_in_place(tmp_path):
 
 
 def test_importing_opens_nothing():
-    code = "import sys, meganeura; print(sorted({'egglog', 'wgpu', 'jinja2', 'rich', 'torch'} & sys.modules.keys()))"
+    code = "import sys, meganeura; print(sorted({'egglog', 'wgpu', 'jinja2', 'rich', 'torch', 'onnx', 'mpi4py'} & sys.modules.keys()))"
     assert run_python("-c", code).strip() == "[]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", os.environ.get("TEST_PYTHONS", sys.executable).split(os.pathsep))
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_the_readmes_example_in_a_new_environment(source, python, tmp_path):
+    """With no GPU driver; and from git also with no C compiler but the extra's. It installs from the package index."""
+
+    def run(*command, **changes):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | changes
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    if source == "git":
+        wanted = f"meganeura[zig] @ git+{ROOT.as_uri()}@{run('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
+    else:
+        run_python("-c", f"import sys, hatchling.build as backend; backend.build_{source}(sys.argv[1])", tmp_path)
+        [wanted] = tmp_path.glob("meganeura-*")
+    run(python, "-m", "venv", "new")
+    run(tmp_path / "new/bin/pip", "install", wanted)
+    bare = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "none"))
+    bare |= {"MEGANEURA_CACHE": str(tmp_path / "cache")} | ({"PATH": "", "CC": ""} if source == "git" else {})
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    output = run(tmp_path / "new/bin/python", "-W", "error::RuntimeWarning", "-c", example, **bare)
+    assert "matmul kernel" in output
+    devices = run(tmp_path / "new/bin/meganeura", "devices", **bare)
+    assert ("ziglang" in devices) == (source == "git") and re.search("^auto +cpu$", devices, re.MULTILINE)

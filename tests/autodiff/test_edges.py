@@ -61,6 +61,11 @@ def test_no_rewrite_hides_a_nan(optimize):
     np.testing.assert_array_equal(program([INF, NAN, 2, 0]), [[NAN, NAN, 0, 0], [NAN, NAN, 1, NAN], [NAN, NAN, 0, 0]])
 
 
+def test_no_rule_hides_a_nan_on_a_gpu_either(optimize):
+    (program := mn.compile(lambda x: (x * 0, x / x, x - x), "gpu", optimize))([1.0, 2.0])
+    assert all(f"{op}(" in program.dump() for op in ("mul", "div", "sub"))
+
+
 @everywhere
 def test_layer_norm_far_from_zero(device, optimize):
     y = mn.compile(mn.layer_norm, device, optimize)(100 + np.arange(16) / 1000)

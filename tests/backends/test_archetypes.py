@@ -18,39 +18,43 @@ def some(cases, every):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [*some(TRIPLES, 5), (300, 520, 260), (24, 16, 1100)])
-def test_matmul(m, n, k, device, rng):
+def test_matmul(m, n, k, device, optimize_or_slow, rng):
     def function(a, b, at, bt, bias):
         return mn.relu(a @ b + bias), at.T @ b, a @ bt.T, at.T @ bt.T
 
-    against_reference(function, [rng.normal(size=s) for s in ((m, k), (k, n), (k, m), (n, k), n)], device)
+    against_reference(
+        function, [rng.normal(size=s) for s in ((m, k), (k, n), (k, m), (n, k), n)], device, optimize_or_slow
+    )
 
 
 @pytest.mark.parametrize(("outer", "length", "inner"), some(TRIPLES, 3))
-def test_maps_and_reductions(outer, length, inner, device, rng):
+def test_maps_and_reductions(outer, length, inner, device, optimize_or_slow, rng):
     def function(x, row):
         return x * row + x[::-1], x.sum(1), x.max(1), (x > 0).sum(2), x.min(2), mn.softmax(x), x.mean()
 
-    against_reference(function, [rng.normal(1, size=(outer, length, inner)), rng.normal(size=inner)], device)
+    against_reference(
+        function, [rng.normal(1, size=(outer, length, inner)), rng.normal(size=inner)], device, optimize_or_slow
+    )
 
 
 @pytest.mark.parametrize(("rows", "width", "picks"), some(TRIPLES, 3))
-def test_gather_and_scatter(rows, width, picks, device, rng):
+def test_gather_and_scatter(rows, width, picks, device, optimize_or_slow, rng):
     def function(table, at, values):
         return table[at], mn.put(table, at, values, 0), *mn.grad((table[at] * values).sum(), [table])
 
     arrays = rng.normal(size=(rows, width)), rng.integers(-rows, rows, picks), rng.normal(size=(picks, width))
-    against_reference(function, arrays, device)
+    against_reference(function, arrays, device, optimize_or_slow)
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [*some(TRIPLES, 7), (40, 40, 128)])
-def test_attention(queries, keys, width, device, rng):
+def test_attention(queries, keys, width, device, optimize_or_slow, rng):
     def function(q, k, v, g):
         y = mn.attention(q, k, v, causal=queries > 1)
         # With one key, the gradients of q and k are zero less rounding.
         return y, *(x + 1 for x in mn.grad((y * g).sum(), [q, k, v]))
 
     shapes = (1, 2, queries, width), (1, 1, keys, width), (1, 1, keys, 5), (1, 2, queries, 5)
-    against_reference(function, [rng.normal(size=shape) for shape in shapes], device)
+    against_reference(function, [rng.normal(size=shape) for shape in shapes], device, optimize_or_slow)
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), some([(1, 131, 20), (2, 5, 3), (4, 192, 16), (37, 150, 8)], 3))
@@ -124,7 +128,7 @@ def test_a_bias_that_swamps_a_whole_row_leaves_the_gradient_of_an_average(device
     assert_close(mn.compile(function, device)(*rng.normal(size=(2, 1, 1, 6, 4))), np.ones((1, 1, 6, 4)))
 
 
-def test_sums_of_more_than_65535_terms(device):
+def test_sums_of_more_than_65535_terms(device, optimize_or_slow):
     n = 70001
     ones, at = np.ones(n), np.arange(n) % 3
 
@@ -139,19 +143,24 @@ def test_sums_of_more_than_65535_terms(device):
             mn.put(small, at, mn.cumsum(x)),
         )
 
-    results = mn.compile(function, device)(ones, at, np.zeros(3), np.zeros(9000))
+    results = mn.compile(function, device, optimize_or_slow)(ones, at, np.zeros(3), np.zeros(9000))
     counts = [23334, 23334, 23333]
     assert [x.tolist() for x in results] == [n, n, [n, n], counts, counts, [n - 1, n, n - 2]]
 
 
-def test_a_mean_past_the_reach_of_a_serial_sum(device):
+def test_a_mean_past_the_reach_of_a_serial_sum(device, optimize_or_slow):
     x = np.ones((20_000_000, 1), np.float32)
-    assert_close(mn.compile(lambda x: mn.broadcast_to(x, (len(x), 2)).mean(0), device)(x), [1.0, 1.0], 1e-6)
+    assert_close(
+        mn.compile(lambda x: mn.broadcast_to(x, (len(x), 2)).mean(0), device, optimize_or_slow)(x), [1.0, 1.0], 1e-6
+    )
 
 
-def test_more_workgroups_than_one_axis_holds(device):
+def test_more_workgroups_than_one_axis_holds(device, optimize_or_slow):
     rows, columns = np.arange(4099) * 4096, np.arange(4096)
-    assert (mn.compile(lambda a, b: a[:, None] + b, device)(rows, columns).ravel() == np.arange(4099 * 4096)).all()
+    assert (
+        mn.compile(lambda a, b: a[:, None] + b, device, optimize_or_slow)(rows, columns).ravel()
+        == np.arange(4099 * 4096)
+    ).all()
 
 
 def test_constants_that_are_not_finite(device, optimize):
@@ -169,6 +178,6 @@ def test_one_tensor_in_several_roles(device, optimize, rng):
     )
 
 
-def test_a_size_of_zero_is_refused():
+def test_a_size_of_zero_is_refused(device, optimize):
     with pytest.raises(mn.Error, match=r"shape \(0, 3\)"):
-        mn.compile(lambda x: x + 1, "cpu")(np.zeros((0, 3)))
+        mn.compile(lambda x: x + 1, device, optimize)(np.zeros((0, 3)))

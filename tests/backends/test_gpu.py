@@ -57,11 +57,11 @@ def test_training_within_the_default_limits(least, rng):
     assert_close(*losses)
 
 
-def test_a_tensor_larger_than_a_binding(least):
+def test_a_tensor_larger_than_a_binding(least, optimize):
     g = mn.Graph()
     g.output("total", g.input("huge", (2**25 + 1,)).sum())
     with pytest.raises(mn.Error, match=r"'huge', float32\[33554433\], takes 134,217,732 bytes.*at most 134,217,728"):
-        mn.compile(g, least)
+        mn.compile(g, least, optimize)
 
 
 def test_memory_in_several_chunks(rng):

@@ -10,10 +10,17 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
+
+import meganeura as mn
+from meganeura.autodiff import differentiate
 from meganeura.backends import Cpu, find_compiler
+from meganeura.ops.reference import evaluate
 from meganeura.process import usable_cores
+from meganeura.program.marks import Resolved
 from tests.egraph.random_graphs import random_graph
-from tests.support import against_reference
+
+_TOLERANCE = 1e-4
 
 
 @cache
@@ -22,12 +29,29 @@ def _cpu(flags):
     return Cpu(replace(compiler, command=(*compiler.command, *flags.split())), threads=1)
 
 
+def _errors(function, arrays, device, optimize):
+    """For each result that is off: its error, and that of NumPy in float32, both over the result's scale."""
+    exact, found = mn.compile(function, "reference")(*arrays), mn.compile(function, device, optimize)(*arrays)
+    errors = [abs(x - y).max() / abs(y).max() for x, y in zip(found, exact, strict=True)]
+    if not (off := [i for i, error in enumerate(errors) if not error <= _TOLERANCE]):
+        return []
+    graph = mn.trace(function, *arrays)._computation()
+    given = {node: np.float32(x) for node, x in zip(graph.inputs, arrays)}
+    roots = differentiate(Resolved(graph, False).computation).roots
+    plain = evaluate(roots, lambda node: given[node] if node in given else node.attrs[0].read(), "float32")
+    return [(errors[i], abs(plain[i] - exact[i]).max() / abs(exact[i]).max(), abs(exact[i]).max()) for i in off]
+
+
 def compare(device, flags, seed):
-    """What went wrong, if anything did. Every fifth graph is not optimized."""
+    """Lines about what is remarkable. Every fifth graph is not optimized."""
+    start = time.monotonic()
     try:
-        against_reference(*random_graph(seed), _cpu(flags) if device == "cpu" else device, seed % 5 > 0, 1e-4)
+        errors = _errors(*random_graph(seed), _cpu(flags) if device == "cpu" else device, seed % 5 > 0)
     except Exception as error:
-        return f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return [f"{seed} fails: {type(error).__name__}: {' '.join(str(error).split())[:300]}"]
+    lines = [f"{seed} differs: by {x:.1e} of {scale:.1e}, and NumPy in float32 by {y:.1e}" for x, y, scale in errors]
+    seconds = time.monotonic() - start
+    return lines + [f"{seed} is slow: {seconds:.0f} s"] * (seconds > 20)
 
 
 def main():
@@ -42,14 +66,14 @@ def main():
     with tempfile.TemporaryDirectory() as os.environ["MEGANEURA_CACHE"]:
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
         with ProcessPoolExecutor(len(usable_cores()), multiprocessing.get_context("spawn")) as pool:
-            for done, problem in enumerate(pool.map(partial(compare, args.device, args.flags), seeds), 1):  # noqa: B007
-                if problem:
+            for done, lines in enumerate(pool.map(partial(compare, args.device, args.flags), seeds), 1):  # noqa: B007
+                if lines:
                     failures += 1
-                    print(problem, flush=True)
+                    print(*lines, sep="\n", flush=True)
                 if time.monotonic() > deadline:
                     pool.shutdown(cancel_futures=True)
                     break
-    print(f"{done} graphs from seed {args.first} on {args.device}: {failures} differ")
+    print(f"{done} graphs from seed {args.first} on {args.device}: {failures} to look at")
     sys.exit(bool(failures))
 
 

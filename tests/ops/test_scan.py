@@ -61,11 +61,11 @@ SLOW_SHAPES = [(1, 1, 1, 1), (3, 3, 127, 129), (2, 16, 64, 17), (1, 129, 1, 127)
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, *(pytest.param(shape, marks=pytest.mark.slow) for shape in SLOW_SHAPES)])
-def test_values_and_gradients(shape, device, rng):
+def test_values_and_gradients(shape, device, optimize_or_slow, rng):
     arrays = operands(rng, *shape)
-    against_reference(with_gradients, arrays, device)
+    against_reference(with_gradients, arrays, device, optimize_or_slow)
     if shape[1] != 257:
-        against_reference(gated, [*arrays, rng.normal(size=shape[:3])], device)
+        against_reference(gated, [*arrays, rng.normal(size=shape[:3])], device, optimize_or_slow)
 
 
 def test_without_rewrites(device, rng):
