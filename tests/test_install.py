@@ -48,7 +48,8 @@ def test_in_place(tmp_path):
 
 
 def test_importing_opens_nothing():
-    code = "import sys, meganeura; print(sorted({'egglog', 'wgpu', 'jinja2', 'rich', 'torch', 'onnx', 'mpi4py'} & sys.modules.keys()))"
+    heavy = "{'egglog', 'wgpu', 'jinja2', 'rich', 'torch', 'onnx', 'mpi4py'}"
+    code = f"import sys, meganeura; print(sorted({heavy} & sys.modules.keys()))"
     assert run_python("-c", code).strip() == "[]"
 
 
