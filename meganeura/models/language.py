@@ -27,6 +27,7 @@ class LanguageModel(Savable, ABC):
     """Maps (batch, time) token ids to (batch, time, vocabulary) logits through a stack of residual blocks."""
 
     context: int | None  # how many tokens it was made to see at once
+    _task = "CAUSAL_LM"  # as peft calls it
     _unadapted = ("lm_head",)
 
     @abstractmethod

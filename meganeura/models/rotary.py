@@ -38,9 +38,12 @@ class Rotary:
 
     def __init__(self, model: Config, width: int, context: int) -> None:
         config = model.section("rope_scaling" if model.get("rope_scaling") else "rope_parameters")
-        model.ignore("rope_parameters")
+        if model.get("rope_parameters", config.values) != config.values:
+            raise model.error("rope_scaling", "rope_parameters says otherwise; give only one of them")
         if (base := config.number("rope_theta", model.number("rope_theta", 10000.0))) <= 1:
             raise (config if config.get("rope_theta") else model).error("rope_theta", "it must be above 1")
+        if model.get("rope_theta", base) != base:
+            raise model.error("rope_theta", f"the rotary settings beside it say {base}; give only one of them")
         kinds = ["default", "linear", "llama3", "yarn"]
         kind = config.choice("rope_type", kinds, config.choice("type", kinds))
         for each in (model, config):

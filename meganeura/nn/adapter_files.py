@@ -45,6 +45,7 @@ def save_lora(model: Module, folder: files.Folder) -> None:
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": getattr(model, "_source", None),
+        "task_type": getattr(model, "_task", None),
         "target_modules": "|".join(map(re.escape, found)) if ambiguous else list(found),
         "r": first.rank,
         "lora_alpha": first.alpha,

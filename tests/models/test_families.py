@@ -15,7 +15,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.mark.parametrize("kind", twins.mostly_slow(twins.FAMILIES, quick=["mistral", "gpt2", "mamba", "resnet"]))
 def test_logits_and_gradients(kind, device, tmp_path):
     theirs = twins.tiny(kind, tmp_path)
-    logits, gradients = twins.errors(from_pretrained(tmp_path), theirs, *twins.batch(kind), device)
+    logits, gradients, _ = twins.errors(from_pretrained(tmp_path), theirs, *twins.batch(kind), device)
     assert logits < 1e-4 and gradients < 1e-3
 
 
@@ -53,7 +53,7 @@ def test_five_steps_give_the_same_losses_and_transformers_loads_the_result(kind,
 def test_settings_that_change_the_computation(kind, settings, tmp_path):
     theirs, (x, labels) = twins.tiny(kind, tmp_path, **settings), twins.batch(kind)
     model = from_pretrained(tmp_path)
-    logits, gradients = twins.errors(model, theirs, x, labels, "reference")
+    logits, gradients, _ = twins.errors(model, theirs, x, labels, "reference")
     assert logits < 1e-4 and gradients < 1e-3
     model.save_pretrained(tmp_path / "saved")
     assert_close(twins.their_logits(twins.their_model(tmp_path / "saved"), x), twins.their_logits(theirs, x))

@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -36,8 +37,10 @@ def built(monkeypatch):
 
 def without_a_cache(model, prompt, count):
     ids, program = list(prompt), mn.compile(model, "reference")
+    length = min(len(ids) + count, model.context or len(ids) + count)
     for _ in range(count):
-        ids.append(int(program([ids[-(model.context or len(ids)) :]])[0, -1].argmax()))
+        seen = ids[-length:]
+        ids.append(int(program([seen + [0] * (length - len(seen))])[0, len(seen) - 1].argmax()))
     return ids[len(prompt) :]
 
 
@@ -47,7 +50,13 @@ def lively_gpt(rng, context):
     return model
 
 
-@pytest.mark.parametrize("kind", twins.mostly_slow(twins.LANGUAGES, quick=["mistral", "mamba"]))
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    twins.mostly_slow(
+        itertools.product(twins.LANGUAGES, ["cpu", "gpu"]),
+        quick=[("mistral", "cpu"), ("mistral", "gpu"), ("mamba", "cpu")],
+    ),
+)
 def test_the_cache_gives_the_logits_and_tokens_of_transformers(kind, device, tmp_path):
     theirs = twins.tiny(kind, tmp_path)
     model, expected = from_pretrained(tmp_path), twins.their_logits(theirs, [PROMPT[:60]])[0]

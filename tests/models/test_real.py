@@ -36,10 +36,16 @@ def test_one_published_model_quickly():
 def test_a_published_model(name):
     settings = twins.NO_DROPOUT if name == GPT2 else {}
     model, theirs, data = from_pretrained(name, **settings), twins.their_model(name, **settings), batches(name)
-    logits, gradients = twins.errors(model, theirs, *data[0], "cpu")
-    print(f"\n{name}: logits {logits:.1e}, gradients {gradients:.1e}")
-    assert logits < 1e-4 and gradients < 1e-3
-    if name != RESNET:
+    logits, worst, whole = twins.errors(model, theirs, *data[0], "cpu")
+    print(f"\n{name}: logits {logits:.1e}, worst parameter's gradient {worst:.1e}, whole gradient {whole:.1e}")
+    assert logits < 1e-4 and whole < 1e-3
+    if name == RESNET:
+        # Rounding puts a few ReLUs on the other side of zero, which moves single parameters' gradients by up to 5e-3
+        # even between transformers' own float32 and float64. So those are compared in float64.
+        images, labels = data[0][0][:1, :, :64, :64].astype(float), data[0][1][:1]
+        assert twins.errors(model, twins.their_model(name).double(), images, labels, "reference")[1] < 1e-9
+    else:
+        assert worst < 1e-3
         prompt = load_tokenizer(name).encode(PROMPT)
         assert model.generate(prompt, 50, temperature=0, device="cpu").tolist() == twins.their_tokens(
             theirs, prompt, 50

@@ -33,7 +33,10 @@ LANGUAGES = [kind for kind in FAMILIES if kind != "resnet"]
 
 
 def mostly_slow(cases, quick):
-    return [pytest.param(case, marks=[pytest.mark.slow] * (case not in quick)) for case in cases]
+    return [
+        case if case in quick else pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow)
+        for case in cases
+    ]
 
 
 def _auto(kind):
@@ -99,7 +102,7 @@ def relative(actual, expected):
 
 
 def errors(model, theirs, x, labels, device):
-    """Of the logits, and of the worst parameter's gradient."""
+    """Of the logits, of the worst parameter's gradient, and of the whole gradient by its norm."""
     names, parameters = zip(*model.named_parameters())
     assert set(names) == dict(theirs.named_parameters()).keys()
 
@@ -109,8 +112,11 @@ def errors(model, theirs, x, labels, device):
     logits, gradients = mn.compile(function, device)(x, labels)
     theirs.zero_grad()
     their_loss(theirs, x, labels).backward()
-    worst = np.max([relative(g, theirs.get_parameter(name).grad.numpy()) for name, g in zip(names, gradients)])
-    return relative(logits, their_logits(theirs, x)), worst
+    pairs = [(g, theirs.get_parameter(name).grad.numpy()) for name, g in zip(names, gradients)]
+    whole = np.linalg.norm([np.linalg.norm(a - b) for a, b in pairs]) / np.linalg.norm(
+        [np.linalg.norm(b) for _, b in pairs]
+    )
+    return relative(logits, their_logits(theirs, x)), np.max([relative(*pair) for pair in pairs]), whole
 
 
 def five_losses(model, theirs, batches, device, lr):

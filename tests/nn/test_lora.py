@@ -112,9 +112,7 @@ def test_we_load_the_adapters_of_peft_and_write_them_back(kind, settings, tmp_pa
     dropped = twins.relative(mn.compile(model, "reference", training=True)(x), expected) > 0.01
     assert dropped == ("lora_dropout" in settings)
     nn.save_lora(model, tmp_path / "ours")
-    assert_close(
-        twins.their_logits(peft.PeftModel.from_pretrained(twins.their_model(base), tmp_path / "ours"), x), expected
-    )
+    assert_close(twins.their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours"), x), expected)
 
 
 def test_peft_adapts_no_other_layer_whose_name_ends_alike(tmp_path, rng):
