@@ -1,4 +1,4 @@
-"""Arrays in memory, and in NumPy's files."""
+"""Arrays in memory, by example, and in NumPy's files."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..ir.types import as_numeric
+from ..ir.types import as_numeric, not_finite
 from .dataset import Dataset
+
+_PIECE = 2**22  # values looked at at a time
 
 
 class Arrays(Dataset):
@@ -30,7 +32,7 @@ class Arrays(Dataset):
             raise UsageError(
                 f"the arrays of {what} must have one and the same number of rows, at least 1, but {shapes}"
             )
-        self._arrays = list(arrays.values())
+        self._arrays, self._names = list(arrays.values()), [f"{what}[{key!r}]" for key in arrays]
         self._prefetched = any(isinstance(array, np.memmap) for array in given.values())
 
     def __len__(self) -> int:
@@ -42,6 +44,44 @@ class Arrays(Dataset):
 
     def _order(self, seed: int, epoch: int, size: int) -> np.ndarray:
         return np.random.default_rng([seed, epoch]).permutation(len(self))
+
+    def _flaw(self) -> str | None:
+        for name, array in zip(self._names, self._arrays):
+            rows = max(1, _PIECE // max(1, array[0].size))
+            for start in range(0, len(array), rows) if array.dtype.kind == "f" else ():
+                if flaw := not_finite(array[start : start + rows], start):
+                    return f"{name} holds {flaw}"
+        return None
+
+
+class Examples(Dataset):
+    """What gives one example for one number, as PyTorch's map-style data sets do."""
+
+    _prefetched = False  # it may not be made for threads
+
+    def __init__(self, source: Any, what: str) -> None:
+        self._source, self._what = source, what
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, numbers: np.ndarray) -> Any:
+        examples = {number: self._source[number] for number in numbers.tolist()}
+
+        def stacked(*key: Any) -> np.ndarray:
+            names = {number: self._what + "".join(f"[{x!r}]" for x in (number, *key)) for number in examples}
+            rows = {number: as_numeric(x[key[0]] if key else x, names[number]) for number, x in examples.items()}
+            for number, row in rows.items():
+                if row.shape != (shape := rows[numbers[0]].shape):
+                    raise UsageError(
+                        f"the examples of a batch must have one shape, but {names[numbers[0]]} is {shape} and "
+                        f"{names[number]} is {row.shape}"
+                    )
+            return np.stack([rows[number] for number in numbers])
+
+        if isinstance(first := examples[numbers[0]], Mapping):
+            return {key: stacked(key) for key in first}
+        return tuple(map(stacked, range(len(first)))) if isinstance(first, tuple | list) else (stacked(),)
 
 
 @contextmanager

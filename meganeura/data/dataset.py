@@ -54,3 +54,7 @@ class Dataset(ABC):
     def _order(self, seed: int, epoch: int, size: int) -> Shuffle | np.ndarray:
         """Of one epoch, whose steps take `size` examples each."""
         return Shuffle(len(self), seed, epoch)
+
+    def _flaw(self) -> str | None:
+        """Where a value is not finite, if that can be told without fetching every example."""
+        return None

@@ -31,4 +31,7 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
         raise UsageError(
             f"{path} is damaged: shape {shape} takes {nbytes:,} bytes, but it has {len(content) - start:,}"
         )
-    return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
+    try:
+        return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
+    except ValueError:
+        raise UsageError(f"{path} is damaged: no array has the shape {shape}") from None

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..errors import DTypeError, UsageError
+from ..errors import DTypeError, Error, UsageError
 
 DType = Literal["float32", "int32", "bool"]
 Shape = tuple[int, ...]
@@ -32,15 +32,44 @@ def promote(*dtypes: DType) -> DType:
     return max(dtypes, key=_WIDTH.index)
 
 
+def _unboxed(objects: np.ndarray, what: str) -> np.ndarray:
+    """An array of Python's objects, such as pandas makes of mixed or nullable columns, as one of numbers."""
+    for i, item in enumerate(objects.flat):
+        if not isinstance(item, int | float | np.integer | np.floating | np.bool_):
+            place = f" at {list(map(int, np.unravel_index(i, objects.shape)))}" * bool(objects.ndim)
+            raise DTypeError(
+                f"{what} must hold floats, integers or bools, but holds {item!r:.40} ({type(item).__name__}){place}"
+            )
+    return np.array(objects.tolist()).reshape(objects.shape)
+
+
 def as_numeric(value: Any, what: str) -> np.ndarray:
-    """`value` as an array of numbers, with no cast or copy."""
+    """`value` as an array of numbers. One that is such an array already is not cast or copied."""
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise UsageError(f"{what} is not a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, Error):
+            raise
+        raise DTypeError(f"{what} cannot become a NumPy array: {error}") from None
+    if array is not value and isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise UsageError(f"{what} is a masked array, whose hidden values would be used; fill them in first")
     if array.dtype.kind not in _BY_KIND:
-        raise DTypeError(f"{what} must hold floats, integers or bools, but holds {array.dtype}")
+        if array.dtype == object:
+            array = _unboxed(array, what)
+        if array.dtype.kind not in _BY_KIND:
+            held = "an integer of more than 64 bits" if array.dtype == object else array.dtype
+            raise DTypeError(f"{what} must hold floats, integers or bools, but holds {held}")
     return array
+
+
+def not_finite(array: np.ndarray, first_row: int = 0) -> str | None:
+    """Names the first NaN, or else the first infinity, and its row."""
+    for name, found in ("NaN", np.isnan), ("infinity", np.isinf):
+        if (marks := found(array)).any():
+            return f"{name} in row {first_row + marks.argmax() // marks[0].size}" if array.ndim else name
+    return None
 
 
 def extremes(integers: np.ndarray) -> tuple[int, int]:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 
 from ..errors import UsageError
+from .optimizers import setting
 
 
 def warmup_cosine(peak: float, warmup: int, total: int, floor: float = 0.0) -> Callable[[int], float]:
     """Rises in `warmup` equal steps to `peak`, falls as a half cosine to `floor` at step `total`, and stays there."""
+    peak, floor = setting("the peak rate", peak), setting("the floor of the rate", floor)
     if not 0 <= warmup <= total:
         raise UsageError(f"warmup_cosine: warmup must be from 0 to total={total}, not {warmup}")
 

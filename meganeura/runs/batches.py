@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.arrays import Arrays
+from ..data.arrays import Arrays, Examples
 from ..data.dataset import Dataset
 from ..errors import UsageError
+from ..ir.types import as_numeric
 from ..train.ranks import Ranks
 
 _AHEAD = 4  # steps fetched in the background
@@ -29,14 +30,22 @@ class Batch(NamedTuple):
             return Batch((), item)
         return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
 
+    def _arrays(self) -> Iterator[np.ndarray]:
+        for i, x in enumerate(self.args):
+            yield as_numeric(x, f"argument {i}")
+        for name, x in self.kwargs.items():
+            yield as_numeric(x, repr(name))
+
     @property
     def examples(self) -> int:
-        return next((len(x) for x in (*self.args, *self.kwargs.values()) if np.ndim(x)), 1)
+        for array in self._arrays():
+            if array.ndim:
+                return len(array)
+        return 1
 
     def copy(self) -> Batch:
-        return Batch(
-            tuple(np.asarray(x).copy() for x in self.args), {k: np.asarray(x).copy() for k, x in self.kwargs.items()}
-        )
+        arrays, count = [array.copy() for array in self._arrays()], len(self.args)
+        return Batch(tuple(arrays[:count]), dict(zip(self.kwargs, arrays[count:])))
 
 
 class Serving(NamedTuple):
@@ -70,7 +79,7 @@ class NumberedBatches:
 
     def __init__(self, data: Dataset, size: int, fixed: bool) -> None:
         self._data, self._size, self._fixed = data, size, fixed
-        self.examples = len(data)
+        self.examples, self.flaw = len(data), data._flaw
 
     def steps(self, parts: int) -> int | None:
         return -(-self.examples // (self._size * parts))
@@ -110,6 +119,10 @@ class GivenBatches:
         self.once = isinstance(data, Iterator)
         self._count = operator.length_hint(data) or None  # a loader of a stream has a `__len__` that raises
 
+    def flaw(self) -> str | None:
+        """None is known: the batches are gone."""
+        return None
+
     def steps(self, parts: int) -> int | None:
         return self._count and -(-self._count // parts)
 
@@ -136,6 +149,11 @@ class GivenBatches:
 Batches = NumberedBatches | GivenBatches
 
 
+def noting_flaw(batches: Batches) -> str:
+    """The end of a message about numbers that are not finite."""
+    return f". Note that {flaw}" if (flaw := batches.flaw()) else ""
+
+
 def as_batches(data: Any, what: str, size: int, fixed: bool, several: bool) -> Batches:
     """`several` says that a batch has more than one array, so a list of arrays cannot be a list of batches."""
     if hasattr(data, "__array__"):
@@ -143,7 +161,11 @@ def as_batches(data: Any, what: str, size: int, fixed: bool, several: bool) -> B
     columns = isinstance(data, list) and several and all(hasattr(item, "__array__") for item in data)
     if columns or isinstance(data, tuple | Mapping):
         data = Arrays(data, what)
+    elif not isinstance(data, Iterable | Dataset) and isinstance(data, Sized) and hasattr(data, "__getitem__"):
+        data = Examples(data, what)
     if isinstance(data, Dataset):
+        if not len(data):
+            raise UsageError(f"{what} has no examples")
         return NumberedBatches(data, size, fixed)
     if not isinstance(data, Iterable) or isinstance(data, str | bytes):
         raise UsageError(

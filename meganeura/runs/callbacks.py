@@ -34,6 +34,7 @@ class Run:
         self.epoch = 0  # the epochs that have ended
         self.loss: StepLoss | None = None  # of the last step; using it as a number waits for the device
         self.state: dict[str, Any] = {}
+        self._offset = 0  # in the epoch
         self._stopping = False
 
     @property
@@ -54,6 +55,9 @@ class Run:
 
 class Callback:
     """Subclass it for what `fit` is to call. A plain function of the run is called like `on_step`."""
+
+    def on_resume(self, run: Run) -> None:
+        """Before a checkpoint's weights are loaded, with its `run.state`: the place to grow the model as it was."""
 
     def on_start(self, run: Run) -> None:
         """Before the first step, and after a resume."""

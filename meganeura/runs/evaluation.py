@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -16,10 +17,10 @@ from ..ops.losses import binary_cross_entropy, class_labels
 from ..ops.reductions import argmax
 from ..program.program import Callee
 from ..program.settings import Settings
-from ..program.tracing import Arguments, unused
-from ..train.objective import Objective
+from ..program.tracing import Arguments, Traces, unused
+from ..train.objective import Objective, compared
 from ..train.ranks import Ranks
-from .batches import Batch, Batches
+from .batches import Batch, Batches, noting_flaw
 
 Metric = str | Callable[[Tensor, Tensor], Any]
 
@@ -39,12 +40,15 @@ class Evaluator:
         self._objective, self._settings, self._batches = objective, settings, batches
         self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
         self._variants: dict[Hashable, tuple[Callee, list[str]]] = {}
+        self._version, self._warned = Traces.version, False
         if (first := next(batches.in_order(), None)) is None:
             raise UsageError("validation has no batches")
         self.names = self._prepare(first)[2]  # a mistake shows now, not after the first epoch
 
     def _prepare(self, batch: Batch) -> tuple[Arguments, Callee, list[str]]:
         arguments, key = self._objective.arguments(*batch)
+        if self._version != Traces.version:
+            self._variants, self._version = {}, Traces.version
         if key not in self._variants:
             self._variants[key] = self._build(arguments)
         return arguments, *self._variants[key]
@@ -71,7 +75,7 @@ class Evaluator:
                 figures[metric] = _accuracy(prediction, target, self._objective.loss is binary_cross_entropy)
             else:
                 name = unused(getattr(metric, "__name__", "metric"), [*figures, "step"])
-                figures[name] = tensor(metric(prediction, target)).mean() * examples, examples
+                figures[name] = tensor(compared(metric, prediction, target)).mean() * examples, examples
         output = stack([stack(pair) for pair in figures.values()])
         # Validation leaves no trace: what the model assigns to buffers is dropped.
         computation = replace(computation, outputs={"figures": output._node}, updates=())
@@ -87,4 +91,8 @@ class Evaluator:
                 raise UsageError(f"one validation batch gives the figures {self.names}, but another gives {names}")
             sums += callee(arguments.arrays, number * ranks.size + ranks.rank)["figures"]
         ranks.add(sums.reshape(-1))
+        if not np.isfinite(sums[self.names.index("loss")]).all() and not self._warned and ranks.rank == 0:
+            self._warned = True
+            message = f"the validation loss is not finite, and so is never the best{noting_flaw(self._batches)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return {name: total / (weight or 1) for name, (total, weight) in zip(self.names, sums.tolist())}

@@ -90,7 +90,7 @@ def read_events(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                     continue
                 if kind == "run_start" and (schema := event.get("schema")) != SCHEMA:
                     raise UsageError(
-                        f"{path} has schema version {schema}, but this meganeura reads {SCHEMA}; upgrade it"
+                        f"{path} has schema version {schema!r}, but this meganeura reads {SCHEMA}; upgrade it"
                     )
                 yield event
     except OSError as error:

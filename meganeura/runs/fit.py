@@ -7,17 +7,17 @@ import json
 import os
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..data import Dataset
-from ..errors import UsageError, nearest
+from ..errors import DTypeError, TrainingError, UsageError, nearest
 from ..ops.core import integer
 from ..ops.graph import Graph
 from ..train import Trainer
 from ..train.objective import Model
-from .batches import Batch, GivenBatches, as_batches
+from .batches import Batch, Batches, GivenBatches, as_batches, noting_flaw
 from .callbacks import Callback, History, Run, as_callbacks
 from .evaluation import Evaluator, Metric
 from .folder import Folder
@@ -40,14 +40,23 @@ def _batch_size(model: Model, asked: int | None, data: Iterable[Any]) -> int:
     return size
 
 
-def _evaluator(
-    trainer: Trainer, validation: Any, metrics: Iterable[Metric], monitor: str, size: int, several: bool
-) -> Evaluator:
-    fixed = isinstance(trainer.model, Graph)
-    batches = as_batches(validation, "validation", size, fixed, several)
+def _batches(trainer: Trainer, data: Any, what: str, size: int) -> Batches:
+    model = trainer.model
+    several = trainer._objective.loss is not None or (isinstance(model, Graph) and len(model._inputs) > 1)
+    batches = as_batches(data, what, size, isinstance(model, Graph), several)
+    most, negated_least = trainer._ranks.greatest(count := batches.examples or 0, -count)
+    if most != -negated_least:
+        raise UsageError(
+            f"{what} has {most:,} examples on one rank and {-negated_least:,} on another; every rank must pass all "
+            "of it, and fit gives each its share"
+        )
+    return batches
+
+
+def _evaluator(trainer: Trainer, batches: Batches, metrics: Iterable[Metric], monitor: str, size: int) -> Evaluator:
     if isinstance(batches, GivenBatches) and batches.once:
         batches = GivenBatches([batch.kwargs or batch.args for batch in map(Batch.copy, batches.in_order())])
-    if fixed and batches.examples and batches.examples % size:
+    if isinstance(trainer.model, Graph) and batches.examples and batches.examples % size:
         raise UsageError(
             f"validation has {batches.examples} examples, but the graph's batch is fixed at {size} and its loss "
             f"is one number, so the last {batches.examples % size} cannot be counted exactly once. Pass a "
@@ -60,18 +69,23 @@ def _evaluator(
     return evaluator
 
 
+@contextmanager
+def _naming_flaws(suspects: list[Batches]) -> Iterator[None]:
+    """A model may mask its NaNs, so the data is searched only after a failure. One among labels makes them floats."""
+    try:
+        yield
+    except (TrainingError, DTypeError) as error:
+        error.args = (f"{error}{''.join(map(noting_flaw, suspects))}",)
+        raise
+
+
 def _described(trainer: Trainer, settings: Mapping[str, Any], config: Any) -> dict[str, Any]:
     """The `config` of the `run_start` event."""
 
     def plain(value: Any) -> Any:
-        number = getattr(value, "shape", None) == () and hasattr(value, "item")
-        return (
-            value.item()
-            if number
-            else os.fspath(value)
-            if isinstance(value, os.PathLike)
-            else getattr(value, "__name__", type(value).__name__)
-        )
+        if getattr(value, "shape", None) == () and hasattr(value, "item"):
+            return value.item()
+        return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "__name__", type(value).__name__)
 
     if not isinstance(config, Mapping | None):
         raise UsageError(f"config must be a dict, not {type(config).__name__}")
@@ -133,10 +147,11 @@ def fit(
         early_stopping = EarlyStopping(early_stopping, restore_best=early_stopping is not None)
 
     trainer = Trainer(model, **trainer_arguments)
-    with trainer._ranks.together():
+    suspects: list[Batches] = []
+    with _naming_flaws(suspects), trainer._ranks.together():
         size = _batch_size(model, batch_size, [data, validation])
-        several = trainer._objective.loss is not None or (isinstance(model, Graph) and len(model._inputs) > 1)
-        training = as_batches(data, "data", size, isinstance(model, Graph), several)
+        training = _batches(trainer, data, "data", size)
+        suspects.append(training)
         if isinstance(training, GivenBatches) and training.once and (epochs or 1) > 1:
             raise UsageError(
                 "data is an iterator, which runs only once; for several epochs pass a list or a re-iterable object"
@@ -160,13 +175,13 @@ def fit(
         with folder.held(resume) if folder and trainer.rank == 0 else nullcontext():
             evaluator = None
             if validation is not None:
-                evaluator = _evaluator(trainer, validation, metrics or (), early_stopping.monitor, size, several)
+                held_out = _batches(trainer, validation, "validation", size)
+                evaluator = _evaluator(trainer, held_out, metrics or (), early_stopping.monitor, size)
             interruption = (loop := Loop(trainer, training, evaluator, folder, options)).run()
     if interruption:
         signal.raise_signal(interruption)  # now that the run is saved, it does what it would have done
     if trainer.skipped and trainer.rank == 0:
-        message = (
-            f"{trainer.skipped} of {trainer.steps} steps changed nothing, because the loss or a gradient was not finite"
-        )
+        which = f"{trainer.skipped} of {trainer.steps} steps"
+        message = f"{which} changed nothing, because the loss or a gradient was not finite{noting_flaw(training)}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return loop.history

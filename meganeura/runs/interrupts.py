@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 import time
@@ -20,7 +21,7 @@ class Interrupts:
         self._previous: dict[int, Any] = {}
         self.signal, self._since = 0, 0.0
         self.waiting = False  # for data, which may never come
-        self.forced = False
+        self.forced, self._process = False, os.getpid()
 
     def __enter__(self) -> Self:
         for number in (signal.SIGINT, signal.SIGTERM) if self._wanted else ():
@@ -33,6 +34,10 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _handle(self, number: int, _: object) -> None:
+        if os.getpid() != self._process:  # a forked worker, whose pool would wait for ever for it to end
+            self.__exit__()
+            signal.raise_signal(number)
+            return
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._since + _ECHO:

@@ -18,7 +18,7 @@ _PHASES = {"grad": "train", "drift": "train", "tap": "train", "eval": "validatio
 
 class Journal:
     def __init__(self, history: History, watch: Watch, file: EventFile | None) -> None:
-        self._history, self._watch, self._file = history, watch, file
+        self._history, self._watch, self.file = history, watch, file
         self._steps: list[tuple[float, StepLoss, float]] = []  # time, loss and rate
         self._others: dict[int, list[tuple[float, list[dict[str, Any]]]]] = {}  # by the step that they follow
         self._origin, self._since, self._examples = time.monotonic(), 0.0, 0
@@ -39,7 +39,7 @@ class Journal:
 
     def add(self, events: list[dict[str, Any]], t: float | None = None) -> None:
         """The list may be filled as late as when the watch is read."""
-        if self._file:
+        if self.file:
             step = len(self._history.loss) + len(self._steps)
             self._others.setdefault(step, []).append((self.now() if t is None else t, events))
 
@@ -53,7 +53,7 @@ class Journal:
     def _write(self) -> None:
         (steps, self._steps), done = (self._steps, []), len(self._history.loss)
         self._history.loss += [loss._value for _, loss, _ in steps]
-        if self._file:
+        if self.file:
             throughput = f"{self._examples / max(self.now() - self._since, 1e-9):.5g}"
             self._watch.read()
             lines = self._lines(done)
@@ -61,7 +61,7 @@ class Journal:
                 lines.append(step_line(t, number, loss._value, rate, loss._norm, throughput, loss._skipped))
                 if number in self._others:
                     lines += self._lines(number)
-            self._file.append(lines)
+            self.file.append(lines)
         self._examples, self._since = 0, self.now()
         self._due = self._since + _PERIOD
 

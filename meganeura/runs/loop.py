@@ -1,10 +1,9 @@
-"""The training loop: steps, validation, checkpoints, and the ways to end."""
+"""The training loop: when to step, validate, watch and save, and the ways to end."""
 
 from __future__ import annotations
 
-import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..ir import Variable
 from ..ops.state import load_values
-from ..train import Trainer, checkpoint
+from ..train import Trainer
 from ..train.log import stuck
+from ..train.trainer import Call
 from ..train.watch import Watch
 from .batches import Batches, Serving
 from .callbacks import Callback, History, Run
@@ -24,6 +25,7 @@ from .folder import Folder
 from .interrupts import Interrupted, Interrupts
 from .journal import Journal
 from .progress import Progress
+from .saving import Saver
 from .stopping import EarlyStopping, Standing
 
 _SAVE_SECONDS = 600  # between checkpoints, unless `checkpoint_every` is given
@@ -51,27 +53,21 @@ class Loop:
     def __init__(
         self, trainer: Trainer, data: Batches, evaluator: Evaluator | None, folder: Folder | None, options: Options
     ) -> None:
-        self._trainer, self._data, self._evaluator, self._folder, self._options = (
-            trainer,
-            data,
-            evaluator,
-            folder,
-            options,
-        )
+        self._trainer, self._data, self._evaluator, self._options = trainer, data, evaluator, options
         self._ranks, self._parts = trainer._ranks, options.accumulate * trainer._ranks.size
         self._events = EventFile(folder.path) if folder and trainer.rank == 0 else None
         self.history, self._watch = History(trainer), Watch(trainer)
         self._journal, self._interrupts = Journal(self.history, self._watch, self._events), Interrupts(bool(folder))
         self._run, self._standing = Run(trainer, self._record), Standing(options.early_stopping)
-        self._offset = 0  # in the epoch; the run has its number
-        self._serving: Serving | None = None  # the last
-        self._watched = 0  # the last step that was
-        self._ran_out = self._save_due = False
-        self._saved_at = 0.0
-        self._best: int | None = None
-        self._best_weights: dict[str, np.ndarray] = {}  # only for a run without a folder
+        self._saver: Saver | None = None
         if folder:
+            state = self._run, self.history, self._standing, self._journal
+            self._saver = Saver(folder, *state, data.examples, options.keep_checkpoints, options.config)
             trainer._state.copies["initial"] = {}
+        self._unwatched: Call | None = None  # the last step's first batch, unless that step was watched
+        self._ran_out = self._save_due = self._epoch_ending = False
+        self._variables = 0  # how many the model had when that was last looked at
+        self._best_weights: dict[str, np.ndarray] = {}  # only for a run without a folder
 
     def run(self) -> int:
         """Gives the signal that interrupted it, or 0."""
@@ -87,7 +83,7 @@ class Loop:
                     # Ctrl-C also ends the compiler and the loaders of data, which shows as their error.
                     asked = interrupts.signal or isinstance(error, Interrupted | KeyboardInterrupt)
                     alone = self._ranks.size == 1 or isinstance(error, Interrupted)
-                    if not (asked and alone and self._folder and not interrupts.forced):
+                    if not (asked and alone and self._saver and not interrupts.forced):
                         with suppress(Exception):
                             self._end("interrupted" if asked else "error", error=str(error))
                         raise
@@ -98,7 +94,8 @@ class Loop:
                     if not interrupts.signal:
                         raise
                     return interrupts.signal
-            self._end(self.history.reason, t=self._saved_at)  # so that resuming a finished run leaves its log as it is
+            # At the checkpoint's time, so that resuming a finished run leaves its log as it is.
+            self._end(self.history.reason, t=self._saver and self._saver.saved_at)
             self._restore_best()
         return interrupts.signal
 
@@ -145,9 +142,11 @@ class Loop:
                 if self._reason():
                     break
                 # The end of an epoch may bring a validation, or the run's end, and then one checkpoint serves all.
-                if self._save_due and not (self._offset and self._serving and self._serving.final):
+                if self._save_due and not self._epoch_ending:
                     self._save()
                 if serving := self._fetch(servings):
+                    if self._save_due:  # an iterable was longer than it said
+                        self._save()
                     self._step(serving)
                 else:
                     self._end_epoch()
@@ -160,7 +159,7 @@ class Loop:
         options, seed = self._options, self._trainer._seed if self._options.shuffle else None
         while True:
             peek = bool(options.watch_every) and self._run.epoch + 1 == options.epochs
-            yield from self._data.epoch(self._run.epoch, seed, self._offset, self._parts, self._ranks, peek)
+            yield from self._data.epoch(self._run.epoch, seed, self._run._offset, self._parts, self._ranks, peek)
             yield None
 
     def _fetch(self, servings: Iterator[Serving | None]) -> Serving | None:
@@ -178,8 +177,8 @@ class Loop:
 
     def _settle(self) -> None:
         """Agrees with the other ranks on what only one of them may have seen."""
-        timed = self._events and not self._options.checkpoint_every and self._trainer.steps
-        late = bool(timed) and self._journal.now() > self._saved_at + _SAVE_SECONDS
+        saver = self._saver if self._events and self._trainer.steps and not self._options.checkpoint_every else None
+        late = saver is not None and self._journal.now() > saver.saved_at + _SAVE_SECONDS
         number, wish = self._ranks.greatest(self._interrupts.signal, 2 if self._run._stopping else late)
         self._run._stopping, self._save_due = wish == 2, self._save_due or wish == 1
         if number and not self._reason():
@@ -198,18 +197,19 @@ class Loop:
     def _step(self, serving: Serving) -> None:
         trainer, options, summed = self._trainer, self._options, self._parts > 1
         rate, watched = trainer.optimizer._rate(trainer.steps), self._is_watched(trainer.steps + 1, serving.final)
-        seen = None
-        for batch in serving.batches:
-            call = trainer._call("summing" if summed else "whole", *batch)
-            if watched and seen is None:
-                seen = self._watch.batch(call, gradients=not summed)
-            if summed:
+        # All is compiled before anything changes: Ctrl-C ends the compiler too, and half a step cannot be saved.
+        calls = [trainer._call("summing" if summed else "whole", *batch) for batch in serving.batches]
+        if summed:
+            trainer._applying(calls[-1])
+        add_watched = self._watching(calls[0]) if watched else None
+        if summed:
+            for call in calls:
                 trainer._add(call, serving.share)
-        self._run.loss = loss = trainer._apply(rate) if summed else trainer._take(call, rate)
-        self._offset, self._serving = serving.offset, serving
-        due = self._journal.step(loss, rate, serving.examples)
-        if seen is not None:
-            self._add_watched(seen, call.parameters)
+        self._run.loss = loss = trainer._apply(rate) if summed else trainer._take(calls[0], rate)
+        self._run._offset, self._epoch_ending = serving.offset, serving.final
+        due, self._unwatched = self._journal.step(loss, rate, serving.examples), calls[0]
+        if add_watched:
+            add_watched()
         if options.checkpoint_every and trainer.steps % options.checkpoint_every == 0:
             self._save_due = True
         if due or trainer._debug_nans:
@@ -217,26 +217,35 @@ class Loop:
         for callback in options.callbacks:
             callback.on_step(self._run)
 
-    def _add_watched(self, seen: list[dict[str, Any]], parameters: Any) -> None:
-        self._journal.add(seen)
-        self._journal.add(self._watch.weights(list(parameters), summed=self._parts > 1))
-        self._watched = self._trainer.steps
+    def _watching(self, call: Call) -> Callable[[], None]:
+        """Measures a batch that is about to be taken, and gives what logs it, with the weights, after the step."""
+        summed = self._parts > 1
+        seen, weights = self._watch.batch(call, not summed), self._watch.weights(list(call.parameters), summed)
+
+        def add() -> None:
+            self._journal.add(seen)
+            self._journal.add(weights())
+            self._unwatched = None
+
+        return add
 
     def _end_epoch(self) -> None:
-        if not self._trainer.steps:
+        run = self._run
+        if not run.step:
             raise UsageError("data has no batches")
-        if not self._offset:
-            warnings.warn(f"the data ran out after {self._trainer.steps} steps", RuntimeWarning, stacklevel=5)
+        if not run._offset:
+            warnings.warn(f"the data ran out after {run.step} steps", RuntimeWarning, stacklevel=5)
             self._ran_out = True
         elif not self._options.validate_every:
             self._validate()
-        self._run.epoch, self._offset = self._run.epoch + bool(self._offset), 0
+        run.epoch, run._offset, self._epoch_ending = run.epoch + bool(run._offset), 0, False
 
     def _validate(self) -> None:
         trainer, validations = self._trainer, self.history.validation
         if not self._evaluator or trainer.steps == (validations[-1]["step"] if validations else 0):
             return
         self._flush()
+        self._notice_growth()
         figures = self._evaluator(self._ranks, self._pause)
         if "average" in trainer._state.copies:
             with trainer.averaged():
@@ -245,96 +254,68 @@ class Loop:
         own = {name: value for name, value in figures.items() if name not in ("kind", "t", "phase", "step")}
         self._journal.add([{"kind": "eval", **own}])
         self._bar.validation(validations[-1])
-        if self._standing.is_best(figures):
-            self._best, self._save_due = trainer.steps, bool(self._folder)
-            if not self._folder and self._options.early_stopping.restore_best:
-                self._best_weights = {name: x.read() for x, name in trainer._names.first().items()}
+        if self._standing.is_best(validations[-1]):
+            self._save_due = bool(self._saver)
+            if not self._saver and self._options.early_stopping.restore_best:
+                self._best_weights = {name: x.read() for name, x in self._weights().items()}
         for callback in self._options.callbacks:
             callback.on_validation(self._run, dict(validations[-1]))
+        self._notice_growth()
         self._flush()
 
+    def _notice_growth(self) -> None:
+        """Earlier weights do not fit a model that has grown, so the search for the best starts anew."""
+        self._trainer._names.refresh()
+        if (count := len(self._trainer._names.first())) != self._variables:
+            self._variables = count
+            self._standing.start(self.history.validation, len(self.history.validation), None)
+
     def _finish(self) -> None:
-        trainer, reason, summed = self._trainer, self._reason(), self._parts > 1
-        if self._options.watch_every and self._events and self._serving and self._watched != trainer.steps:
-            call = trainer._call("summing" if summed else "whole", *self._serving.batches[0])
-            self._add_watched(self._watch.batch(call, gradients=not summed), call.parameters)
+        trainer, reason = self._trainer, self._reason()
+        if self._options.watch_every and self._events and self._unwatched:
+            self._watching(self._unwatched)()
         self._flush()
         if trainer.steps and trainer.skipped == trainer.steps and trainer._log._most_skipped is not None:
             raise stuck(1, trainer.steps)
         self._validate()
+        self._run._stopping = bool(self._ranks.greatest(self._run._stopping)[0])
+        reason = self._reason() or reason  # that validation may have used up the patience
         for callback in self._options.callbacks:
             callback.on_end(self._run)
-        if self._folder and trainer.steps:
+        self._notice_growth()
+        if self._saver and trainer.steps:
             self._save(reason)
         self.history.reason = reason
 
     def _save(self, finished: str = "") -> None:
-        assert self._folder
-        self._flush()
-        saved, step = self._trainer._gather(), self._trainer.steps
-        self._save_due, self._saved_at = False, self._journal.now()
-        if self._events:
-            try:
-                state = json.loads(json.dumps(self._run.state))
-            except (TypeError, ValueError) as error:
-                raise UsageError(f"run.state must be JSON to be saved: {error}") from None
-            self._events.append([], sync=True)
-            saved.arrays["run/loss"] = np.array(self.history.loss, np.float32)
-            saved.header["run"] = {
-                "position": {"epoch": self._run.epoch, "offset": self._offset, "examples": self._data.examples},
-                "validation": self.history.validation,
-                "best": self._best,
-                "stopping": self._run._stopping,
-                "finished": finished,
-                "state": state,
-                "events": self._events.lines,
-                "t": self._saved_at,
-                "config": self._options.config,
-            }
-            checkpoint.write(self._folder.checkpoint(step), saved)
-            self._announce(step)
-            self._flush()
-
-    def _announce(self, step: int) -> None:
-        """What follows the writing of a checkpoint, and so is done again on resuming from it."""
-        assert self._folder
-        self._record("checkpoint", self._saved_at, file=self._folder.checkpoint(step).name, best=step == self._best)
-        self._folder.tidy(step, self._best, self._options.keep_checkpoints)
+        assert self._saver
+        self._notice_growth()
+        self._saver.save(finished)
+        self._save_due = False
 
     def _resume(self) -> bool:
         """True if there is nothing left to do."""
-        if not self._folder:
-            return False
-        if (saved := checkpoint.shared(self._ranks, self._folder.newest)) is None:
-            if self._events:
-                self._events.cut(0)
-            return False
-        run, step = saved.header["run"], saved.header["progress"]["steps"]
-        if (examples := run["position"]["examples"]) != self._data.examples:
-            then, now = (f"{n:,} examples" if n else "an iterable of batches" for n in (examples, self._data.examples))
-            raise UsageError(
-                f"the run in {self._folder.path} had {then} as its data, but now there is {now}. To go on with other "
-                "data, start a new run after mn.load_weights"
-            )
-        self._trainer._restore(saved, self._folder.checkpoint(step))
-        self.history.loss, self.history.validation = saved.arrays["run/loss"].tolist(), run["validation"]
-        self._standing, self._best = Standing(self._options.early_stopping, run["validation"]), run["best"]
-        self._run.epoch, self._offset = run["position"]["epoch"], run["position"]["offset"]
-        self._run.state, self._run._stopping, self._saved_at = run["state"], run["stopping"], run["t"]
-        self._journal.start_at(run["t"])
-        if self._events:
-            self._events.cut(run["events"])
-            self._announce(step)
-        self.history.reason = run["finished"] if self._reason() else ""
+
+        def prepare() -> None:
+            for callback in self._options.callbacks:
+                callback.on_resume(self._run)
+
+        finished = self._saver.resume(prepare) if self._saver else ""
+        self._variables = len(self._trainer._names.first())
+        self.history.reason = finished if self._reason() else ""
         return bool(self.history.reason)
 
+    def _weights(self) -> dict[str, Variable]:
+        """The model's variables and their averages, by their names in a checkpoint."""
+        names, averages = self._trainer._names.first(), self._trainer._state.copies.get("average", {})
+        own = {f"model/{name}": x for x, name in names.items()}
+        return own | {f"average/{names[x]}": average for x, average in averages.items()}
+
     def _restore_best(self) -> None:
-        if self._best is None:
+        if (best := self._standing.best_step) is None:
             return
-        if self._folder:
-            self.history.best_checkpoint = path = self._folder.checkpoint(self._best)
-        if self._options.early_stopping.restore_best and self._best != self._trainer.steps:
-            saved = checkpoint.shared(self._ranks, lambda: checkpoint.read(path)) if self._folder else None
-            load_values(
-                self._trainer._names.variables, saved.under("model") if saved else self._best_weights, strict=False
-            )
+        if self._saver:
+            self.history.best_checkpoint = self._saver.folder.checkpoint(best)
+        if self._options.early_stopping.restore_best and best != self._trainer.steps:
+            saved = self._saver.read(best) if self._saver else None
+            load_values(self._weights(), saved.arrays if saved else self._best_weights, strict=False)

@@ -34,19 +34,25 @@ class EarlyStopping:
 class Standing:
     """The state of early stopping. It follows from the validations, so a checkpoint need only hold those."""
 
-    def __init__(self, rule: EarlyStopping, validations: Validations = ()) -> None:
+    def __init__(self, rule: EarlyStopping) -> None:
         self.rule = rule
+        self.start((), 0, None)
+
+    def start(self, validations: Validations, outgrown: int, best_step: int | None) -> None:
+        """The first `outgrown` validations were of a smaller model, and do not count."""
         self._best = self._mark = math.inf
-        self._waited = 0
-        for figures in validations:
+        self._waited, self.outgrown = 0, outgrown
+        for figures in validations[outgrown:]:
             self.is_best(figures)
+        self.best_step = best_step  # under another rule it would be a step whose checkpoint is gone
 
     def is_best(self, figures: Mapping[str, float]) -> bool:
         """Takes in the next validation."""
         value = figures.get(self.rule.monitor, math.nan) * (-1 if self.rule.maximize else 1)
         improved, best = value < self._mark - self.rule.min_delta, value < self._best
         self._mark, self._waited = (value, 0) if improved else (self._mark, self._waited + 1)
-        self._best = value if best else self._best
+        if best:
+            self._best, self.best_step = value, int(figures["step"])
         return best
 
     def stops_within(self, validations: int) -> bool:

@@ -72,9 +72,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 def read(path: str | os.PathLike[str]) -> Saved:
     try:
         with open(path, "rb"), safe_open(path, "numpy") as file:  # `open` names the cause better
-            if (text := (file.metadata() or {}).get("meganeura")) is None:
+            if not isinstance(header := json.loads((file.metadata() or {}).get("meganeura", "null")), dict):
                 raise UsageError(f"{path} is not a checkpoint; load plain weights with load_state_dict")
-            header = json.loads(text)
             if (version := header["version"]) != _VERSION:
                 raise UsageError(
                     f"{path} has format version {version}, but this meganeura reads version {_VERSION}; upgrade it"

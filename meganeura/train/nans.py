@@ -11,6 +11,7 @@ import numpy as np
 from ..autodiff import differentiate
 from ..ir import Computation, Node, toposort
 from ..ir.shapes import STRIDED
+from ..ir.types import not_finite
 from ..ops.reference import evaluate
 from .steps import Parameters, gradients_of
 
@@ -53,5 +54,7 @@ def first_nan(computation: Computation, parameters: Parameters, inputs: Sequence
     if (blame := next((blames[root] for root in roots if root in blames), None)) is None:
         return None
     forward = set(toposort(roots[:1]))
+    if blame.node.op == "input":
+        return f"{_named(blame.node, computation, forward)} {not_finite(given[blame.node])}"
     text = f"{_named(blame.node, computation, forward)} {'NaN' if blame.nan else 'infinity'}"
     return f"{text}, after {_named(blame.cause.node, computation, forward)} infinity" if blame.cause else text

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..errors import ShapeError, UsageError
 from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
-from ..ops.core import full, tensor
+from ..ops.core import full, shape_error, tensor
 from ..ops.graph import Graph
 from ..program.tracing import (
     Arguments,
@@ -23,7 +23,6 @@ from ..program.tracing import (
 
 Model = Graph | Callable[..., Any]
 Loss = Callable[[Any, Tensor], Any]
-_LOSS_HINT = ". A loss is a function of prediction and target"
 
 
 class Traced(NamedTuple):
@@ -52,6 +51,24 @@ def _outputs(result: Any) -> dict[str, Tensor]:
     return {**outputs, "loss": loss.reshape(())}
 
 
+def compared(function: Loss, prediction: Any, target: Tensor) -> Any:
+    """Calls a loss or a metric. It must not broadcast (N, 1) against (N,), which silently compares every pair."""
+    result = call(function, [prediction, target], (), ". A loss is a function of prediction and target, as a metric is")
+    if isinstance(prediction, Tensor):
+        short, long = sorted([prediction.shape, target.shape], key=len)
+        if short and long == (*short, 1) and prediction.size > 1:
+            results = result.values() if isinstance(result, Mapping) else [result]
+            nodes = toposort([x._node for x in results if isinstance(x, Tensor)])
+            # The one with fewer axes is stretched as it is; who means every pair gives it an axis first.
+            flat = prediction if prediction.shape == short else target
+            for node in (x for x in nodes if x.op == "broadcast" and x.inputs[0].shape == short):
+                if flat._node in toposort([node]) and node.shape[-2:] == long[-2:-1] * 2:
+                    name = getattr(function, "__name__", type(function).__name__)
+                    problem = f"it broadcasts the prediction and the target to {node.shape}; give them one shape"
+                    raise shape_error(name, problem, prediction, target)
+    return result
+
+
 class Objective:
     def __init__(self, model: Model, loss: Loss | None) -> None:
         if not isinstance(model, Graph) and not callable(model):
@@ -77,13 +94,15 @@ class Objective:
         return Arguments([*arrays, *target.arrays]), (self.model._edits, target.signature)
 
     def trace(self, arguments: Arguments, training: bool) -> Traced:
+        for array in (array for array in arguments.arrays if not array.size):
+            raise UsageError(f"the batch has no examples: one of its arrays has shape {array.shape}")
         if isinstance(self.model, Graph):
             return self._of_graph(self.model, arguments)
         with recording(self.model, arguments, training, self.loss is not None) as (graph, inputs):
             if self.loss:
                 hint = ". With loss=, the last array of a batch is the target, and the others go to the model"
                 prediction = call(self.model, inputs[:-1], arguments.keywords[:-1], hint)
-                outputs = _outputs(call(self.loss, [prediction, inputs[-1]], (), _LOSS_HINT))
+                outputs = _outputs(compared(self.loss, prediction, inputs[-1]))
             else:
                 hint = ". If the last array of a batch is a target, pass loss="
                 outputs = _outputs(call(self.model, inputs, arguments.keywords, hint))
@@ -101,7 +120,7 @@ class Objective:
             name, array = unused("target", graph._inputs), arguments.arrays[-1]
             target = make("input", (), name, array.shape, array.dtype.name, owner=graph)
             computation = replace(computation, inputs=(*computation.inputs, target))
-            result = call(self.loss, [prediction, Tensor(target)], (), _LOSS_HINT)
+            result = compared(self.loss, prediction, Tensor(target))
         outputs = {name: x._node for name, x in _outputs(result).items()}
         names = dict(computation.names)
         for node in toposort(outputs.values()):  # the loss may have parameters of its own

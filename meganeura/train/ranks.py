@@ -7,6 +7,7 @@ the others raise an error where they would have waited for ever.
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import math
 import sys
 import time
@@ -23,6 +24,7 @@ from ..process import usable_cores
 
 _PRESENT, _FAILED, _EXITED = range(3)
 _PATIENCE = 30  # seconds that a failed rank waits for the others to hear of it, before it kills them
+_START_SECONDS = 1800  # that a rank waits for the others to reach their first trainer
 _PIECE = 2**28  # elements in one message; older MPI libraries count in 32 bits
 
 
@@ -134,6 +136,16 @@ class _World(Ranks):
 
 @cache
 def world() -> Ranks:
+    # A rank that has ended before it came here cannot say so, and MPI waits for it without letting Python run.
+    faulthandler.dump_traceback_later(_START_SECONDS, exit=True, file=2)
+    try:
+        return _wait_for_all_ranks_to_start()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _wait_for_all_ranks_to_start() -> Ranks:
+    """Its name is the message, in the traceback after a timeout."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -199,20 +199,23 @@ class Trainer(Inspectable):
         self._parts.append((call, [np.copy(x) for x in inputs] if self._debug_nans else []))
         return self._log.expect(call.variant.resolved, None)
 
-    def _apply(self, rate: float) -> StepLoss:
-        call = self._parts[-1][0]
+    def _applying(self, call: Call) -> Compiled:
         if (key := tuple(call.parameters)) not in self._updates:
             with collector_paused(), originating(user_line()):
                 names = call.variant.resolved.computation.names
                 step = applying_step(names, call.parameters, self._sums, self._recipe, self._state, self._log)
                 self._updates[key] = Compiled(Resolved(step, True), step, self._settings)
+        return self._updates[key]
+
+    def _apply(self, rate: float) -> StepLoss:
+        update = self._applying(call := self._parts[-1][0])
         position, parts, self._parts = self._log.position(), self._parts, []
         if self._ranks.size > 1:
-            sums = [self._sums.totals, *map(self._sums.of, key)]
+            sums = [self._sums.totals, *map(self._sums.of, call.parameters)]
             self._ranks.add(flat := call.compiled.executable.read_floats(sums))
             for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
                 total.write(values.reshape(total.shape))
-        self._updates[key].executable.run([rate, position])
+        update.executable.run([rate, position])
         return self._count(call, parts)
 
     def _count(self, call: Call, parts: Sequence[tuple[Call, list[Any]]]) -> StepLoss:

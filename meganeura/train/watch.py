@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ class _Probe:
 
 
 class Watch:
-    """Each method gives a list, which `read` fills with events."""
+    """A measurement is a list, which `read` fills with events."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -108,10 +109,10 @@ class Watch:
 
         if not gradients and not traced.taps:
             return []
-        return self._run(call.compiled, build, call.arguments.arrays)
+        return self._run(self._probe(call.compiled, build), call.arguments.arrays)
 
-    def weights(self, parameters: Sequence[Variable], summed: bool) -> list[dict[str, Any]]:
-        """Of the drift after a step, and if it `summed` the gradients of several batches, of those."""
+    def weights(self, parameters: Sequence[Variable], summed: bool) -> Callable[[], list[dict[str, Any]]]:
+        """What measures the drift after a step, and if it `summed` the gradients of several batches, those."""
         trainer, sums = self._trainer, self._trainer._sums
 
         def build() -> _Probe:
@@ -119,13 +120,16 @@ class Watch:
             subjects += [_drift(x, trainer._state.copies["initial"][x]) for x in parameters]
             return _Probe(Resolved(Computation((), {}), True), subjects, trainer, None)
 
-        return self._run((summed, *parameters), build, [])
+        return partial(self._run, self._probe((summed, *parameters), build), [])
 
-    def _run(self, key: Hashable, build: Callable[[], _Probe], arrays: Sequence[np.ndarray]) -> list[dict[str, Any]]:
+    def _probe(self, key: Hashable, build: Callable[[], _Probe]) -> _Probe:
         if key not in self._probes:
             with collector_paused(), originating(user_line()):
                 self._probes[key] = build()
-        probe, trainer, events = self._probes[key], self._trainer, list[dict[str, Any]]()
+        return self._probes[key]
+
+    def _run(self, probe: _Probe, arrays: Sequence[np.ndarray]) -> list[dict[str, Any]]:
+        trainer, events = self._trainer, list[dict[str, Any]]()
         probe.run(probe.resolved.feed(arrays, trainer._seed, trainer.steps), events, trainer._names.first())
         return events
 

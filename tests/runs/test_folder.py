@@ -156,12 +156,14 @@ def test_a_mistake_before_the_first_step_leaves_the_folder_free(tmp_path):
 def test_other_mistakes(tmp_path):
     (tmp_path / "file").touch()
     train(tmp_path / "run")
+    save_file({"w": X}, tmp_path / "exported", {"meganeura": "1"})  # as by save_pretrained
     for attempt, message in [
         (lambda: train(tmp_path / "file"), "cannot use .*file as a run's folder"),
         (lambda: train(7), "run_dir must be the path of a folder"),
         (lambda: train(None, resume=True), "pass run_dir="),
         (lambda: train(tmp_path / "a", callbacks=[lambda run: run.state.update(x={1})]), "run.state must be JSON"),
         (lambda: mn.load_weights(Model(), tmp_path), "holds no checkpoint"),
+        (lambda: mn.load_weights(Model(), tmp_path / "exported"), "is not a checkpoint"),
         (lambda: mn.load_weights(Model(4), tmp_path / "run"), "of another model"),
         (lambda: mn.load_weights(Model(), tmp_path / "run", averaged=True), "no moving average"),
     ]:

@@ -29,6 +29,7 @@ def scripted(scores, **settings):
     return len(history.loss), int(w.numpy()), history.reason
 
 
+@pytest.mark.filterwarnings("ignore:the validation loss is not finite")
 @pytest.mark.parametrize("folder", [False, True])
 @pytest.mark.parametrize(
     ("rule", "expected"),
@@ -47,6 +48,74 @@ def test_early_stopping(rule, expected, folder, tmp_path):
     assert (
         scripted([5, 3, 4, 2.9, np.nan, 2.9, 8], early_stopping=rule, run_dir=tmp_path if folder else None) == expected
     )
+
+
+def test_a_last_validation_that_uses_up_the_patience_says_so(tmp_path):
+    settings = {"early_stopping": 1, "validate_every": 2, "run_dir": tmp_path, "resume": True}
+    assert scripted([5, 3, 4], **settings) == scripted([5, 3, 4, 1], **settings) == (3, 2, "early_stopping")
+
+
+def test_the_best_is_saved_where_an_iterable_is_longer_than_it_says(tmp_path):
+    class Longer(list):
+        def __len__(self):
+            return 1
+
+    wrong = X, (Y + 1) % 3
+    history = classify(Longer([(X, Y)] * 3), validation=wrong, validate_every=1, early_stopping=5, run_dir=tmp_path)
+    assert history.best_checkpoint.name == "step-00000001.safetensors" and history.best_checkpoint.exists()
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_the_best_average_is_restored_too(folder, tmp_path):
+    def average(**settings):
+        trainer = classify([(X, Y)], ema=0.5, optimizer=mn.SGD(1), **settings).trainer
+        with trainer.averaged():
+            return trainer.model.weight.numpy()
+
+    stopping = {"validation": (X, (Y + 1) % 3), "early_stopping": mn.EarlyStopping(2, "ema_loss")}
+    assert_allclose(average(epochs=9, run_dir=tmp_path if folder else None, **stopping), average(), rtol=1e-6)
+
+
+class Growing(mn.Callback):
+    """After step 2, a new block goes before the old one, which is frozen."""
+
+    def __init__(self, fail_at=None):
+        self.fail_at = fail_at
+
+    def on_resume(self, run):
+        if run.state.get("grown"):
+            run.trainer.model.grow(0, freeze=0)
+
+    def on_step(self, run):
+        if run.step == 2:
+            run.state["grown"] = True
+            self.on_resume(run)
+        if run.step == self.fail_at:
+            raise ZeroDivisionError
+
+
+def test_a_model_that_grows_is_validated_resumed_and_restored_as_it_is_now(tmp_path):
+    def run(callback, **settings):
+        mn.seed(0)
+        model = mn.models.GPT(vocabulary=3, context=2, width=4, layers=1, heads=1)
+        settings |= {"validation": [wrong], "early_stopping": 9, "optimizer": mn.SGD(0.1), "callbacks": callback}
+        history = mn.fit(model, [(ids, ids)], loss=mn.cross_entropy, epochs=4, device="reference", **settings)
+        return [x["loss"] for x in history.validation], model
+
+    def held_out(model):
+        return mn.compile(lambda x, y: mn.cross_entropy(model(x), y), "reference")(*wrong)
+
+    ids = np.array([[0, 0]])
+    wrong = ids, ids + 1
+    losses, model = run(Growing())
+    assert losses == sorted(losses)  # so the best of all is from before the growth, and the best that fits is step 2's
+    assert held_out(model) == pytest.approx(losses[1])
+    with pytest.raises(ZeroDivisionError):
+        run(Growing(fail_at=4), run_dir=tmp_path, checkpoint_every=1)
+    again, model = run(Growing(), run_dir=tmp_path, resume=True)
+    assert again == pytest.approx(losses) and held_out(model) == pytest.approx(losses[1])
+    mn.load_weights(model, tmp_path / "step-00000004.safetensors")
+    assert held_out(model) == pytest.approx(losses[3])
 
 
 def classify(data=(X, Y), model=None, **settings):

@@ -100,6 +100,37 @@ def test_ranks_with_different_models_are_told_so():
     assert status and "has shape (1,), not (2,)" in output
 
 
+APART = """
+import meganeura as mn
+from mpi4py import MPI
+from tests.runs.job import X, Y, train
+rank, settings = MPI.COMM_WORLD.rank, {"device": "reference", "distributed": True}
+history = train(None, callbacks=lambda run: rank and run.step == 2 and run.stop(), **settings)
+print(f"{history.reason} at {len(history.loss)}\\n", end="", flush=True)
+train(None, data=(X[: 20 + rank], Y[: 20 + rank]), **settings)
+"""
+
+
+def test_one_rank_stops_all_and_data_that_was_shared_out_by_hand_is_refused():
+    status, output = finish(start_python("-c", APART, launcher=launcher()))
+    assert status and output.count("stopped at 2") == 2 and "21 examples on one rank and 20 on another" in output
+
+
+BEFORE = """
+import os, meganeura as mn
+from meganeura.train import ranks
+ranks._START_SECONDS = 1
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
+    raise FileNotFoundError("no data here")
+mn.Trainer(mn.nn.Linear(1, 1), device="reference", distributed=True)
+"""
+
+
+def test_a_rank_that_fails_before_it_joins_is_not_waited_for_for_ever():
+    status, output = finish(start_python("-c", BEFORE, launcher=launcher()))
+    assert status and "no data here" in output
+
+
 def test_local_ranks_go_round_the_best_adapters(monkeypatch):
     class Adapter:
         def __init__(self, kind, through):

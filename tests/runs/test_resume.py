@@ -1,9 +1,11 @@
 """However a run is broken off, it ends as the unbroken one does."""
 
 import json
+import multiprocessing
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from numpy.testing import assert_allclose, assert_equal
 import meganeura as mn
 from meganeura.backends.cpu.backend import _CpuExecutable
 from meganeura.program import disk
-from tests.runs.job import Model, X, Y, contents, events, figures, train
+from meganeura.train import Trainer, watch
+from tests.runs.job import Model, X, Y, assert_alike, contents, events, figures, train
 from tests.support import finish, start_python
 
 
@@ -83,6 +86,52 @@ def test_a_signal_ends_the_wait_for_data(tmp_path):
         train(tmp_path, data=stalling(), device="reference")
     assert events(tmp_path, "checkpoint")[-1]["step"] == 2
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call"), [(Trainer, "_build", 2), (watch._Probe, "__init__", 2)], ids=["short batch", "drift"]
+)
+def test_ctrl_c_in_the_compiler_leaves_no_half_step(owner, name, call, tmp_path, monkeypatch):
+    def counting(run):
+        run.state["steps"] = run.state.get("steps", 0) + 1
+        run.sample(str(run.state["steps"]))
+
+    def compiling(*arguments):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+            raise mn.errors.CompileError("the compiler got the signal too")
+        return real(*arguments)
+
+    settings = {"batch_size": 7, "accumulate": 2, "watch_every": 2, "steps": 4, "callbacks": counting}
+    settings |= {"device": "reference", "resume": True}
+    whole, real, calls = train(tmp_path / "whole", **settings), getattr(owner, name), iter(range(1, 99))
+    monkeypatch.setattr(owner, name, compiling)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "run", **settings)
+    [saved] = events(tmp_path / "run", "checkpoint")
+    resumed = train(tmp_path / "run", **settings)
+    assert events(tmp_path / "run", "run_start")[-1]["resumed_from"] == saved["step"]
+    for key, value in result(whole).items():  # a checkpoint rounds the reference device's float64
+        assert_allclose(result(resumed)[key], value, rtol=1e-5)
+    assert_alike(figures(tmp_path / "run"), figures(tmp_path / "whole"), 1e-4)
+
+
+def test_a_worker_that_was_forked_in_the_run_can_be_ended(tmp_path):
+    def forking(run):
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        (worker := context.Process(target=lambda: (ready.set(), time.sleep(30)))).start()
+        ready.wait()
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+
+    train(tmp_path, steps=1, callbacks=forking, device="reference")
+
+
+def test_a_run_in_a_thread(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, tmp_path, device="reference").result().reason == "finished"
 
 
 class Interrupting(list):
@@ -185,6 +234,17 @@ def test_callbacks_keep_their_state(tmp_path):
         train(tmp_path, callbacks=[counting, failing_at(6, KeyboardInterrupt)])
     train(tmp_path, callbacks=[counting], resume=True)
     assert [int(x["text"]) for x in events(tmp_path, "sample")] == np.arange(1, 13).cumsum().tolist()
+
+
+def test_the_callbacks_state_may_hold_numpys_numbers_and_the_loss(tmp_path):
+    def noting(run):
+        seen.append(dict(run.state))
+        run.state.update(loss=run.loss, count=np.int64(3), rates=np.ones(2))
+
+    seen = []
+    history = train(tmp_path, steps=1, callbacks=noting, device="reference")
+    train(tmp_path, steps=2, callbacks=noting, device="reference", resume=True)
+    assert seen[1] == {"loss": history.loss[0], "count": 3, "rates": [1, 1]}
 
 
 def test_tuned_kernels_come_with_the_checkpoint(tmp_path, monkeypatch):
