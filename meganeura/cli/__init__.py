@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -50,7 +51,10 @@ def main(words: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Error, OSError, MemoryError) as error:
-        print(f"meganeura {arguments.command}: {_one_line(error) or 'out of memory'}", file=sys.stderr)
+        text = _one_line(error) or "out of memory"
+        if arguments.command != "dump":  # the others run no code of the user's, so the line would be the launcher's
+            text = re.sub(r" \(at [^()]*:[0-9]+\)", "", text)
+        print(f"meganeura {arguments.command}: {text}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class Corpus(NamedTuple):
 
 def _held_out(sequences: int, settings: Mapping[str, Any]) -> int:
     """Whole batches where it can be, which saves compiling for a short one."""
+    if "held_out" in settings:  # a resumed run keeps its data, also with another batch size
+        return settings["held_out"]
     size = settings["batch_size"]
     count = min(sequences // 10, settings["validation_batches"] * size)
     if settings["validation_batches"] and not count:
@@ -51,13 +53,14 @@ def _of_shards(settings: Mapping[str, Any]) -> Corpus:
     if not size and not settings["from"]:
         size = len(vocabulary_of(settings)) if settings["tokenizer"] else shards._largest() + 1
     held_out = _Part(shards, cut, len(shards)) if cut < len(shards) else None
-    return Corpus(_Part(shards, 0, cut), held_out, shards.tokens, {"vocabulary": size})
+    return Corpus(_Part(shards, 0, cut), held_out, shards.tokens, {"vocabulary": size, "held_out": len(shards) - cut})
 
 
 def _of_text(settings: Mapping[str, Any]) -> Corpus:
     texts, length = [read_text(path) for path in settings["data"]], settings["context"]
+    found: dict[str, Any] = {}
     if settings["tokenizer"] or settings["from"]:
-        vocabulary, found = vocabulary_of(settings), {}
+        vocabulary = vocabulary_of(settings)
         between = np.array([] if vocabulary.end_of_text is None else [vocabulary.end_of_text], np.int32)
         ids = np.concatenate([part for text in texts for part in (between, vocabulary.encode(text))][1:])
     else:
@@ -65,16 +68,19 @@ def _of_text(settings: Mapping[str, Any]) -> Corpus:
         ids, found = vocabulary.encode(text), {"characters": vocabulary.symbols}
     if len(ids) <= length:
         raise UsageError(f"the text has {len(ids)} tokens, but a context of {length} needs at least {length + 1}")
-    cut = len(ids) - length * _held_out((len(ids) - 1) // length, settings)
+    count = _held_out((len(ids) - 1) // length, settings)
+    cut, found = len(ids) - length * count, {**found, "vocabulary": len(vocabulary), "held_out": count}
     training = Arrays(windows(ids[:cut], length), "data")
     held_out = Arrays(windows(ids[cut - 1 :], length, length), "validation") if cut < len(ids) else None
-    return Corpus(_Part(training, 0, len(training)), held_out, len(ids), {**found, "vocabulary": len(vocabulary)})
+    return Corpus(_Part(training, 0, len(training)), held_out, len(ids), found)
+
+
+def are_shards(paths: Iterable[str]) -> bool:
+    kinds = {Path(path).suffix in SUFFIXES or Path(path).is_dir() for path in paths}
+    if len(kinds) > 1:
+        raise UsageError("the data must be all text files, or all shards (.npy or .bin) and folders of them")
+    return kinds.pop()
 
 
 def read_corpus(settings: Mapping[str, Any]) -> Corpus:
-    if not settings["data"]:
-        raise UsageError("name the text files or shards to train on")
-    kinds = {Path(path).suffix in SUFFIXES or Path(path).is_dir() for path in settings["data"]}
-    if len(kinds) > 1:
-        raise UsageError("the data must be all text files, or all shards (.npy or .bin) and folders of them")
-    return _of_shards(settings) if kinds.pop() else _of_text(settings)
+    return _of_shards(settings) if are_shards(settings["data"]) else _of_text(settings)

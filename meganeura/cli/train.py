@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -16,12 +17,13 @@ from ..optim import AdamW, Muon, warmup_cosine
 from ..runs import Callback, Run, fit, load_weights
 from ..runs.events import FILE, read_events
 from ..runs.folder import Folder
-from .corpus import Corpus, read_corpus
+from ..train.ranks import Ranks, world
+from .corpus import Corpus, are_shards, read_corpus
 from .language import KEY, build_model, vocabulary_of
 from .settings import SETTINGS, add_flags, given_settings
 
-_SHAPE = ("model", "width", "layers", "heads", "dropout", "vocabulary")
-_IDENTITY = ("model", "width", "layers", "heads", "from", "lora", "tokenizer", "context", "characters")
+_SHAPE = ("model", "width", "layers", "heads")
+_IDENTITY = (*_SHAPE, "from", "lora", "tokenizer", "context", "characters", "validation_batches")
 _OF_ONE_START = ("run_dir", "resume", "device", "threads", "distributed", "debug_nans")
 _PASSED_ON = (*_OF_ONE_START, "batch_size", "accumulate", "steps", "checkpoint_every", "seed", "memory_limit")
 
@@ -55,21 +57,23 @@ class _Reporter(Callback):
 
 
 def _earlier(folder: Folder) -> dict[str, Any]:
-    """The settings of the run's last start."""
-    if not folder.steps() or not (folder.path / FILE).exists():
-        return {}
-    starts = [event for event in read_events(folder.path) if event["kind"] == "run_start"]
-    return {
-        name: x
-        for start in starts[-1:]
-        for name, x in start["config"].get(KEY, {}).items()
-        if name not in _OF_ONE_START
-    }
+    """The settings of the run's last start, which may have ended before it saved anything."""
+    events = read_events(folder.path) if (folder.path / FILE).exists() else ()
+    configs = [event.get("config", {}) for event in events if event["kind"] == "run_start"]
+    if not configs and (saved := folder.newest()):
+        configs = [saved.header["run"]["config"]]
+    settings = {name: x for config in configs[-1:] for name, x in config.get(KEY, {}).items()}
+    # Without a checkpoint the run starts over, and what the data decided may be decided anew.
+    dropped = _OF_ONE_START if folder.steps() else (*_OF_ONE_START, "held_out", "characters")
+    return {name: x for name, x in settings.items() if name not in dropped}
 
 
 def _refuse_unused(given: dict[str, Any], settings: dict[str, Any]) -> None:
-    unused = {name: "does not apply to a pretrained model" for name in _SHAPE if settings["from"]}
+    unused = {
+        name: "does not apply to a pretrained model" for name in (*_SHAPE, "dropout", "vocabulary") if settings["from"]
+    }
     unused |= {name: "does not apply to a Mamba" for name in ("heads", "dropout") if settings["model"] == "mamba"}
+    unused |= {} if are_shards(settings["data"]) else dict.fromkeys(("dtype", "vocabulary"), "is for shards, not text")
     unused |= {} if settings["from"] else {"lora": "adapts a pretrained model; name one with --from"}
     unused |= {} if settings["validation_batches"] else {"patience": "needs validation_batches above 0"}
     for name in sorted(unused.keys() & given.keys()):
@@ -85,14 +89,20 @@ def _optimizer(settings: dict[str, Any]) -> AdamW:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given, defaults = given_settings(arguments), {name: setting.default for name, setting in SETTINGS.items()}
+    given = given_settings(arguments)
+    ranks = world() if given.get("distributed") else Ranks()  # first, so that they hear if one lacks a file
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
     folder = Folder((defaults | given)["run_dir"])
-    earlier = _earlier(folder) if given.get("resume") else {}
+    own = [_earlier(folder), bool(folder.steps())] if given.get("resume") and ranks.rank == 0 else [{}, False]
+    earlier, saved = json.loads(ranks.share(json.dumps(own).encode()))
     settings = defaults | earlier | given
+    if not settings["data"]:
+        lacking = f"{folder.path} holds no run of this command to resume; " * settings["resume"]
+        raise UsageError(f"{lacking}name the text files or shards to train on")
     _refuse_unused(given, settings)
     optimizer, corpus = _optimizer(settings), read_corpus(settings)
     settings |= corpus.found
-    for name in (name for name in _IDENTITY if earlier and earlier.get(name) != settings.get(name)):
+    for name in (name for name in _IDENTITY if saved and earlier and earlier.get(name) != settings.get(name)):
         raise UsageError(f"the run in {folder.path} has {name} {earlier.get(name)!r}, not {settings.get(name)!r}")
     model = build_model(settings)
     if model.context and settings["context"] > model.context:
@@ -114,7 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
             **{name: settings[name] for name in _PASSED_ON},
         )
     except KeyboardInterrupt:
-        if steps := folder.steps():
+        if ranks.rank == 0 and (steps := folder.steps()):
             print(f"stopped; --resume continues from step {steps[0]}", file=sys.stderr)
         raise
     if history.trainer.rank == 0:

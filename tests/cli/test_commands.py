@@ -117,7 +117,10 @@ def test_devices(tmp_path):
         ("train text.txt --lr nan", "lr must be at least 0"),
         ("train text.txt --context 99999", "context of 99999 needs"),
         ("train text.txt --context 4000", "too few to hold out"),
-        ("train text.txt --heads 3", "heads=3 must divide"),
+        ("train text.txt --heads 3", "heads=3 must divide[^(]*$"),
+        ("train text.txt --lr inf", "peak rate must be at least 0 and finite, not inf"),
+        ("train text.txt --vocabulary 5", "vocabulary is for shards"),
+        ("train --resume", "run holds no run of this command"),
         ("train text.txt --model mamba --heads 2", "heads does not apply to a Mamba"),
         ("train text.txt --lora 4", "name one with --from"),
         ("train text.txt a.bin", "all text files, or all shards"),
@@ -158,6 +161,17 @@ def test_a_resumed_run_keeps_its_shape(command, capsys):
     with pytest.raises(SystemExit):
         command("train --resume --heads 4")
     assert "has heads 2, not 4" in capsys.readouterr().err and contents("run") == before
+
+
+def test_a_run_resumes_with_its_settings_from_whatever_is_left(command, tmp_path):
+    command(f"train text.txt {SMALL} --steps 3 --batch-size 4 --validation-batches 1 --clip-norm 2")
+    losses = [x["loss"] for x in events("run", "step")]
+    for path in (tmp_path / "run").glob("step-*"):  # as after a kill before the first checkpoint
+        path.unlink()
+    command("train --resume --device cpu")
+    assert [x["loss"] for x in events("run", "step")] == losses
+    (tmp_path / "run/events.jsonl").unlink()
+    assert "3 steps" in command("train --resume --device cpu --batch-size 8")  # which holds out what it did before
 
 
 def test_the_report_shows_the_logs_figures_and_keeps_names_as_text(tmp_path):
