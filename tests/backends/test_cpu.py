@@ -7,7 +7,8 @@ import pytest
 
 import meganeura as mn
 from meganeura.backends.cpu import Cpu, find_compiler
-from meganeura.backends.cpu.emit import Machine, emit, prelude
+from meganeura.backends.cpu.emit import emit, prelude
+from meganeura.backends.cpu.tiling import Machine
 from meganeura.resources import resource
 from tests import sanitize
 from tests.support import against_reference, archetypes, finish, plan_of, run_python, start_python

@@ -4,7 +4,7 @@ import pytest
 import meganeura as mn
 from meganeura import backends, nn
 from meganeura.backends import gpu
-from meganeura.backends.gpu import backend, commands, native
+from meganeura.backends.gpu import backend, commands, driver, memory, native
 from tests.support import against_reference, assert_close, plan_of, run_python
 
 
@@ -78,7 +78,7 @@ def test_a_step_is_one_submit_with_no_read_back_and_no_allocation(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(native, "submit", lambda *args: submits.append(submit(*args)) or submits[-1])
         for name in ("read", "__init__"):
-            patch.setattr(backend.GpuMemory, name, None)
+            patch.setattr(memory.GpuMemory, name, None)
         losses = [trainer.step(*batch) for _ in range(20)]
     assert len(submits) == 20 and float(losses[-1]) < float(losses[0])
 
@@ -107,7 +107,7 @@ def test_auto_never_takes_a_software_adapter():
 
 
 def test_with_no_adapter(monkeypatch):
-    monkeypatch.setattr(backend, "adapters", list)
+    monkeypatch.setattr(driver, "adapters", list)
     assert backends.open_device("auto").name == "cpu"
     with pytest.raises(mn.Error, match="no GPU adapter"):
         backend.Gpu()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from meganeura.backends.gpu import backend
+from meganeura.backends.gpu import backend, driver
 from tests.runs.job import assert_alike, events, figures, without_state
 from tests.support import finish, run_python, start_python
 
@@ -138,8 +138,8 @@ def test_local_ranks_go_round_the_best_adapters(monkeypatch):
 
     kinds = [("DiscreteGPU", "Vulkan"), ("DiscreteGPU", "D3D12"), ("DiscreteGPU", "Vulkan"), ("CPU", "Vulkan")]
     found = [Adapter(*kind) for kind in kinds]
-    monkeypatch.setattr(backend, "adapters", lambda: found)
-    monkeypatch.setattr(backend, "_opened", lambda number: backend._equals()[number])
+    monkeypatch.setattr(driver, "adapters", lambda: found)
+    monkeypatch.setattr(backend, "_opened", lambda number: driver.best_adapters()[number])
     assert [found.index(backend.shared_gpu(rank)) for rank in range(3)] == [0, 2, 0]
 
 

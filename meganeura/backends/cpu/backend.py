@@ -19,7 +19,8 @@ from ...resources import resource
 from ..device import Device, Executable, Memory, Timer
 from ..image import Side
 from .compiler import Compiler
-from .emit import CKernel, Machine, emit, prelude
+from .emit import CKernel, emit, prelude
+from .tiling import Machine
 
 CPU_TARGET = Target(
     launch_seconds=1.5e-6,

@@ -1,5 +1,6 @@
 """Any GPU, through wgpu: generated WGSL, recorded and submitted once a call."""
 
-from .backend import Gpu, adapters, has_hardware, shared_gpu
+from .backend import Gpu, shared_gpu
+from .driver import adapters, has_hardware
 
 __all__ = ["Gpu", "adapters", "has_hardware", "shared_gpu"]

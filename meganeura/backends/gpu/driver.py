@@ -1,0 +1,67 @@
+"""The graphics driver: its adapters, and its errors as ours."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import wgpu
+
+from ...errors import DeviceError
+from ...process import Unforkable
+
+_KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
+
+_DRIVER = Unforkable("the GPU", DeviceError)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T]:
+    """For what calls the driver."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        _DRIVER.use()
+        try:
+            return function(*args, **kwargs)
+        except wgpu.GPUError as error:
+            raise explained(error, "the GPU failed") from None
+
+    return call
+
+
+def explained(error: Any, what: str) -> DeviceError:
+    cause = " ".join(error.message.rpartition("Caused by:")[2].split())
+    if "is lost" in cause:
+        return DeviceError("the GPU has been lost, and with it the values that it held; restart and resume the run")
+    return DeviceError(f"{what}: {cause}")
+
+
+@cache
+@guarded
+def adapters() -> list[Any]:
+    """The best first."""
+    # Mesa looks for a Wayland display, and without this variable prints errors that are none.
+    unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
+    try:
+        found = wgpu.gpu.enumerate_adapters_sync()
+    finally:
+        if unset:
+            del os.environ["XDG_RUNTIME_DIR"]
+    # OpenGL is left out: its adapters repeat the others', with fewer abilities.
+    usable = [a for a in found if not a.info["backend_type"].startswith("OpenGL")]
+    return sorted(usable, key=lambda a: _KINDS.index(a.info["adapter_type"]))
+
+
+def best_adapters() -> list[Any]:
+    """The best adapter, and the other cards of its kind."""
+    kinds = [(a.info["adapter_type"], a.info["backend_type"]) for a in adapters()]
+    return [a for a, kind in zip(adapters(), kinds) if kind == kinds[0]]
+
+
+def has_hardware() -> bool:
+    return any(a.info["adapter_type"] != "CPU" for a in adapters())

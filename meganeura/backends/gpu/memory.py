@@ -1,0 +1,30 @@
+"""A buffer on a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from ..device import Memory
+from . import native
+from .driver import explained, guarded
+
+
+class GpuMemory(Memory):
+    def __init__(self, device: Any, nbytes: int) -> None:
+        self._device = device
+        try:
+            self.buffer = device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
+        except wgpu.GPUError as error:
+            what = f"the GPU cannot allocate {nbytes:,} more bytes (use a smaller batch, or set memory_limit)"
+            raise explained(error, what) from None
+
+    @guarded
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        return np.frombuffer(self._device.queue.read_buffer(self.buffer, offset, nbytes), np.uint8)
+
+    @guarded
+    def write(self, offset: int, data: np.ndarray) -> None:
+        native.write(self._device, self.buffer, offset, data)
