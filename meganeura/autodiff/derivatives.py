@@ -95,7 +95,8 @@ def _conv_weight(g: Tensor, y: Tensor, x: Tensor, h: Tensor, form: Conv, shape: 
 
 
 def _attention_gradients(operands: Sequence[Tensor], form: Attention, g: Tensor, delta: Tensor) -> Gradients:
-    given = [*operands, g, layout.concat([apply("attention_lse", operands, form), delta[None]])]
+    stats = layout.concat([apply("attention_lse", operands, form), delta[None]])
+    given = form.ordered(**form.named(operands), gradient=g, stats=stats)
     gradients = [apply(f"attention_d{name}", given, form) for name in "qkv"]
     return [*gradients, spelled_out(given, form)["bias"]] if form.biased else gradients
 

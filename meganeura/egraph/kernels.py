@@ -98,7 +98,7 @@ def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
     """The bias and dropout operands of an attention pass, which are as large as its scores."""
     if node.op != "flash":
         return ()
-    return tuple(x for role, x in zip(node.attrs[0].operands, graph.inputs[node]) if role in SCORED)
+    return tuple(x for role, x in node.attrs[0].named(graph.inputs[node]).items() if role in SCORED)
 
 
 def unfused(computation: Computation) -> KernelGraph:

@@ -9,15 +9,11 @@ from __future__ import annotations
 import math
 
 from ..ir import Computation, Node, Target
-from ..ir.types import INT_MAX, INT_MIN
+from ..ir.kernel import neutral
 from ..ops import Tensor, layout
 from ..ops.core import apply, full
 
 _LONGEST = 16384  # terms that one thread adds up in a product or a scatter
-_NEUTRAL: dict[str, dict[str, float]] = {
-    "float32": {"sum": 0, "max": -math.inf, "min": math.inf},
-    "int32": {"sum": 0, "max": INT_MIN, "min": INT_MAX},
-}
 
 
 def _part_length(n: int, most: int) -> int:
@@ -39,7 +35,7 @@ def _reduce(x: Tensor, axis: int, kind: str) -> Tensor:
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     longest, part = (1024, 512) if inner > 1 else (2**17 if outer >= 32 else 8192, 4096)
     while (n := x.shape[axis]) > longest:
-        parts = _in_parts(x, axis, _part_length(n, part), _NEUTRAL[x.dtype][kind])
+        parts = _in_parts(x, axis, _part_length(n, part), neutral(kind, x.dtype))
         x = apply("reduce", [parts], axis + 1, kind).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
     return apply("reduce", [x], axis, kind)
 

@@ -79,14 +79,10 @@ def _attention(
         return Tensor(x).reshape(-1, heads, *x.shape[-2:])
 
     biased, dropped = (x.op != "const" or x.attrs[0] != neutral for x, neutral in ((bias, 0), (keep, 1)))
-    operands = [
-        in_heads(q),
-        in_heads(kt).swapaxes(2, 3),
-        in_heads(v),
-        *[in_heads(bias)][:biased],
-        *[in_heads(keep)][:dropped],
-    ]
     form = Attention(scale, max(near, 1 - keys), min(far, queries - 1), biased, dropped)
+    operands = form.ordered(
+        q=in_heads(q), k=in_heads(kt).swapaxes(2, 3), v=in_heads(v), bias=in_heads(bias), keep=in_heads(keep)
+    )
     return apply("attention", operands, form).reshape(shape)._node
 
 
@@ -168,8 +164,7 @@ class Encoding:
             arguments = [self._shape(x) if isinstance(x, tuple) else x for x in term[1:]]
             self.facts[f"row-{term[0]}"].append((t, *inputs, *arguments))
         else:
-            attrs = repr(node.attrs) if node.op in ("const", "pad") else node.attrs
-            kind = self._kinds[node.op, attrs, *((x.shape, x.dtype) for x in node.inputs)]
+            kind = self._kinds[node.op, node.exact_attrs, *((x.shape, x.dtype) for x in node.inputs)]
             self.examples[kind], term = node, ("Other", kind)
             self.facts["given-other"].append((t, kind, len(inputs)))
             self.facts["given-arg"] += [(t, i, child) for i, child in enumerate(inputs)]

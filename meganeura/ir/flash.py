@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
+T = TypeVar("T")
 SCORED = ("bias", "keep")  # the operands that are as large as the scores
 
 
@@ -22,6 +24,14 @@ class Attention(NamedTuple):
         top score, the log of its Σ exp(score − top), and its Σ gradient · result. The first two stay apart because a
         top of −10⁹ would swallow the log."""
         return ["q", "k", "v", *["bias"][: self.biased], *["keep"][: self.dropped], "gradient", "stats"]
+
+    def named(self, operands: Sequence[T]) -> dict[str, T]:
+        """A pass's operands by their roles."""
+        return dict(zip(self.operands, operands))
+
+    def ordered(self, **given: T) -> list[T]:
+        """The reverse. It leaves out a bias or a multiplier that this attention has no place for."""
+        return [given[role] for role in self.operands if role in given]
 
 
 class Flash(NamedTuple):

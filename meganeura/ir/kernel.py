@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .flash import Flash
 from .node import Node
 from .shapes import ELEMENTWISE, STRIDED
-from .types import DType
+from .types import INT_MAX, INT_MIN, DType
 
 
 class Value(NamedTuple):
@@ -37,6 +37,12 @@ class Reduction(NamedTuple):
     outer: int
     length: int
     inner: int
+
+
+def neutral(kind: str, dtype: DType) -> float:
+    """The value that a reduction starts from."""
+    low, high = (-math.inf, math.inf) if dtype == "float32" else (INT_MIN, INT_MAX)
+    return {"sum": 0, "max": low, "min": high}[kind]
 
 
 class Product(NamedTuple):
@@ -81,14 +87,20 @@ class Kernel:
         """The values that set the kernel's loops. Only reductions over the same rows come more than once."""
         return [i for i, value in enumerate(self.values) if value.op in ANCHORS]
 
+    def loads_in_step(self, through_reductions: bool = False) -> list[int]:
+        """The loads that are read only at the element which is about to be written, or else to be reduced."""
+        elsewhere: set[int] = set()
+        for i, value in reversed(list(enumerate(self.values))):
+            if through_reductions and value.op == "reduce":
+                continue
+            if i in elsewhere or value.op not in ELEMENTWISE:
+                elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
+        return [i for i, value in enumerate(self.values) if value.op == "load" and i not in elsewhere]
+
     @property
     def in_step(self) -> frozenset[int]:
         """The slots that are read only at the element which is about to be written."""
-        elsewhere: set[int] = set()
-        for i, value in reversed(list(enumerate(self.values))):
-            if i in elsewhere or value.op not in ELEMENTWISE:
-                elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
-        return frozenset(x.attrs[0] for i, x in enumerate(self.values) if x.op == "load" and i not in elsewhere)
+        return frozenset(self.values[i].attrs[0] for i in self.loads_in_step())
 
     @cached_property
     def archetype(self) -> str:

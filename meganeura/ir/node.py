@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -46,6 +46,11 @@ class Node:
     @property
     def type(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def exact_attrs(self) -> Hashable:
+        """For telling whether two ops are the same. As text, NaN equals NaN and −0 differs from 0."""
+        return repr(self.attrs) if self.op in ("const", "pad") else self.attrs
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"

@@ -77,12 +77,13 @@ def attention(
     reach = queries + keys if window is None else integer("attention", "window", window, 1) - 1
     nearest, farthest = max(own if causal else own - reach, 1 - keys), min(own + reach, queries - 1)
     form = Attention(width**-0.5 if scale is None else float(scale), nearest, farthest, bias is not None, False)
-    operands = [q, k, v] if bias is None else [q, k, v, expand(bias, scores)]
-    plain = apply("attention", operands, form)
+    operands = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": expand(bias, scores)})
+    plain = apply("attention", form.ordered(**operands), form)
     if dropout == 0:
         return plain
     keep, factor = random.kept("attention", scores, dropout)
-    dropped = apply("attention", [*operands, elementwise.where(keep, factor, 0.0)], form._replace(dropped=True))
+    form = form._replace(dropped=True)
+    dropped = apply("attention", form.ordered(**operands, keep=elementwise.where(keep, factor, 0.0)), form)
     return random.if_training(dropped, plain)
 
 
@@ -93,15 +94,16 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 def spelled_out(operands: Sequence[Tensor], form: Attention) -> dict[str, Tensor]:
     """The gradients of attention made of primitives. They give the bias's gradient and all second derivatives."""
-    q, k, v, *extra, gradient, stats = operands
+    given = form.named(operands)
+    q, k, v, gradient, stats = (given[role] for role in ("q", "k", "v", "gradient", "stats"))
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     all_k, all_v = _repeated(k, heads), _repeated(v, heads)
     seen = apply("band", (), (queries, keys), form.nearest, form.farthest)
     scores = linalg.matmul(q, all_k.swapaxes(2, 3)) * form.scale
     if form.biased:
-        seen, scores = seen & (extra[0] != -math.inf), scores + extra[0]
+        seen, scores = seen & (given["bias"] != -math.inf), scores + given["bias"]
     p = elementwise.exp(elementwise.where(seen, scores - stats[0] - stats[1], -math.inf))
-    keep = extra[-1] if form.dropped else 1.0
+    keep = given.get("keep", 1.0)
     ds = p * (linalg.matmul(gradient, all_v.swapaxes(2, 3)) * keep - stats[2])
 
     def over_groups(x: Tensor) -> Tensor:

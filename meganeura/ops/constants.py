@@ -35,11 +35,8 @@ def _band(array: np.ndarray) -> Tensor | None:
     return expand(where(band, *(full(band.shape, x, as_dtype(array.dtype)) for x in (inside, outside))), array.shape)
 
 
-def generated(node: Node) -> Node:
-    """A constant as ops, if it is of such a kind."""
-    if node.attrs[0].kind != "constant":
-        return node
-    array = np.ascontiguousarray(node.attrs[0].read())
+def generated(node: Node, array: np.ndarray) -> Node:
+    """A constant as ops, if its contiguous `array` is of such a kind."""
     if node.dtype == "int32" and array.flat[-1] == array.size - 1 and (array.ravel() == np.arange(array.size)).all():
         return arange(array.size).reshape(array.shape)._node
     band = _band(array) if array.ndim >= 2 and min(array.shape[-2:]) > 1 else None

@@ -174,8 +174,6 @@ def lower(computation: Computation, scans: Literal["cpu", "gpu", "fallback"] = "
     seen: dict[tuple[Any, ...], Node] = {}
 
     def shared(node: Node) -> Node:
-        # As text, −0 differs from 0.
-        attrs = repr(node.attrs) if node.op in ("const", "pad") else node.attrs
-        return seen.setdefault((node.op, node.inputs, attrs), node)
+        return seen.setdefault((node.op, node.inputs, node.exact_attrs), node)
 
     return computation.rebuild(lambda node: _lowered(node, scans)).rebuild(shared)

@@ -136,18 +136,20 @@ def _band(shape: tuple[int, int], nearest: int, farthest: int) -> Array:
 
 
 def _attention(result: str) -> Callable[..., Array]:
-    def compute(q: Array, k: Array, v: Array, *rest: Any) -> Array:
-        form: Attention = rest[-1]
+    def compute(*arguments: Any) -> Array:
+        form: Attention = arguments[-1]
+        given = form.named(arguments[:-1])
+        q, k, v = given["q"], given["k"], given["v"]
         group = q.shape[1] // k.shape[1]
         k, v = k.repeat(group, 1), v.repeat(group, 1)
-        bias, keep = rest[0] if form.biased else 0, rest[form.biased] if form.dropped else 1
+        bias, keep = given.get("bias", 0), given.get("keep", 1)
         seen = _band((q.shape[2], k.shape[2]), form.nearest, form.farthest) & (bias != -np.inf)
         scores = np.where(seen, q @ k.mT * form.scale + bias, -np.inf)
         if result in ("out", "lse"):
             top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
             rest_of_lse = np.nan_to_num(_logsumexp(scores - top, -1), nan=np.nan, neginf=0)
             return np.stack([top, rest_of_lse]) if result == "lse" else (np.exp(scores - top - rest_of_lse) * keep) @ v
-        gradient, (top, rest_of_lse, delta) = rest[-3:-1]
+        gradient, (top, rest_of_lse, delta) = given["gradient"], given["stats"]
         p = np.exp(scores - top - rest_of_lse)
         ds = p * (gradient @ v.mT * keep - delta) * form.scale
         if result == "dq":
@@ -197,24 +199,8 @@ REFERENCE: dict[str, Callable[..., Any]] = {
     "const": lambda value, shape, dtype: np.broadcast_to(value, shape),
     "iota": np.arange,
     "band": _band,
-    **{
-        name: getattr(np, name)
-        for name in [
-            "abs",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sqrt",
-            "sin",
-            "cos",
-            "tanh",
-            "isnan",
-            "isfinite",
-            "add",
-            "where",
-        ]
-    },
+    **{name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh"]},
+    **{name: getattr(np, name) for name in ["abs", "isnan", "isfinite", "add", "where"]},
     "neg": np.negative,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _erf,

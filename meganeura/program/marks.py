@@ -75,9 +75,10 @@ class Resolved:
 
         def shared(node: Node) -> Node:
             """Equal arrays become one, so that what each layer derives from its own copy is computed once."""
-            content = node.shape, node.dtype, hashlib.sha256(node.attrs[0].read().tobytes()).digest()
+            array = node.attrs[0].read()
+            content = node.shape, node.dtype, hashlib.sha256(array).digest()
             if content not in constants:
-                constants[content] = generated(node)
+                constants[content] = generated(node, array)
             return make("reshape", [constants[content]], node.shape)
 
         def resolve(node: Node) -> Node:

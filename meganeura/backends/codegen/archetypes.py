@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...ir.flash import Flash
 from ...ir.index import Index, ravel
-from ...ir.kernel import Product
+from ...ir.kernel import Product, neutral
 from ...ir.sweep import CHUNK, Sweep
-from ...ir.types import INT_MAX, INT_MIN
 from ...resources import resource
 from .expressions import SUFFIX, Writer
 
@@ -45,9 +43,8 @@ class Rows(NamedTuple):
 def _reducer(writer: Writer, position: int) -> Reducer:
     value = writer.kernel.values[position]
     kind, suffix = value.attrs[0].kind, SUFFIX[value.dtype]
-    low, high = (-math.inf, math.inf) if value.dtype == "float32" else (INT_MIN, INT_MAX)
-    neutral = writer.literal({"sum": 0, "max": low, "min": high}[kind], value.dtype)
-    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", neutral)
+    start = writer.literal(neutral(kind, value.dtype), value.dtype)
+    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", start)
 
 
 def _reductions(writer: Writer) -> Context:
@@ -102,7 +99,7 @@ def _attention(writer: Writer) -> Context:
     """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
     value = writer.kernel.values[-1]
     f: Flash = value.attrs[0]
-    given = dict(zip(f.form.operands, value.args))
+    given = f.form.named(value.args)
     by_keys, group = f.part == "keys", f.heads // f.kv_heads
     own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
     b, own_head = Index.var("b", f.batch), Index.var("own_head", own_heads)

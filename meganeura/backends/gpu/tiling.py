@@ -9,8 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...ir.index import Index
-from ...ir.kernel import Kernel
-from ...ir.shapes import ELEMENTWISE
 from ...ir.sweep import BLOCK
 from ..codegen import Context, ceil_div
 from .writer import WgslWriter
@@ -92,19 +90,6 @@ def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     return [{"groups": ceil_div(size, lanes * THREADS), "lanes": lanes} for lanes in ways]
 
 
-def _row_loads(kernel: Kernel, size: int) -> list[int]:
-    """The float loads that are read only at the element which a pass is at."""
-    moved: set[int] = set()
-    for i, value in reversed(list(enumerate(kernel.values))):
-        if value.op != "reduce" and (i in moved or value.op not in ELEMENTWISE):
-            moved.update(value.args)
-    return [
-        i
-        for i, x in enumerate(kernel.values)
-        if (x.op, x.dtype, x.size) == ("load", "float32", size) and i not in moved
-    ]
-
-
 def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     rows, length, threads = c["rows"], c["length"], THREADS
     lanes = 4 if length % 4 == 0 and length >= 32 else 1
@@ -112,11 +97,10 @@ def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
         threads //= 2
     turns = 3 if rows * length >= 8 * _BUSY_THREADS else 1  # for each thread
     best = min(threads, _power_of_two(max(length // (lanes * turns), min(length, 8))))
-    loads = (
-        _row_loads(writer.kernel, rows * length)
-        if lanes == 4 and len(c["rounds"]) + (rows * length in c["sizes"]) > 1
-        else []
-    )
+    # A row that several passes read is held in registers.
+    values, passes = writer.kernel.values, len(c["rounds"]) + (rows * length in c["sizes"])
+    in_step = writer.kernel.loads_in_step(through_reductions=True) if lanes == 4 and passes > 1 else []
+    loads = [i for i in in_step if (values[i].dtype, values[i].size) == ("float32", rows * length)]
 
     def way(team: int) -> Context:
         held = loads if len(loads) * ceil_div(length, team) <= _MOST_HELD else []

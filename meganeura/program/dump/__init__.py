@@ -12,7 +12,7 @@ from .document import document
 from .dot import as_dot
 from .listing import as_text, list_graph, list_kernels, list_schedule
 from .page import as_page
-from .running import codes_of
+from .running import sources_of
 
 STAGES = ("traced", "differentiated", "simplified", "fused", "scheduled", "source")
 FORMATS = ("text", "dot", "json", "html")
@@ -31,6 +31,6 @@ def dump(stages: Stages, format: str, stage: str) -> str:
         text = json.dumps(document(stages, stage), allow_nan=False, separators=(",", ":"))
         return text if format == "json" else as_page(text)
     if stage == "source":
-        return "\n\n".join(f"// {name}: {archetype}\n{text}" for name, archetype, text in codes_of(stages))
+        return "\n\n".join(f"// {name}: {archetype}\n{text}" for name, archetype, text in sources_of(stages))
     listing: Any = {"fused": list_kernels, "scheduled": list_schedule}.get(stage, list_graph)
     return (as_text if format == "text" else as_dot)(listing(getattr(stages, stage)))

@@ -15,7 +15,7 @@ from ...schedule import Launch, Region
 from ..stages import Stages
 from .listing import attributes
 from .repeats import outline
-from .running import codes_of, packs_of
+from .running import packs_of, sources_of
 
 Record = dict[str, Any]
 
@@ -174,7 +174,7 @@ def document(stages: Stages, stage: str) -> Record:
         content = {
             "graph": graph.record(lines),
             **kernels,
-            "code": [code._asdict() for code in codes_of(stages)],
+            "code": [code._asdict() for code in sources_of(stages)],
             "rules_fired": dict(sorted(stages.effort.rules_fired.items())),
             "stopped": stages.effort.stopped,
         }

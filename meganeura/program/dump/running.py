@@ -30,7 +30,7 @@ def packs_of(schedule: Schedule) -> list[Pack]:
     return packs
 
 
-def codes_of(stages: Stages) -> list[Code]:
+def sources_of(stages: Stages) -> list[Code]:
     codes = []
     for (side, kernel), i in stages.scheduled.kernel_numbers().items():
         device, name = stages.devices[side], f"kernel{i}"
