@@ -114,4 +114,14 @@ def compile(
     computed again instead of kept. `tune` times the variants of each costly kernel once, and keeps the fastest.
     `threads` is the number that the CPU's kernels use, by default one for each core that the process may run on.
     """
-    return Program(target, training, Settings.of(device, optimize, on_cpu, seed, rules, memory_limit, tune, threads))
+    settings = Settings.of(
+        device,
+        optimize=optimize,
+        on_cpu=on_cpu,
+        seed=seed,
+        rules=rules,
+        memory_limit=memory_limit,
+        tune=tune,
+        threads=threads,
+    )
+    return Program(target, training, settings)

@@ -30,6 +30,7 @@ class Settings:
     @staticmethod
     def of(
         device: str,
+        *,
         optimize: bool,
         on_cpu: Any,
         seed: int,

@@ -84,7 +84,15 @@ class Trainer(Inspectable):
         self._ranks = ranks = world() if distributed else Ranks()
         threads = ranks.threads if threads is None else threads
         self._settings = Settings.of(
-            device, optimize, on_cpu, seed, rules, memory_limit, tune, threads, ranks.local_rank
+            device,
+            optimize=optimize,
+            on_cpu=on_cpu,
+            seed=seed,
+            rules=rules,
+            memory_limit=memory_limit,
+            tune=tune,
+            threads=threads,
+            adapter=ranks.local_rank,
         )
         self._recipe = Recipe(self.optimizer, clip_norm, lr_scale, ema, "optimizer" in self._settings.on_cpu)
         self._state = OptimizerState(copies={} if ema is None else {"average": {}})
