@@ -44,7 +44,7 @@ def pytest_configure(config):
 
     def with_tensors_cleared(self, device, side, beside):
         start(self, device, side, ())
-        places = [*(x for call in side.calls for x in call.slots), *(port.region for port in side.inputs)]
+        places = [*(x for call in side.calls for x in call.slots), *(port.region for port in side.inputs.values())]
         for memory, offset, nbytes in map(self.locate, places) if isinstance(device, Cpu) else ():
             clear(memory.address + offset, nbytes)
 

@@ -36,7 +36,7 @@ class Side(NamedTuple):
     calls: Sequence[Call]
     packs: Sequence[range]
     chunks: Sequence[int]
-    inputs: Sequence[Port]
+    inputs: Mapping[int, Port]  # those that it reads, by their position in the call
     outputs: Mapping[str, Port]
     variables: Mapping[Variable, bool]  # and whether the program writes each
 
@@ -58,13 +58,13 @@ def _side(plan: Plan, codes: Mapping[Kernel, Any]) -> Side:
     computation = plan.computation
     numbers = {kernel: i for i, kernel in enumerate(codes)}
     written = {variable for group in computation.updates for variable in group}
-    results = computation.outputs
+    results, read = computation.outputs, {node for launch in plan.launches for node in launch.fused.reads}
     return Side(
         codes=list(codes.values()),
         calls=[Call(numbers[launch.kernel], launch.slots) for launch in plan.launches],
         packs=plan.packs,
         chunks=plan.chunks,
-        inputs=[Port(region, node.shape, node.dtype) for region, node in zip(plan.inputs, computation.inputs)],
+        inputs={i: Port(plan.inputs[i], x.shape, x.dtype) for i, x in enumerate(computation.inputs) if x in read},
         outputs={name: Port(region, results[name].shape, results[name].dtype) for name, region in plan.outputs.items()},
         variables={variable: variable in written for variable in plan.variables},
     )

@@ -28,7 +28,7 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     arena = Arena(device.target)
     slots = tuple(arena.take(nbytes) for nbytes in sizes)
     packs = [range(i, i + 1) for i in range(len(codes))]
-    trial = device.load(Side(codes, [Call(i, slots) for i in range(len(codes))], packs, arena.sizes, (), {}, {}))
+    trial = device.load(Side(codes, [Call(i, slots) for i in range(len(codes))], packs, arena.sizes, {}, {}, {}))
     rng = np.random.default_rng(0)
     noise = {
         "float32": rng.uniform(0.25, 1, 100_003).astype(np.float32),

@@ -69,7 +69,7 @@ class Entry:
                 [Call(code, tuple(map(place, slots))) for code, slots in calls],
                 [range(*pack) for pack in packs],
                 chunks,
-                [port(*value) for value in inputs],
+                {int(i): port(*value) for i, value in inputs.items()},
                 {name: port(*value) for name, value in outputs.items()},
                 {variables[number]: written for number, written in used},
             )

@@ -46,6 +46,11 @@ def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
     assert_close(logits, exact, 1e-3)
 
 
+def test_the_batch_is_not_copied_to_a_side_that_never_reads_it(runs):
+    on_gpu, on_cpu = runs["optimizer",][0]._last.executable.image.sides
+    assert {0, 1} <= on_gpu.inputs.keys() and not {0, 1} & on_cpu.inputs.keys()
+
+
 @pytest.mark.slow
 def test_without_rewrites(expected):
     assert_close(train("gpu", PLACEMENTS[3], optimize=False)[1], expected[1], 1e-5)

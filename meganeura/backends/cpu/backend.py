@@ -115,7 +115,7 @@ class _CpuExecutable(Executable):
         self._first_step = self._steps.ctypes.data
         each = len(self._scratch.bytes) // cpu.machine.threads
         self._workspace = threads, self._counters.address, self._scratch.address, each
-        self._inputs = [port.within(self.chunks[port.region.chunk].bytes) for port in side.inputs]
+        self._inputs = [(i, port.within(self.chunks[port.region.chunk].bytes)) for i, port in side.inputs.items()]
 
     def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
@@ -145,8 +145,8 @@ class _CpuExecutable(Executable):
         return np.stack(steps, 1).astype(np.uint64), tasks
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for room, array in zip(self._inputs, inputs):
-            room[...] = array
+        for i, room in self._inputs:
+            room[...] = inputs[i]
 
     def launch(self, packs: range) -> None:
         self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._workspace, None)

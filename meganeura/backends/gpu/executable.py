@@ -41,7 +41,7 @@ class GpuExecutable(Executable):
         self.dispatches = sum(map(len, self._bound))
 
         self._stage_inputs()
-        queued = sum(port.region.nbytes for port in side.inputs) + 2**12 * self.dispatches
+        queued = sum(port.region.nbytes for port in side.inputs.values()) + 2**12 * self.dispatches
         self._most_calls = max(3, min(_MOST_CALLS, _MOST_QUEUED_BYTES // queued))
 
     def _stage_inputs(self) -> None:
@@ -50,7 +50,7 @@ class GpuExecutable(Executable):
         self._batches: list[tuple[Memory, int, np.ndarray]] = []
         ports = self.side.inputs
         for (chunk, small), numbers in groupby(
-            range(len(ports)), lambda i: (ports[i].region.chunk, ports[i].region.nbytes < _OWN_UPLOAD)
+            ports, lambda i: (ports[i].region.chunk, ports[i].region.nbytes < _OWN_UPLOAD)
         ):
             if small:
                 run = {i: ports[i] for i in numbers}
@@ -91,12 +91,12 @@ class GpuExecutable(Executable):
         return [[bound(*pair) for pair in pack] for pack in shaders]
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for i, array in enumerate(inputs):
+        for i, port in self.side.inputs.items():
             if i in self._rooms:
-                self._rooms[i][...] = array
+                self._rooms[i][...] = inputs[i]
             else:
-                (chunk, offset, _), _, dtype = self.side.inputs[i]
-                self.chunks[chunk].write(offset, np.ascontiguousarray(array, STORAGE[dtype]))
+                chunk, offset, _ = port.region
+                self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], STORAGE[port.dtype]))
         for memory, offset, staging in self._batches:
             memory.write(offset, staging)
 
