@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..nn import Module
+from ..resources import extra
 
 __all__ = ["load_onnx"]
 
@@ -21,10 +22,7 @@ def load_onnx(path: str | os.PathLike[str]) -> Module:
     Its weights are parameters under their names in the file. It takes its inputs by position or by name, and returns
     a tensor, or a dict if the model has several outputs. Symbolic sizes are bound at each call.
     """
-    try:
-        import onnx  # noqa: F401
-    except ImportError as error:
-        raise UsageError('load_onnx needs the onnx package: pip install "meganeura[onnx]"') from error
+    extra("onnx", "onnx")
     from .files import read_model
     from .model import OnnxModel
     from .steps import flatten

@@ -12,6 +12,7 @@ from ..nn import Module
 from ..ops import Tensor
 from ..ops.core import cast, tensor
 from ..ops.state import State
+from ..program.tracing import by_name
 from .network import Input, Network, Step
 from .operators.values import Value, on_device
 
@@ -28,10 +29,7 @@ def _bind_shape(name: str, declared: Input, x: Tensor, bound: dict[str, tuple[in
 
 
 def _bind(inputs: Mapping[str, Input], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Value]:
-    given = {**dict(zip(inputs, args)), **kwargs}
-    if given.keys() != inputs.keys() or len(args) + len(kwargs) != len(inputs):
-        got = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
-        raise UsageError(f"the model's inputs are {', '.join(map(repr, inputs)) or 'none'}, but it got {got}")
+    given = by_name("model", inputs, args, kwargs)
     values = {}
     bound: dict[str, tuple[int, str]] = {}
     for name, declared in inputs.items():
@@ -60,6 +58,9 @@ class OnnxModel(Module):
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
         return [*self._state.items(), *(item for item in vars(self).items() if item[0] != "_state")]
+
+    def _input_names(self) -> list[str]:
+        return list(self._network.inputs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         network = self._network

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -45,12 +45,18 @@ def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     return Arguments([*arrays, *(as_array(_value(x), repr(name)) for name, x in kwargs.items())], tuple(kwargs))
 
 
+def by_name(whose: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that must supply exactly these inputs."""
+    given = {**dict(zip(names, args)), **kwargs}
+    if given.keys() != set(names) or len(args) + len(kwargs) != len(names):
+        got = _listed(args, kwargs)
+        raise UsageError(f"the {whose}'s inputs are {', '.join(map(repr, names)) or 'none'}, but it got {got}")
+    return given
+
+
 def graph_arguments(inputs: Mapping[str, Node], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """The arrays for a graph's inputs, in their order and of their types."""
-    given = {**dict(zip(inputs, args)), **kwargs}
-    if given.keys() != inputs.keys() or len(args) + len(kwargs) != len(inputs):
-        got = _listed(args, kwargs)
-        raise UsageError(f"the graph's inputs are {', '.join(map(repr, inputs)) or 'none'}, but it got {got}")
+    given = by_name("graph", inputs, args, kwargs)
     arrays = [as_array(_value(given[name]), f"input {name!r}", node.dtype) for name, node in inputs.items()]
     for (name, node), array in zip(inputs.items(), arrays):
         if array.shape != node.shape:
@@ -99,9 +105,16 @@ def _signature(function: Any) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def _input_names(function: Any, arguments: Arguments, target: bool) -> list[str]:
+def _declared_inputs(function: Any) -> list[str]:
+    """A module whose `forward` takes *args may name them with a method `_input_names`."""
+    if hasattr(function, "_input_names"):
+        return function._input_names()
     parameters = _signature(function).parameters.values()
-    declared = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def _input_names(function: Any, arguments: Arguments, target: bool) -> list[str]:
+    declared = _declared_inputs(function)
     names: list[str] = []
     for i in range(len(arguments.arrays) - len(arguments.keywords)):
         name = declared[i] if i < len(declared) else f"argument {i}"

@@ -20,6 +20,13 @@ def run(module, *args, **kwargs):
     return mn.compile(module, "reference")(*args, **kwargs)
 
 
+def test_dumps_name_the_inputs_as_the_file_does(tmp_path):
+    program = mn.compile(loaded(parse(TWO), tmp_path), "reference")
+    program(np.ones((1, 3)), np.ones((1, 2), int))
+    assert [node.attrs[0] for node in program._last.stages.traced.inputs] == ["a", "b"]
+    assert "argument" not in program.dump(stage="traced")
+
+
 def test_inputs_and_outputs(tmp_path):
     module = loaded(parse(TWO), tmp_path)
     for batch in (1, 4):
