@@ -2,10 +2,9 @@
 
 import importlib
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 from .errors import UsageError
 
@@ -24,5 +23,15 @@ def extra(module: str, name: str) -> Any:
         raise UsageError(f'this needs the package {module}: pip install "meganeura[{name}]"') from None
 
 
+@cache
+def egglog_version() -> str:
+    """Found without importing egglog, which takes half a second."""
+    from importlib.metadata import version  # with the email package, a tenth of this package's import
+
+    return version("egglog")
+
+
 def cache_dir() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("MEGANEURA_CACHE") or platformdirs.user_cache_dir("meganeura"))

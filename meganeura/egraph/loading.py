@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CompileError
 from ..process import Unforkable
+from ..resources import egglog_version
 from .rules import RuleFile, add_users_rules, own_commands
 
 _POOL = Unforkable("egglog 13, which compiles new programs,", CompileError)
-
-
-@cache
-def _has_pool() -> bool:
-    return version("egglog").startswith("13.")
 
 
 class Sources(NamedTuple):
@@ -41,7 +35,7 @@ def load(sources: Sources) -> tuple[Any, dict[str, str]]:
     """The e-graph, and the ruleset of each of the users' rules with its file and line."""
     from egglog import bindings
 
-    if _has_pool():
+    if egglog_version().startswith("13."):
         _POOL.use()
     with tempfile.TemporaryDirectory() as folder:
         egraph = bindings.EGraph(fact_directory=folder)

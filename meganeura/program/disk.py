@@ -13,11 +13,10 @@ import os
 import tempfile
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..resources import cache_dir, resource
+from ..resources import cache_dir, egglog_version, resource
 
 _FORMAT = 1
 
@@ -25,7 +24,7 @@ _FORMAT = 1
 @cache
 def _build() -> str:
     """Stands for the version. Unlike a version number, it also changes with each edit of a checkout."""
-    digest = hashlib.sha256(version("egglog").encode())
+    digest = hashlib.sha256(egglog_version().encode())
     sources = [Path(__file__).parent.parent.rglob("*.py"), *(resource(x).rglob("*.*") for x in ("rewrites", "kernels"))]
     for path in (path for paths in sources for path in sorted(paths)):
         digest.update(path.read_bytes())
