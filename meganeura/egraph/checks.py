@@ -7,26 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ir import Node
-from ..ir.shapes import replaced
-from ..ir.types import INT_MAX, INT_MIN, STORAGE
+from ..ir.shapes import BINARY, operand_types, replaced
+from ..ir.types import INT_MAX, INT_MIN
 from ..ops.core import broadcasts_to
 from .terms import POINTWISE, Term
 
-_BINARY = {"add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "and", "or", "pow", "floordiv", "mod", "hash"}
-# The operand types of ops that take more than floats.
-_TYPES = {
-    **dict.fromkeys(
-        ["add", "sub", "mul", "max", "min", "lt", "le", "eq", "pow", "floordiv", "mod", "neg", "abs", "to_bool"],
-        ("float32", "int32"),
-    ),
-    **dict.fromkeys(["and", "or", "not", "to_float32"], ("bool", "int32")),
-    **{"to_int32": ("bool", "float32"), "hash": ("int32",), "stop_gradient": tuple(STORAGE)},
-}
-
 
 def _pointwise(op: str, *xs: Node) -> bool:
-    known = op in POINTWISE and (op in _BINARY) == (len(xs) == 2)
-    return known and xs[0].dtype in _TYPES.get(op, ("float32",)) and xs[0].type == xs[-1].type
+    known = op in POINTWISE and (op in BINARY) == (len(xs) == 2)
+    return known and xs[0].dtype in operand_types(op) and xs[0].type == xs[-1].type
 
 
 def _has(x: Node, axis: int) -> bool:

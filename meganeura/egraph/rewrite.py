@@ -14,11 +14,11 @@ from .checks import fault_in
 from .cycles import acyclic
 from .engine import EGraph
 from .extract import Option, extract
-from .terms import ACTIVATIONS, BUILDERS, Encoding, Term, signatures
+from .terms import BUILDERS, Encoding, Term, signatures
 
 _FREE = ("Const", "MinusInfinity", "Iota", "Band", "Reshape", "Broadcast", "Slice")
 _COMPOSITES = ("Along", "Normalize", "Pick", "GatedScan")
-_STABLE = {*ACTIVATIONS, "logsumexp"}
+_STABLE = {"sigmoid", "silu", "softplus", "gelu", "gelu_tanh", "logsumexp"}
 _POINTWISE = ("Unary", "Binary", "Where")
 _AVOIDED = 10**18
 _LONG_SUM = 16384  # partition.py stores a longer one's result once for each part, of at least half this length

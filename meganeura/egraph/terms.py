@@ -13,15 +13,14 @@ import numpy as np
 
 from ..ir import Node, Shape, make
 from ..ir.flash import Attention
-from ..ir.shapes import ELEMENTWISE, STRIDED
+from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
 from ..ops import Tensor, layout
 from ..ops.core import apply
 from ..ops.losses import picked
 from ..resources import resource
 from .engine import Numbering
 
-ACTIVATIONS = ("sigmoid", "silu", "softplus", "gelu", "gelu_tanh")
-POINTWISE = {*ELEMENTWISE, *ACTIVATIONS, "relu", "stop_gradient"} - {"where"}
+POINTWISE = {*ELEMENTWISE, *UNARY_COMPOSITES} - {"where"}
 Term = tuple[Any, ...]  # a constructor's name, then its arguments other than tensors
 
 

@@ -23,7 +23,20 @@ ELEMENTWISE: dict[str, int] = {
     **dict.fromkeys(["log", "log1p", "expm1", "tanh", "erf"], 32),
     **dict.fromkeys(["sin", "cos", "pow", "floordiv", "mod"], 200),
 }
-_RESULT: dict[str, DType] = {
+# Composites that are a function of each element of one operand.
+UNARY_COMPOSITES = frozenset({"relu", "silu", "softplus", "gelu", "gelu_tanh", "stop_gradient"})
+# "where" has three operands, and the other elementwise ops have one.
+BINARY = frozenset(
+    {"add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "and", "or", "pow", "floordiv", "mod", "hash"}
+)
+_OPERANDS: dict[str, tuple[DType, ...]] = {  # of the ops that take more than floats
+    **dict.fromkeys(["add", "sub", "mul", "max", "min", "pow", "floordiv", "mod", "neg", "abs"], ("float32", "int32")),
+    **dict.fromkeys(["lt", "le", "eq", "to_bool"], ("float32", "int32")),
+    **dict.fromkeys(["and", "or", "not", "to_float32"], ("bool", "int32")),
+    **dict.fromkeys(["where", "stop_gradient"], ("float32", "int32", "bool")),
+    **{"to_int32": ("bool", "float32"), "hash": ("int32",)},
+}
+_RESULT: dict[str, DType] = {  # where it is not the operands' type
     "lt": "bool",
     "le": "bool",
     "eq": "bool",
@@ -36,6 +49,11 @@ _RESULT: dict[str, DType] = {
 
 # Views whose index map is a stride for each axis and an offset.
 STRIDED = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})
+
+
+def operand_types(op: str) -> tuple[DType, ...]:
+    """Those that an elementwise op takes."""
+    return _OPERANDS.get(op, ("float32",))
 
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -75,8 +93,8 @@ def _flash(q: Node, k: Node, v: Node, *rest: Any) -> Type:
     return ({"forward": rows * (v.shape[-1] + 2), "queries": q.size, "keys": k.size + v.size}[rest[-1]],), q.dtype
 
 
-# Each rule takes the op's inputs, then its attributes.
-_RULES: dict[str, Callable[..., Type]] = {
+# Each of these tables gives the type of an op's result from its inputs, then its attributes.
+PRIMITIVES: dict[str, Callable[..., Type]] = {
     # Leaves.
     "input": lambda name, shape, dtype: (shape, dtype),
     "state": lambda variable: (variable.shape, variable.dtype),
@@ -101,8 +119,10 @@ _RULES: dict[str, Callable[..., Type]] = {
     "flash": _flash,  # a pass of attention with its results end to end; see flash.py
     "sweep": lambda *arguments: ((arguments[-1].size,), "float32"),  # likewise of a scan; see sweep.py
     "handover": _same,  # its operand, stored, because it passes between the GPU and the CPU
-    # Composites, which have a derivative of their own and are then lowered.
-    **dict.fromkeys(["relu", "silu", "softplus", "gelu", "gelu_tanh", "stop_gradient"], _same),
+}
+# These have a derivative of their own, and are then lowered.
+COMPOSITES: dict[str, Callable[..., Type]] = {
+    **dict.fromkeys(UNARY_COMPOSITES, _same),
     **dict.fromkeys(["softmax", "log_softmax", "cumsum"], _same),  # axis
     "normalize": _same,  # over the last axis; eps, whether to subtract the mean
     "band": lambda shape, nearest, farthest: (shape, "bool"),  # true where row − column is within those
@@ -119,7 +139,9 @@ _RULES: dict[str, Callable[..., Type]] = {
     "scan": _same,
     "scan_state": lambda *arguments: _same(arguments[6]),
     "scan_grad": lambda *arguments: _same(arguments[arguments[-1]]),
-    # Marks, which are resolved when a program is built.
+}
+# These are resolved when a program is built.
+_MARKS: dict[str, Callable[..., Type]] = {
     "grad": lambda y, *rest: _same(rest[rest[-1]]),  # y, the variables; which of them
     "if_training": _same,
     "checked": _same,  # indices; their allowed range
@@ -127,10 +149,13 @@ _RULES: dict[str, Callable[..., Type]] = {
     "random_key": lambda serial: ((), "int32"),
     "together": _same,  # values of one size that one kernel stores
 }
+_RULES = PRIMITIVES | COMPOSITES | _MARKS
 
 
 def infer(op: str, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Type:
     if op in ELEMENTWISE:
         assert all(node.shape == inputs[0].shape for node in inputs), (op, inputs)
+        assert (len(inputs) == 2) == (op in BINARY), f"BINARY in ir/shapes.py disagrees with {op}{tuple(inputs)}"
         return inputs[0].shape, _RESULT.get(op, inputs[-1].dtype)
+    assert op in _RULES, f"the op {op!r} is in no table of ir/shapes.py"
     return _RULES[op](*inputs, *attrs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from ..ir import Computation, Node, Shape
+from ..ir.shapes import COMPOSITES
 from ..ir.types import INT_MAX
 from . import elementwise as e
 from . import layout
@@ -166,6 +167,7 @@ def _lowered(node: Node, scans: Literal["cpu", "gpu", "fallback"]) -> Node:
         return _ATTENTION[node.op](*map(Tensor, node.inputs), *node.attrs, shape=node.shape)._node
     if node.op in _LOWERINGS:
         return _LOWERINGS[node.op](*map(Tensor, node.inputs), *node.attrs)._node
+    assert node.op not in COMPOSITES, f"the composite {node.op!r} has no lowering in ops/lowering.py"
     return node
 
 

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+import meganeura as mn
 from meganeura import nn
 from meganeura.ir import toposort
 from meganeura.ops.constants import generated
 from meganeura.ops.core import tensor
 from meganeura.ops.reference import evaluate
+from meganeura.program.marks import Resolved
 from tests.support import assert_same_bits
 
 CAUSAL = np.tri(5, dtype=bool)
@@ -46,7 +48,7 @@ KEPT = {
 
 def assert_generated(array):
     node = tensor(array)._node
-    result = generated(node)
+    result = generated(node, node.attrs[0].read())
     assert all(x.op != "state" for x in toposort([result]))
     assert_same_bits(evaluate([result], None, "float32"), [node.attrs[0].read()])
 
@@ -69,10 +71,11 @@ def test_every_band(shape):
 @pytest.mark.parametrize("name", KEPT)
 def test_kept(name):
     node = tensor(KEPT[name])._node
-    assert generated(node) is node
+    assert generated(node, node.attrs[0].read()) is node
 
 
 @pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
 def test_what_may_change_is_kept(kind):
-    node = kind(np.tri(5))._node
-    assert generated(node) is node
+    state = kind(np.tri(5))
+    traced = mn.trace(lambda: state)._computation()
+    assert Resolved(traced, training=False, optimize=True).computation.roots == [state._node]

@@ -176,6 +176,7 @@ def describe(writer: Writer) -> Context:
     result, out = kernel.stores[0]
     calls = {name: getattr(writer, name) for name in ("assign", "assign_all", "store", "read", "write", "type_of")}
     common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
+    common["template"] = kernel.archetype  # a tiling may name another
     return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
 
 

@@ -33,7 +33,7 @@ def emit(kernel: Kernel, machine: Machine, variant: int = 0) -> CKernel | None:
         "point": writer.point,
     }
     context |= TILINGS[kernel.archetype](writer, context, machine)
-    source = render(f"c/{context.get('template', kernel.archetype)}.c", context)
+    source = render(f"c/{context['template']}.c", context)
     return CKernel(source, context["tasks"], context.get("scratch", 0) * machine.width * 4)
 
 

@@ -43,7 +43,7 @@ def emit(kernel: Kernel, shared_bytes: int, variant: int = 0) -> WgslKernel | No
     if variant >= len(ways):
         return None
     context |= {"threads": THREADS} | ways[variant]
-    code, shared = _pooled(render(f"wgsl/{kernel.archetype}.wgsl", context))
+    code, shared = _pooled(render(f"wgsl/{context['template']}.wgsl", context))
     types = tuple(
         "vec4<f32>" if slot in writer.wide else "f32" if dtype == "float32" else "i32"
         for slot, dtype in enumerate(kernel.slots)
