@@ -45,14 +45,13 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
         # A filled mask is also asked which of its rows are empty.
         asked = node.op == "reduce" and node.dtype == "int32"
         for child in graph.inputs[node]:
-            form = graph.forms[node][1][0] if child in score_operands(graph, node) else None
-            size = (
-                form.queries * form.keys
-                if form
-                else least[node]
-                if passes_on
-                else asked and node.inputs[0].size // node.size + 1
-            )
+            if child in score_operands(graph, node):
+                form = graph.forms[node][1][0]
+                size = form.queries * form.keys
+            elif passes_on:
+                size = least[node]
+            else:
+                size = node.inputs[0].size // node.size + 1 if asked else 0
             least[child] = min(least.get(child, size), size)
     return {node for node, size in least.items() if 0 < size <= node.size and node.op in ELEMENTWISE}
 

@@ -135,10 +135,8 @@ def cheapest(
                 raise egraph.failure(fault)
             with originating(*origins[c]):
                 built[c] = _build(option.label, inputs, like)
-            if c in loaded and ((old := encoding.nodes[loaded[c][0]]).shape, old.dtype) != (
-                built[c].shape,
-                built[c].dtype,
-            ):
+            old = encoding.nodes[loaded[c][0]] if c in loaded else built[c]
+            if (old.shape, old.dtype) != (built[c].shape, built[c].dtype):
                 raise egraph.failure(f"it equates {old.type} with {built[c].type} (at {old.source})")
     return [built[c] for c in wanted]
 

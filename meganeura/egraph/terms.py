@@ -38,14 +38,10 @@ def term_of(node: Node) -> Term | None:
     if op in POINTWISE:
         return "Unary" if len(node.inputs) == 1 else "Binary", op
     if op == "const":  # egglog takes −0 for 0 and NaN for a number, so those stay opaque
+        if attrs[0] == -math.inf:
+            return "MinusInfinity", node.shape
         plain = math.isfinite(attrs[0]) and (attrs[0] != 0 or math.copysign(1, attrs[0]) > 0)
-        return (
-            ("Const", float(attrs[0]), *attrs[1:])
-            if plain
-            else ("MinusInfinity", node.shape)
-            if attrs[0] == -math.inf
-            else None
-        )
+        return ("Const", float(attrs[0]), *attrs[1:]) if plain else None
     if op in ("where", "reshape", "broadcast", "gather", "iota", "band"):
         return op.title(), *attrs
     if op == "transpose":

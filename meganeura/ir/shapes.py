@@ -93,6 +93,10 @@ def _flash(q: Node, k: Node, v: Node, *rest: Any) -> Type:
     return ({"forward": rows * (v.shape[-1] + 2), "queries": q.size, "keys": k.size + v.size}[rest[-1]],), q.dtype
 
 
+def _random_key(_serial: int) -> Type:
+    return (), "int32"
+
+
 # Each of these tables gives the type of an op's result from its inputs, then its attributes.
 PRIMITIVES: dict[str, Callable[..., Type]] = {
     # Leaves.
@@ -146,7 +150,7 @@ _MARKS: dict[str, Callable[..., Type]] = {
     "if_training": _same,
     "checked": _same,  # indices; their allowed range
     "boundary": _same,  # a variable of a gradient, which recognition must keep; a number
-    "random_key": lambda serial: ((), "int32"),
+    "random_key": _random_key,
     "together": _same,  # values of one size that one kernel stores
 }
 _RULES = PRIMITIVES | COMPOSITES | _MARKS

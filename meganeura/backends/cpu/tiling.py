@@ -113,9 +113,8 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     ivs, jvs = writer.lanes("iv", p.m), writer.lanes("jv", p.n)
     address = writer.rows_in_memory(c["left"], c["left_index"](b, i, k), "i", "k")
     left_by_k = effort("left", i, ks.index) * ks.vectors * p.m <= effort("left", ivs.index, k) * ivs.vectors * p.k
-    right_by_k = (effort("right", ks.index, j) + 4) * ks.vectors * p.n < effort(
-        "right", k, jvs.index
-    ) * jvs.vectors * p.k
+    right_along_k = (effort("right", ks.index, j) + 4) * ks.vectors * p.n
+    right_by_k = right_along_k < effort("right", k, jvs.index) * jvs.vectors * p.k
 
     panel, band = min(2 if machine.registers < 32 else 4, jvs.vectors), max(24, 3 * width)
     stretch = ceil_div(ceil_div(p.k, ceil_div(p.k, most_k)), width) * width
@@ -131,9 +130,8 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
         work = rows * vectors / 2 + packing + crossing + 1000 / p.k
         return ceil_div(tasks, machine.threads) * work + 4000 / p.k * (tasks > 1)
 
-    fewest_rows = ceil_div(
-        bands, 32 if stretch < p.k else 512
-    )  # sums that wait for another stretch must stay in the cache
+    # Sums that wait for another stretch must stay in the cache.
+    fewest_rows = ceil_div(bands, 32 if stretch < p.k else 512)
     fewest_columns = ceil_div(panels, max(1, most_columns // (panel * width)))
     spare = 2 * machine.threads
     cuts = [(fewest_rows + r, fewest_columns + s) for r in range(min(spare, bands)) for s in range(min(spare, panels))]
