@@ -1,20 +1,25 @@
 """A training compiler. Only the names here and in `nn`, `data`, `models` and `random` are public."""
 
+import typing as _typing
+
 from . import data, models, nn
 from .errors import Error
 from .nn.init import seed
 from .onnx import load_onnx
 from .ops import Tensor, random
+from .ops import habits as _habits
 from .ops.attention import attention, rope
 from .ops.conv import avg_pool2d, conv1d, conv2d, conv_transpose2d, max_pool2d, upsample
 from .ops.elementwise import (
     abs,
     astype,
+    ceil,
     clip,
     cos,
     erf,
     exp,
     expm1,
+    floor,
     gelu,
     isfinite,
     isnan,
@@ -25,8 +30,10 @@ from .ops.elementwise import (
     minimum,
     reciprocal,
     relu,
+    round,
     rsqrt,
     sigmoid,
+    sign,
     silu,
     sin,
     softplus,
@@ -37,12 +44,27 @@ from .ops.elementwise import (
 )
 from .ops.graph import Graph, grad, is_training, tap
 from .ops.indexing import one_hot, put, take, take_along_axis
-from .ops.layout import broadcast_to, concat, flip, pad, reshape, split, stack, transpose
+from .ops.layout import broadcast_to, concat, expand_dims, flip, pad, reshape, split, squeeze, stack, transpose
 from .ops.linalg import einsum, matmul
 from .ops.losses import binary_cross_entropy, cross_entropy, l1_loss, mse_loss
 from .ops.norms import group_norm, layer_norm, rms_norm
 from .ops.random import dropout
-from .ops.reductions import all, any, argmax, cumsum, log_softmax, logsumexp, max, mean, min, prod, softmax, sum, var
+from .ops.reductions import (
+    all,
+    any,
+    argmax,
+    cumsum,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    softmax,
+    std,
+    sum,
+    var,
+)
 from .ops.scan import ssm_scan
 from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
 from .program import Program, compile, trace
@@ -74,6 +96,7 @@ __all__ = [
     "avg_pool2d",
     "binary_cross_entropy",
     "broadcast_to",
+    "ceil",
     "clip",
     "compile",
     "concat",
@@ -88,9 +111,11 @@ __all__ = [
     "einsum",
     "erf",
     "exp",
+    "expand_dims",
     "expm1",
     "fit",
     "flip",
+    "floor",
     "gelu",
     "grad",
     "group_norm",
@@ -126,17 +151,21 @@ __all__ = [
     "reshape",
     "rms_norm",
     "rope",
+    "round",
     "rsqrt",
     "seed",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
     "softmax",
     "softplus",
     "split",
     "sqrt",
+    "squeeze",
     "ssm_scan",
     "stack",
+    "std",
     "stop_gradient",
     "sum",
     "take",
@@ -150,3 +179,8 @@ __all__ = [
     "warmup_cosine",
     "where",
 ]
+
+if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        _habits.refuse(__name__, name, _habits.OF_FUNCTIONS)

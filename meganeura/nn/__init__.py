@@ -1,20 +1,25 @@
 """Layers. Their arguments, parameter names and weight layouts are PyTorch's."""
 
+import typing as _typing
+
+from ..ops import habits as _habits
 from ..ops.state import Buffer, Parameter
 from .adapter_files import load_lora, save_lora
 from .blocks import Attention, SwiGLU
-from .convolution import AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d
-from .layers import GELU, Dropout, Embedding, Flatten, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
+from .convolution import AdaptiveAvgPool2d, AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d, Upsample
+from .layers import GELU, Dropout, Embedding, Flatten, Identity, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
 from .lora import add_lora, merge_lora
 from .mamba import Mamba
 from .module import Module, Sequential
-from .normalization import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from .normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from .prototypes import PrototypeHead
 
 __all__ = [
     "GELU",
+    "AdaptiveAvgPool2d",
     "Attention",
     "AvgPool2d",
+    "BatchNorm1d",
     "BatchNorm2d",
     "Buffer",
     "Conv1d",
@@ -24,6 +29,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GroupNorm",
+    "Identity",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -39,8 +45,14 @@ __all__ = [
     "Sigmoid",
     "SwiGLU",
     "Tanh",
+    "Upsample",
     "add_lora",
     "load_lora",
     "merge_lora",
     "save_lora",
 ]
+
+if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        _habits.refuse(__name__, name, _habits.OF_LAYERS)

@@ -1,4 +1,4 @@
-"""Dense layers, embeddings and activations."""
+"""Dense layers, embeddings and activations. PyTorch's `inplace` is accepted and ignored: the compiler plans memory."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..ops import Tensor, elementwise, random
-from ..ops.core import Operand, axis_of, shape_error, tensor
+from ..ops import Tensor, elementwise, layout, random
+from ..ops.core import Operand, shape_error, tensor
 from ..ops.indexing import Bounds, checked, pick
 from ..ops.state import Parameter
 from . import init
@@ -67,17 +67,23 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Operand) -> Tensor:
-        x = tensor(x)
-        first, last = axis_of("Flatten", x, self.start_dim), axis_of("Flatten", x, self.end_dim)
-        if first > last:
-            raise shape_error("Flatten", f"start_dim={self.start_dim} comes after end_dim={self.end_dim}", x)
-        return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
+        return layout.flatten("Flatten", tensor(x), self.start_dim, self.end_dim)
+
+
+class Identity(Module):
+    """Returns its input. Any arguments are ignored, so that it can stand in for another layer."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def forward(self, x: Operand) -> Operand:
+        return x
 
 
 class Dropout(Module):
     """See `mn.dropout`."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = p
 
     def forward(self, x: Operand) -> Tensor:
@@ -87,6 +93,9 @@ class Dropout(Module):
 class ReLU(Module):
     """max(x, 0)."""
 
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
     def forward(self, x: Operand) -> Tensor:
         return elementwise.relu(x)
 
@@ -94,7 +103,7 @@ class ReLU(Module):
 class LeakyReLU(Module):
     """x where it is positive, else negative_slope · x."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
 
     def forward(self, x: Operand) -> Tensor:
@@ -113,6 +122,9 @@ class GELU(Module):
 
 class SiLU(Module):
     """x · sigmoid(x)."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
 
     def forward(self, x: Operand) -> Tensor:
         return elementwise.silu(x)

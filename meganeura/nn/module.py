@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ..errors import UsageError
+from ..ops.habits import OF_MODULES, missing
 from ..ops.state import Parameter, State, load_values
 
 
@@ -42,6 +43,11 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            return missing(self, name, OF_MODULES)
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
         return vars(self).items()

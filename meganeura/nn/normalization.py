@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -69,11 +70,8 @@ class GroupNorm(Module):
         return norms.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class BatchNorm2d(Module):
-    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics.
-
-    With `momentum=None` those are the plain average of all batches so far.
-    """
+class _BatchNorm(Module):
+    _further_axes: ClassVar[dict[int, str]]  # by the number of dimensions
 
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True) -> None:
         self.eps, self.momentum = eps, momentum
@@ -82,12 +80,13 @@ class BatchNorm2d(Module):
         self.num_batches_tracked = Buffer(0)
 
     def forward(self, x: Operand) -> Tensor:
-        if (x := floats(x)).ndim != 4 or x.shape[1] != self.running_mean.size:
-            raise shape_error("BatchNorm2d", f"needs (batch, {self.running_mean.size}, height, width)", x)
+        if (x := floats(x)).ndim not in self._further_axes or x.shape[1] != self.running_mean.size:
+            shapes = " or ".join(f"(batch, {self.running_mean.size}{axes})" for axes in self._further_axes.values())
+            raise shape_error(type(self).__name__, f"needs {shapes}", x)
         x = channels_last(x)
-        count, mean = x.size // x.shape[3], x.mean((0, 1, 2))
+        count, mean = x.size // x.shape[-1], x.mean(range(x.ndim - 1))
         centered = x - mean
-        variance = (centered * centered).mean((0, 1, 2))
+        variance = (centered * centered).mean(range(x.ndim - 1))
         # A layer that is applied twice in one call takes in both batches, in turn.
         batches = self.num_batches_tracked._pending(x)
         self.num_batches_tracked._assign(if_training(batches + 1, batches), x)
@@ -99,3 +98,18 @@ class BatchNorm2d(Module):
         scale = rsqrt(if_training(variance, self.running_var) + self.eps)
         y = if_training(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
         return channels_first(y if self.bias is None else y + self.bias)
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` for (batch, channels) or (batch, channels, length)."""
+
+    _further_axes: ClassVar = {2: "", 3: ", length"}
+
+
+class BatchNorm2d(_BatchNorm):
+    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics.
+
+    With `momentum=None` those are the plain average of all batches so far.
+    """
+
+    _further_axes: ClassVar = {4: ", height, width"}

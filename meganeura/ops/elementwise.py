@@ -57,6 +57,35 @@ def abs(x: Operand) -> Tensor:
     return arithmetic("abs", x)
 
 
+def sign(x: Operand) -> Tensor:
+    """−1, 0 or 1; NaN stays. The gradient is 0."""
+    x = stop_gradient(x)
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+def floor(x: Operand) -> Tensor:
+    """The greatest whole number that is at most x, in the type of x. The gradient is 0."""
+    if (x := stop_gradient(x)).dtype != "float32":
+        return x
+    whole = cast(cast(x, "int32"), "float32")
+    return where(abs(x) < 2**23, where(whole > x, whole - 1, whole), x)  # larger floats are whole already
+
+
+def ceil(x: Operand) -> Tensor:
+    """The least whole number that is at least x, in the type of x. The gradient is 0."""
+    return -floor(-x) if (x := tensor(x)).dtype == "float32" else x
+
+
+def round(x: Operand) -> Tensor:
+    """The nearest whole number, in the type of x; halves go to the even one. The gradient is 0."""
+    if (x := stop_gradient(x)).dtype != "float32":
+        return x
+    size = abs(x)  # whose distance from its floor is exact, as that of a small negative number is not
+    low = floor(size)
+    odd = (cast(low, "int32") & 1) == 1
+    return sign(x) * where((size - low > 0.5) | ((size - low == 0.5) & odd), low + 1, low)
+
+
 def exp(x: Operand) -> Tensor:
     """eˣ."""
     return apply("exp", [floats(x)])

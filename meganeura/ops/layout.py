@@ -27,6 +27,7 @@ from .core import (
     shape_error,
     tensor,
 )
+from .habits import numpy_keywords
 from .tensor import Tensor
 
 Span = tuple[int, int, int]
@@ -41,6 +42,34 @@ def reshape(x: Operand, shape: int | Iterable[int]) -> Tensor:
     if -1 in sizes or math.prod(sizes) != x.size:
         raise shape_error("reshape", f"{x.size} elements do not make shape {asked}", x)
     return x if sizes == x.shape else apply("reshape", [x], sizes)
+
+
+def flatten(op: str, x: Tensor, start: int, end: int) -> Tensor:
+    x = x if x.ndim else reshape(x, 1)
+    first, last = axis_of(op, x, start), axis_of(op, x, end)
+    if first > last:
+        raise shape_error(op, f"start_dim={start} comes after end_dim={end}", x)
+    return reshape(x, (*x.shape[:first], -1, *x.shape[last + 1 :]))
+
+
+@numpy_keywords
+def squeeze(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
+    """`x` without those axes of size 1; by default without all of them."""
+    x = tensor(x)
+    axes = axes_of("squeeze", x, axis)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise shape_error("squeeze", f"axis {axis} must have size 1", x)
+    return reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+@numpy_keywords
+def expand_dims(x: Operand, axis: int | Iterable[int]) -> Tensor:
+    """`x` with new axes of size 1, which stand at `axis` in the result."""
+    x, given = tensor(x), integers("expand_dims", "axis", axis)
+    ndim, sizes = x.ndim + len(given), iter(x.shape)
+    if len(axes := {axis_of("expand_dims", x, one, ndim) for one in given}) < len(given):
+        raise shape_error("expand_dims", f"an axis is repeated in {axis}", x)
+    return reshape(x, [1 if i in axes else next(sizes) for i in range(ndim)])
 
 
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
@@ -104,6 +133,7 @@ def pad(x: Operand, widths: Any, value: float = 0) -> Tensor:
     return padded(x, spans, as_array(value, f"pad's value (at {user_line()})", x.dtype if value else None).item())
 
 
+@numpy_keywords
 def flip(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
     """The elements in reverse order along the axes; by default all of them."""
     x = tensor(x)
@@ -117,6 +147,7 @@ def _several(op: str, xs: Iterable[Operand]) -> list[Tensor]:
     return parts
 
 
+@numpy_keywords
 def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     """The tensors end to end along `axis`."""
     parts = _several("concat", xs)
@@ -131,6 +162,7 @@ def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     return parts[0]
 
 
+@numpy_keywords
 def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     """Tensors of one shape along a new axis."""
     parts = _several("stack", xs)
@@ -141,6 +173,7 @@ def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     return concat([reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
 
 
+@numpy_keywords
 def split(x: Operand, sections_or_indices: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`x` in that many equal parts, or cut at those positions."""
     x = tensor(x)

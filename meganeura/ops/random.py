@@ -6,22 +6,22 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from . import elementwise
-from .core import Operand, apply, arange, argument_error, cast, expand, floats, integers
+from . import core, elementwise
+from .core import Operand, apply, arange, argument_error, cast, expand, floats, integer
 from .tensor import Tensor
 
-__all__ = ["normal", "uniform"]
+__all__ = ["integers", "normal", "uniform"]
 
 # Only the order of the numbers counts: a program numbers its own draws from 0.
 _serials = itertools.count()
 
 
-def _bits(op: str, shape: int | Iterable[int]) -> Tensor:
-    """24 random bits for each element: as many as a float32 holds exactly."""
-    sizes = integers(op, "a size", shape, 0)
+def _bits(op: str, shape: int | Iterable[int], count: int = 24) -> Tensor:
+    """Random bits for each element: by default as many as a float32 holds exactly."""
+    sizes = core.integers(op, "a size", shape, 0)
     n = math.prod(sizes)
     key = apply("random_key", (), next(_serials))
-    return (apply("hash", [expand(key, (n,)), arange(n)]) & 0xFFFFFF).reshape(sizes)
+    return (apply("hash", [expand(key, (n,)), arange(n)]) & (2**count - 1)).reshape(sizes)
 
 
 def uniform(shape: int | Iterable[int] = ()) -> Tensor:
@@ -33,6 +33,19 @@ def normal(shape: int | Iterable[int] = ()) -> Tensor:
     """Standard normal numbers, fresh at each call of the program."""
     radius = elementwise.sqrt(-2 * elementwise.log(1 - uniform(shape)))
     return radius * elementwise.cos(2 * math.pi * uniform(radius.shape))
+
+
+def integers(low: int, high: int | None = None, shape: int | Iterable[int] = ()) -> Tensor:
+    """Integers from `low` to `high` − 1, or without `high` from 0 to `low` − 1, fresh at each call of the program.
+
+    There may be at most 2²⁴ to choose from: each is then as likely as any other to within one part in 128.
+    """
+    op = "random.integers"
+    low, high = (0, low) if high is None else (low, high)
+    low, high = integer(op, "low", low), integer(op, "high", high)
+    if not 0 < high - low <= 2**24 or low < -(2**31) or high > 2**31:
+        raise argument_error(op, f"from low={low} up to high={high} there must be 1 to 2**24 values of int32")
+    return _bits(op, shape, 31) % (high - low) + low
 
 
 def if_training(training: Tensor, otherwise: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from ..ir.shapes import replaced
 from ..ir.types import promote
 from . import elementwise, layout
 from .core import Operand, apply, arange, axes_of, axis_of, cast, floats, shape_error, tensor
+from .habits import numpy_keywords
 from .tensor import Tensor
 
 Axes = int | Iterable[int] | None
@@ -44,11 +45,13 @@ def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return cast(_at_once(kind, x, axis, keepdims, lambda x, axis: apply("reduce", [_counted(x)], axis, kind)), x.dtype)
 
 
+@numpy_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools are counted."""
     return _along("sum", _counted(x), axis, keepdims, lambda x, axis: apply("reduce", [x], axis, "sum"))
 
 
+@numpy_keywords
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The average."""
     x = floats(x)
@@ -56,6 +59,7 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return total / (x.size // total.size)
 
 
+@numpy_keywords
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The product."""
 
@@ -69,22 +73,26 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _along("prod", _counted(x), axis, keepdims, halve)
 
 
+@numpy_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element; NaN if there is one. Ties share the gradient."""
     return _extreme("max", tensor(x), axis, keepdims)
 
 
+@numpy_keywords
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element; NaN if there is one. Ties share the gradient."""
     return _extreme("min", tensor(x), axis, keepdims)
 
 
+@numpy_keywords
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
     x = tensor(x)
     return max(cast(x, "bool"), axes_of("any", x, axis), keepdims)
 
 
+@numpy_keywords
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
     x = tensor(x)
@@ -102,6 +110,7 @@ def first_position(x: Tensor, extreme: Tensor, axis: int) -> Tensor:
     return min(elementwise.where(found, positions(x, axis), x.shape[axis] - 1), axis, keepdims=True)
 
 
+@numpy_keywords
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first maximum, or of the first NaN."""
     x = tensor(x)
@@ -111,6 +120,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
     return _along("argmax", x, axis, keepdims, lambda x, axis: first_position(x, max(x, axis, True), axis))
 
 
+@numpy_keywords
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The variance: the sum of squared deviations from the mean, over the count less `ddof`."""
     x = floats(x)
@@ -121,6 +131,15 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) ->
     return sum(deviation * deviation, axes, keepdims) / (count - ddof)
 
 
+@numpy_keywords
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+    """The square root of `var`. Where that is 0 so is the gradient, as in PyTorch."""
+    variance = var(x, axis, keepdims, ddof)
+    flat = variance == 0
+    return elementwise.where(flat, 0.0, elementwise.sqrt(elementwise.where(flat, 1.0, variance)))
+
+
+@numpy_keywords
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     """Running sums along `axis`; by default of the flattened tensor."""
     x = _counted(x)
@@ -129,17 +148,20 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     return apply("cumsum", [x], axis_of("cumsum", x, axis))
 
 
+@numpy_keywords
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log Σ eˣ, without overflow."""
     return _at_once("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply("logsumexp", [x], axis))
 
 
+@numpy_keywords
 def softmax(x: Operand, axis: int = -1) -> Tensor:
     """eˣ / Σ eˣ along `axis`, without overflow."""
     x = floats(x)
     return apply("softmax", [x], axis_of("softmax", x, axis))
 
 
+@numpy_keywords
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     """x − logsumexp(x) along `axis`."""
     x = floats(x)

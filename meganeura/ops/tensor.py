@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from ..errors import DTypeError
+from ..errors import DTypeError, UsageError
 from ..ir import DType, Node, Shape
 from ..ir.node import user_line
+from .habits import TensorHabits, numpy_keywords
 
 
-class Tensor:
+class Tensor(TensorHabits):
     """A value in a graph. It has a shape and a type, but no numbers until a program runs."""
-
-    __array_ufunc__ = None  # makes `array + tensor` come here
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -42,7 +41,18 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         return layout.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        """The axes from `start_dim` to `end_dim` as one; by default all of them."""
+        return layout.flatten("flatten", self, start_dim, end_dim)
+
+    @numpy_keywords
+    def squeeze(self, axis: reductions.Axes = None) -> Tensor:
+        return layout.squeeze(self, axis)
+
     def transpose(self, *axes: Any) -> Tensor:
+        """The axes in that order, as in NumPy."""
+        if self.ndim == 2 and axes in ((0, 1), (-2, -1)):  # PyTorch would exchange them, and NumPy do nothing
+            raise UsageError(f"transpose{axes} leaves a matrix as it is; write .T or .swapaxes (at {user_line()})")
         return layout.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, first: int, second: int) -> Tensor:
@@ -51,17 +61,25 @@ class Tensor:
     def astype(self, dtype: Any) -> Tensor:
         return elementwise.astype(self, dtype)
 
+    @numpy_keywords
     def sum(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.sum(self, axis, keepdims)
 
+    @numpy_keywords
     def mean(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.mean(self, axis, keepdims)
 
+    @numpy_keywords
     def max(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.max(self, axis, keepdims)
 
+    @numpy_keywords
     def min(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.min(self, axis, keepdims)
+
+    @numpy_keywords
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return reductions.argmax(self, axis, keepdims)
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.subscript(self, key)
@@ -175,8 +193,8 @@ class Tensor:
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise DTypeError(
             f"a tensor has no value while the graph is built, so it cannot become a number or an array "
-            f"(at {user_line()}). Use the mn functions on it (mn.stack for a list of tensors), "
-            "and get numbers by running it: mn.compile(model)(x)"
+            f"(at {user_line()}). Use the mn functions on it (mn.stack for a list of tensors, "
+            "mn.take(array, tensor) for array[tensor]), and get numbers by running it: mn.compile(model)(x)"
         )
 
     def __float__(self) -> float:

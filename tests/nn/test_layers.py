@@ -60,6 +60,15 @@ LAYERS = {
     "ConvTranspose2d": (lambda nn: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, 2), IMAGE),
     "MaxPool2d": (lambda nn: nn.MaxPool2d(3, 2, 1), IMAGE),
     "AvgPool2d": (lambda nn: nn.AvgPool2d(2), IMAGE),
+    "BatchNorm1d": (lambda nn: nn.BatchNorm1d(4), LINE),
+    "AdaptiveAvgPool2d to one": (lambda nn: nn.AdaptiveAvgPool2d(1), IMAGE),
+    "AdaptiveAvgPool2d uneven": (lambda nn: nn.AdaptiveAvgPool2d((3, 6)), IMAGE),
+    "Upsample": (lambda nn: nn.Upsample(scale_factor=(2.0, 3)), IMAGE),
+    "Upsample to a size": (lambda nn: nn.Upsample((10, 3)), IMAGE),
+    "Upsample bilinear": (lambda nn: nn.Upsample(scale_factor=2, mode="bilinear"), IMAGE),
+    "Upsample by corners": (lambda nn: nn.Upsample(17, mode="linear", align_corners=True), LINE),
+    "Identity": (lambda nn: nn.Identity(7, unused=True), ROWS),
+    "inplace": (lambda nn: nn.Sequential(nn.Linear(7, 3), nn.ReLU(inplace=True), nn.Dropout(0.1, True)), ROWS),
     "Flatten": (lambda nn: nn.Flatten(), IMAGE),
     "Flatten some": (lambda nn: nn.Flatten(0, -2), IMAGE),
     "Dropout": (lambda nn: nn.Dropout(0.3), ROWS),
@@ -73,6 +82,14 @@ LAYERS = {
 def test_layer(name, rng):
     build, draw = LAYERS[name]
     check(*twins(build, build, rng), [draw(rng)], rng)
+
+
+def test_layers_that_resize_and_normalise_train(device, rng):
+    def build(nn):
+        resizing = [nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveAvgPool2d((3, 2))]
+        return nn.Sequential(*resizing, nn.Flatten(2), nn.BatchNorm1d(4), nn.Tanh(), nn.Flatten(), nn.BatchNorm1d(24))
+
+    check(*twins(build, build, rng), [normal(9, 4, 4, 3)(rng)], rng, device, training=True)
 
 
 def normed(nn):

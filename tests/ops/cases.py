@@ -14,6 +14,8 @@ from tests.ops.network_cases import ATTENTION, CONVOLUTIONS, LOSSES, NORMS, POOL
 X, POSITIVE, INT, BOOL = normal(3, 43), between(0.3, 3, 3, 43), ints(-9, 10, 3, 43), bools(3, 43)
 CUBE, INT_CUBE = normal(3, 5, 7), ints(-3, 4, 3, 5, 7)
 ROW = np.linspace(0.5, 2, 43, dtype=np.float32)
+EDGES = np.float32([0, 1e-9, 0.49999997, 0.5, 0.7, 1, 1.5, 2.5, 2**23 - 0.5, 2**23 + 1, 3e9, np.inf, np.nan])
+ROUNDED = np.concatenate([EDGES, -EDGES])
 
 
 def alike(name, arguments, function):
@@ -34,6 +36,22 @@ UNARY = [
     *(named(name, POSITIVE) for name in ["log", "log1p", "sqrt", "rsqrt", "reciprocal"]),
     *(named(name, X, getattr(F, name)) for name in ["silu", "softplus", "gelu", "leaky_relu"]),
     *(named(name, np.float32([1, np.nan, np.inf, -np.inf, 0])) for name in ["isnan", "isfinite"]),
+    *(
+        Case(name, [ROUNDED], getattr(mn, name), lambda x, f=oracle: torch.tensor(f(x.detach().numpy())), False)
+        for name, oracle in [("floor", np.floor), ("ceil", np.ceil), ("round", np.round), ("sign", np.sign)]
+    ),
+    Case(
+        "rounding has no gradient",
+        [X],
+        lambda x: x * (mn.floor(x) + mn.ceil(x) + mn.round(x) + mn.sign(x)),
+        lambda x: x * (x.floor() + x.ceil() + x.round() + x.sign()),
+    ),
+    Case(
+        "rounding integers",
+        [INT],
+        lambda x: (mn.floor(x), mn.ceil(x), mn.round(x), mn.sign(x)),
+        lambda x: (x, x, x, x.sign()),
+    ),
     Case("gelu tanh", [X], lambda x: mn.gelu(x, "tanh"), lambda x: F.gelu(x, approximate="tanh")),
     Case("leaky_relu slope", [X], lambda x: mn.leaky_relu(x, 0.25), lambda x: F.leaky_relu(x, 0.25)),
     Case("stop_gradient", [X], lambda x: x * mn.stop_gradient(x), lambda x: x * x.detach(), smooth=False),
@@ -139,6 +157,8 @@ REDUCTIONS = [
     reduction("var", CUBE, (0, 2), oracle=variance),
     reduction("logsumexp", normal(3, 129), 1),
     reduction("logsumexp", CUBE, (0, 2), True),
+    Case("std", [CUBE], lambda x: mn.std(x, -1, True, ddof=1), lambda x: x.std(-1, keepdim=True)),
+    Case("std of equals", [np.ones((2, 4), np.float32)], lambda x: mn.std(x, 1), lambda x: x.std(1, False), False),
     Case("var ddof", [CUBE], lambda x: mn.var(x, -1, True, ddof=1), lambda x: x.var(-1, keepdim=True)),
     Case("prod with zeros", [np.float32([[2, 0, 3], [0, 0, 5]])], lambda x: mn.prod(x, 1), lambda x: x.prod(1)),
     Case(
@@ -158,6 +178,7 @@ SCANS = [
     reduction("any", INT_CUBE, (0, 2), True),
     reduction("argmax", normal(3, 129), 1),
     reduction("argmax", INT_CUBE, 0, True),
+    alike("argmax as a method", [CUBE], lambda x: x.argmax(-1)),
     Case("argmax of all", [CUBE], mn.argmax, torch.argmax),
     Case("cumsum", [normal(3, 9, 2)], lambda x: mn.cumsum(x, 1), lambda x: x.cumsum(1)),
     Case("cumsum flat", [BOOL], mn.cumsum, lambda x: x.flatten().cumsum(0)),
@@ -170,6 +191,13 @@ SCANS = [
 ]
 
 SHAPES = [
+    alike("flatten", [CUBE], lambda x: (x.flatten(), x.flatten(1), x.flatten(0, -2), x[0, 0, 0].flatten())),
+    Case(
+        "squeeze and expand_dims",
+        [normal(1, 5, 1)],
+        lambda x: (x.squeeze(), mn.squeeze(x, -1), mn.expand_dims(x, 2), mn.expand_dims(x, (-1, 0))),
+        lambda x: (x.squeeze(), x.squeeze(-1), x.unsqueeze(2), x[None, ..., None]),
+    ),
     Case("reshape", [CUBE], lambda x: mn.reshape(x, (7, -1)), lambda x: x.reshape(7, -1)),
     Case("transpose", [CUBE], lambda x: mn.transpose(x, (1, -1, 0)), lambda x: x.permute(1, 2, 0)),
     alike("T", [normal(127, 129)], lambda x: x.T),
@@ -275,6 +303,7 @@ def einsum(equation, *shapes):
 
 
 MATMULS = [
+    Case("a list on the left", [normal(2, 3)], lambda x: [1.0, 2.0] @ x, lambda x: x[0] + 2 * x[1]),
     matmul((127, 129), (129, 3)),
     matmul((3, 1), (1, 129)),
     matmul((3, 5, 7), (7, 1)),

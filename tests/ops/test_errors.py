@@ -1,5 +1,7 @@
 """A mistake is an `mn.Error` that says what was called, with what, and on which of the user's lines."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -115,6 +117,33 @@ MISTAKES = [
     (lambda: nn.Conv2d(3, 4, 3, groups=2), "Conv2d: groups=2"),
     (lambda: nn.Conv1d(3, 4, (3, 5)), "Conv1d: kernel_size must be one integer"),
     (lambda: nn.Attention(10, 3), "Attention: heads=3"),
+    (lambda: t(2, 1).squeeze(0), "squeeze(float32 (2, 1)): axis 0 must have size 1"),
+    (lambda: mn.expand_dims(t(2), (0, -3)), "expand_dims(float32 (2,)): an axis is repeated"),
+    (lambda: mn.random.integers(5, 5), "from low=5 up to high=5"),
+    (lambda: mn.random.integers(5, (2, 3)), "high must be an integer"),
+    (lambda: nn.BatchNorm1d(3)(IMAGE), "needs (batch, 3) or (batch, 3, length)"),
+    (lambda: nn.AdaptiveAvgPool2d(1)(t(2, 3)), "AdaptiveAvgPool2d(float32 (2, 3))"),
+    (lambda: nn.Upsample(), "either size or scale_factor"),
+    (lambda: nn.Upsample(scale_factor=1.5), "scale_factor must be an integer"),
+    (lambda: nn.Upsample(4, mode="bicubic"), "Upsample: mode"),
+    (lambda: nn.Upsample((4, 4, 4))(IMAGE), "Upsample(float32 (2, 3, 5, 5))"),
+    # Habits from PyTorch and NumPy.
+    (lambda: t(2, 3).view(6), "x.reshape(...)"),
+    (lambda: t(2, 3).softmax(1), "mn.softmax(x, ...)"),
+    (lambda: t(3, 3).transpose(0, 1), "write .T or .swapaxes"),
+    (lambda: t(2, 3).mean(dim=1, keepdim=True), "mean: write axis= for dim=, and write keepdims= for keepdim="),
+    (lambda: mn.concat([t(2), t(2)], dim=0), "concat: write axis="),
+    (lambda: t().backward(), "mn.Trainer"),
+    (lambda: nn.Linear(2, 1)(np.ones(2)).item(), "mn.compile(model)(x) returns NumPy arrays"),
+    (lambda: f"{t():.2f}", "mn.compile(model)(x)"),
+    (lambda: nn.Linear(2, 1).weight.data, "load_state_dict"),
+    (lambda: nn.Linear(2, 1).eval(), "Linear has no 'eval': dropout and batch statistics"),
+    (lambda: nn.Linear(2, 1).to("cuda"), "pass device="),
+    (lambda: nn.ModuleList, "plain list"),
+    (lambda: mn.arange(3), "use np.arange"),
+    (lambda: np.exp(t(2)), "np.exp needs values"),
+    (lambda: np.ones(3)[i(2)], "mn.take(array, tensor)"),
+    (lambda: np.ones(2).__iadd__(t(2)), "write a = a + x"),
 ]
 
 
@@ -140,3 +169,50 @@ def test_tensor_kept_from_another_trace():
     mn.trace(lambda x: kept.append(x) or x, 1.0)
     with pytest.raises(mn.Error, match="two different graphs"):
         mn.trace(lambda x: x + kept[0], 1.0)
+
+
+def test_advice_leaves_attributes_as_python_has_them():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.training = "mine"
+
+        @property
+        def broken(self):
+            return self.misspelt
+
+    assert Net().training == "mine"
+    assert not any([hasattr(t(2), "view"), hasattr(Net(), "eval"), hasattr(mn, "cat"), hasattr(nn, "nothing")])
+    with pytest.raises(AttributeError, match="misspelt"):
+        _ = Net().broken
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "and_",
+        "or_",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ],
+)
+def test_an_array_on_the_left_is_not_refused(name):
+    function, a, b = getattr(operator, name), np.array([1, 5, 3]), np.array([2, 3, 3])
+    np.testing.assert_allclose(mn.compile(lambda x: function(a, x), "reference")(b), function(a, b))
+
+
+def test_numpys_reductions_name_ours():
+    with pytest.raises(mn.Error, match=r"write mn\.mean"):
+        np.mean(t(2))

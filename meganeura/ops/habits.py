@@ -1,0 +1,181 @@
+"""Errors that say what to write in place of a PyTorch or NumPy habit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
+
+from ..errors import DTypeError, Error
+from ..ir.node import user_line
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class HabitError(Error, AttributeError):
+    """A name that PyTorch or NumPy has. It is an AttributeError, so that `hasattr` works."""
+
+
+def _by_name(advice: Mapping[str, str]) -> dict[str, str]:
+    return {name: text.replace("NAME", name) for names, text in advice.items() for name in names.split()}
+
+
+_DEVICE = "pass device= to mn.compile, mn.Trainer or mn.fit, which move everything"
+_STEP = "mn.Trainer(model, loss).step(x, y) does the backward pass and the update, and mn.grad(y, xs) gives gradients"
+_FREEZE = "use .freeze() and .unfreeze() of a parameter or a module"
+_BOTH = {
+    "unsqueeze": "write x[:, None] or mn.expand_dims(x, axis)",
+    "permute": "write x.transpose(0, 2, 1), with all axes",
+    "chunk": "write mn.split(x, parts, axis)",
+    "clamp": "write mn.clip(x, min, max)",
+    "gather": "write mn.take_along_axis(x, indices, axis)",
+    "masked_fill": "write mn.where(mask, value, x)",
+    "pow power square": "write x ** n",
+    "mm bmm dot": "write a @ b",
+    "argmin": "write mn.argmax(-x, axis)",
+    "norm": "write mn.sqrt((x * x).sum(axis))",
+    "repeat tile": "use mn.broadcast_to on a new axis, and reshape",
+}
+OF_TENSORS = _by_name(
+    {
+        **_BOTH,
+        "view": "write x.reshape(...)",
+        "t": "write x.T",
+        "dim": "write x.ndim",
+        "numel": "write x.size",
+        "expand expand_as": "write mn.broadcast_to(x, shape)",
+        "contiguous clone copy": "leave it out: tensors never change, and the compiler chooses their layout",
+        "detach": "write mn.stop_gradient(x)",
+        "float long int bool type type_as": 'write x.astype("float32"), "int32" or "bool"',
+        "to cuda cpu device": f"for a type write x.astype(...); for a device {_DEVICE}",
+        "item numpy tolist": "it has no value while the graph is built; mn.compile(model)(x) returns NumPy arrays",
+        "data copy_ fill_ zero_ normal_ uniform_": "read a parameter with .numpy(); set it with load_state_dict, "
+        "or replace it by nn.Parameter(array)",
+        "backward grad": _STEP,
+        "requires_grad requires_grad_": _FREEZE,
+        "abs exp log sqrt rsqrt sin cos tanh sigmoid relu floor ceil round sign isnan clip softmax log_softmax "
+        "logsumexp var std prod any all cumsum flip split": "write mn.NAME(x, ...)",
+    }
+)
+OF_MODULES = _by_name(
+    {
+        "train eval training": "dropout and batch statistics are on in mn.fit, mn.Trainer and "
+        "mn.compile(training=True), and off elsewhere; mn.is_training() tells which",
+        "to cuda cpu": _DEVICE,
+        "register_buffer": "write self.name = nn.Buffer(value)",
+        "register_parameter add_module": "assign it to an attribute",
+        "zero_grad": _STEP,
+        "requires_grad_": _FREEZE,
+        "apply modules named_modules children": "loop over .named_parameters(), and set values with .load_state_dict",
+    }
+)
+OF_FUNCTIONS = _by_name(
+    {
+        **_BOTH,
+        "cat concatenate": "write mn.concat(xs, axis)",
+        "zeros ones full arange linspace eye tril triu": "use np.NAME: an array is a constant wherever a tensor may be",
+        "zeros_like ones_like": "write np.zeros(x.shape) or np.ones(x.shape)",
+        "tensor array asarray from_numpy": "pass the NumPy array itself",
+        "rand rand_like": "write mn.random.uniform(shape)",
+        "randn randn_like": "write mn.random.normal(shape)",
+        "randint": "write mn.random.integers(low, high, shape)",
+        "flatten swapaxes": "write x.NAME(...)",
+        "manual_seed": "mn.seed(n) seeds initial weights, and seed= of fit, Trainer or compile the rest",
+        "no_grad inference_mode": "mn.compile(model) computes no gradients; inside a model use mn.stop_gradient",
+        "optim": "the optimizers are mn.SGD, mn.Adam, mn.AdamW and mn.Muon",
+        "save load": "use trainer.save and trainer.load, or fit's run_dir= and mn.load_weights",
+    }
+)
+OF_LAYERS = _by_name(
+    {
+        "ModuleList ParameterList": "use a plain list, which gives the same parameter names",
+        "ModuleDict ParameterDict": "use a plain dict, which gives the same parameter names",
+        "MultiheadAttention": "use nn.Attention(width, heads)",
+        "CrossEntropyLoss": "use mn.cross_entropy",
+        "BCEWithLogitsLoss BCELoss": "use mn.binary_cross_entropy, on logits",
+        "MSELoss": "use mn.mse_loss",
+        "L1Loss": "use mn.l1_loss",
+        "Softmax LogSoftmax Softplus": "nn.Sequential takes plain functions too, such as mn.softmax",
+        "functional": "the functions are in mn itself, such as mn.relu",
+    }
+)
+
+
+def refuse(owner: str, name: str, advice: Mapping[str, str]) -> NoReturn:
+    if name in advice:
+        raise HabitError(f"{owner} has no {name!r}: {advice[name]} (at {user_line()})")
+    raise AttributeError(f"{owner} has no attribute {name!r}")
+
+
+def missing(value: object, name: str, advice: Mapping[str, str]) -> Any:
+    """For `__getattr__`. Other names are looked up again, so that a failing property keeps its own error."""
+    return refuse(type(value).__name__, name, advice) if name in advice else object.__getattribute__(value, name)
+
+
+_KEYWORDS = {
+    "dim": "write axis= for dim=",
+    "dims": "write axis= for dims=",
+    "keepdim": "write keepdims= for keepdim=",
+    "unbiased": "write ddof=1 or ddof=0 for unbiased=",
+    "correction": "write ddof= for correction=",
+    "out": "NumPy's functions and out= do not work on tensors; write mn.NAME(x, ...)",  # np.sum(x) calls x.sum(out=)
+}
+
+
+def numpy_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function with `axis`, which explains itself when it is given PyTorch's keywords."""
+    name = function.__name__
+
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if kwargs and (advice := [_KEYWORDS[key].replace("NAME", name) for key in kwargs if key in _KEYWORDS]):
+            place = "" if "out" in kwargs else f" (at {user_line()})"  # which would be a line of NumPy's
+            raise DTypeError(f"{name}: {', and '.join(advice)}{place}")
+        return function(*args, **kwargs)
+
+    checked.__code__ = checked.__code__.replace(co_name=function.__qualname__)  # for tracebacks and profilers
+    return wraps(function)(checked)
+
+
+# `array + tensor` arrives as a ufunc, and goes on to the tensor's reflected operator.
+_REFLECTED = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "divide": "__rtruediv__",
+    "floor_divide": "__rfloordiv__",
+    "remainder": "__rmod__",
+    "power": "__rpow__",
+    "matmul": "__rmatmul__",
+    "bitwise_and": "__rand__",
+    "bitwise_or": "__ror__",
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+}
+
+
+class TensorHabits:
+    """The part of `Tensor` that meets code written for arrays with values."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if "out" in options:
+            raise DTypeError(f"an array cannot hold a tensor: write a = a + x for a += x (at {user_line()})")
+        if name in _REFLECTED and method == "__call__" and not options and operands[1] is self:
+            return getattr(self, _REFLECTED[name])(operands[0])
+        raise DTypeError(
+            f"np.{name} needs values, and a tensor has none while the graph is built (at {user_line()}). "
+            "Use the operators and mn's functions, which have NumPy's names: mn.exp(x) for np.exp(x)"
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else str(self)  # type: ignore[arg-type]
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            return missing(self, name, OF_TENSORS)
