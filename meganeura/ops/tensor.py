@@ -194,7 +194,7 @@ class Tensor(TensorHabits):
         raise DTypeError(
             f"a tensor has no value while the graph is built, so it cannot become a number or an array "
             f"(at {user_line()}). Use the mn functions on it (mn.stack for a list of tensors, "
-            "mn.take(array, tensor) for array[tensor]), and get numbers by running it: mn.compile(model)(x)"
+            "mn.take(array, tensor, axis=0) for array[tensor]), and get numbers by running it: mn.compile(model)(x)"
         )
 
     def __float__(self) -> float:

@@ -142,7 +142,7 @@ MISTAKES = [
     (lambda: nn.ModuleList, "plain list"),
     (lambda: mn.arange(3), "use np.arange"),
     (lambda: np.exp(t(2)), "np.exp needs values"),
-    (lambda: np.ones(3)[i(2)], "mn.take(array, tensor)"),
+    (lambda: np.ones(3)[i(2)], "mn.take(array, tensor, axis=0)"),
     (lambda: np.ones(2).__iadd__(t(2)), "write a = a + x"),
 ]
 
