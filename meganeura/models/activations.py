@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..nn.config import Config
+from ..formats.config import Config
 from ..ops import Tensor
 from ..ops.elementwise import gelu, relu, silu
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import nn
 from ..errors import UsageError
-from ..nn.config import Config
+from ..formats.config import Config
 from ..nn.layers import TransposedLinear
 from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor, layout

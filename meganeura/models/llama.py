@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .. import nn
-from ..nn.config import Config
+from ..formats.config import Config
 from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor
 from ..ops.core import arange

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..formats import files
+from ..formats.config import Config
 from ..ir import Variable
 from ..ir.types import as_array
-from ..nn import adapter_files, files, init
-from ..nn.config import Config
+from ..nn import adapter_files, init
 from .gpt2 import GPT2
 from .llama import FAMILIES, Llama
 from .mamba import MambaLM

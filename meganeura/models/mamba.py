@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import nn
 from ..errors import UsageError
-from ..nn.config import Config
+from ..formats.config import Config
 from ..nn.init import normal
 from ..nn.mamba import MambaState
 from ..nn.memory import Past

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import nn
-from ..nn.config import Config
+from ..formats.config import Config
 from ..ops import Tensor
 from ..ops.conv import max_pool2d
 from ..ops.core import Operand

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ..nn.config import Config
+from ..formats.config import Config
 from ..ops import Tensor, layout
 from ..ops.elementwise import cos, sin
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from .. import nn
 from ..errors import UsageError
-from ..nn import adapter_files, files, init
-from ..nn.config import Config
+from ..formats import files
+from ..formats.config import Config
+from ..nn import adapter_files, init
 from ..nn.lora import merged_weights
 from . import source
 

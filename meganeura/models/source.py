@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import UsageError
-from ..nn import files
+from ..formats import files
+from ..resources import extra
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -25,7 +26,7 @@ class Source:
     def fetch(self, names: Iterable[str]) -> Path:
         """A folder with those of the files that exist."""
         if not self._local:
-            hub, patterns = files.extra("huggingface_hub"), [glob.escape(name) for name in names]
+            hub, patterns = extra("huggingface_hub", "hub"), [glob.escape(name) for name in names]
             try:
                 self._folder = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
             except Exception as error:  # those of its HTTP client have no base in common with its own

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..data import read_text
 from ..errors import RangeError, UsageError
+from ..formats import files
 from ..ir.types import as_array
-from ..nn import files
+from ..resources import extra
 from .source import CONFIG, Source
 
 _TOKENIZER, _NAMING_THE_END = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json", CONFIG)
@@ -60,7 +61,7 @@ def _end_of_text(folder: Path, inner: Any) -> int | None:
 
 def load_tokenizer(name_or_folder: files.Folder) -> Tokenizer:
     """The tokenizer in a folder, or of that model on the Hugging Face Hub."""
-    tokenizers, source = files.extra("tokenizers"), Source(name_or_folder)
+    tokenizers, source = extra("tokenizers", "hub"), Source(name_or_folder)
     folder = source.fetch([_TOKENIZER, *_NAMING_THE_END])
     if not (folder / _TOKENIZER).exists():
         raise UsageError(f"{source.name} has no {_TOKENIZER}; saving its tokenizer with transformers writes one")

@@ -7,9 +7,10 @@ import re
 from typing import Any
 
 from ..errors import UsageError
+from ..formats import files
+from ..formats.config import Config
 from ..ops.state import Parameter, load_values
-from . import files, init
-from .config import Config
+from . import init
 from .layers import TransposedLinear
 from .lora import Adapter, M, adapters, attach, linear_layers
 from .module import Module

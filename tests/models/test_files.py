@@ -273,7 +273,7 @@ def test_a_save_that_fails_loses_nothing(sharded, monkeypatch):
     model, before = from_pretrained(sharded), contents(sharded)
     with pytest.raises(mn.Error, match="cannot write"):
         model.save_pretrained(sharded / "config.json")
-    monkeypatch.setattr(mn.nn.files, "save_file", full)
+    monkeypatch.setattr("meganeura.formats.files.save_file", full)
     with pytest.raises(mn.Error, match="No space left"):
         model.save_pretrained(sharded)
     assert contents(sharded) == before

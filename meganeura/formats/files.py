@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import tempfile
@@ -17,18 +16,11 @@ from safetensors.numpy import save_file
 
 from ..errors import UsageError
 from ..ir.types import Shape
+from ..resources import extra
 
 Folder = str | os.PathLike[str]
 _VERSION = "1"  # in the metadata of the weights that we write
 _FLOATS, _INTEGERS = ("F32", "F16", "BF16", "F64"), ("I32", "I64")
-
-
-def extra(module: str) -> Any:
-    """A module that only the `hub` extra installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UsageError(f'this needs the package {module}: pip install "meganeura[hub]"') from None
 
 
 def as_path(folder: Folder) -> Path:
@@ -73,7 +65,7 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         if self.dtype == "BF16":
-            extra("ml_dtypes")  # teaches NumPy the type
+            extra("ml_dtypes", "hub")  # teaches NumPy the type
         # Opened for each tensor, so that the pages of a large file do not pile up in this process.
         with reading(self.path), safe_open(self.path, "numpy") as file:
             array = file.get_tensor(self.name)
@@ -105,6 +97,21 @@ def listed(*kinds: list[str]) -> str:
     return "; ".join(x for kind in kinds for x in (kind if len(kind) <= 12 else [*kind[:10], f"{len(kind) - 10} more"]))
 
 
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """A new safetensors file, which is on the disk when this returns."""
+    path.touch()
+    mode = path.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
+    # safetensors takes an array's memory as it lies.
+    save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path, metadata)
+    path.chmod(mode)
+    _sync(path)
+
+
 def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others: Mapping[str, bytes]) -> None:
     """Writes the safetensors file `name` and other files. None replaces an old one until all are on the disk."""
     try:
@@ -112,18 +119,9 @@ def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
             for other, content in others.items():
                 Path(staging, other).write_bytes(content)
-            (weights := Path(staging, name)).touch()
-            mode = weights.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
-            # safetensors takes an array's memory as it lies, and transformers wants to be told PyTorch's layouts.
-            save_file(
-                {key: np.asarray(x, order="C") for key, x in tensors.items()},
-                weights,
-                {"format": "pt", "meganeura": _VERSION},
-            )
-            weights.chmod(mode)
-            for each in (name, *others):
-                with Path(staging, each).open("r+b") as file:
-                    os.fsync(file.fileno())
+                _sync(Path(staging, other))
+            # transformers wants to be told that the layouts are PyTorch's.
+            write_tensors(Path(staging, name), tensors, {"format": "pt", "meganeura": _VERSION})
             for each in (name, *others):
                 Path(staging, each).replace(folder / each)
     except (OSError, SafetensorError) as error:
