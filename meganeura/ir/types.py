@@ -18,6 +18,7 @@ STORAGE: dict[DType, np.dtype[Any]] = {
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 _BY_KIND: dict[str, DType] = {"f": "float32", "i": "int32", "u": "int32", "b": "bool"}
 _WIDTH: list[DType] = ["bool", "int32", "float32"]
+_NUMPY = {name: np.dtype(name) for name in _WIDTH}  # every step asks, and NumPy parses a name each time
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -82,7 +83,7 @@ def as_array(value: Any, what: str, dtype: DType | None = None) -> np.ndarray:
     array = as_numeric(value, what)
     natural = _BY_KIND[array.dtype.kind]
     dtype = dtype or natural
-    if array.dtype == dtype:
+    if array.dtype == _NUMPY[dtype]:
         return array
     if natural == "float32" and dtype != "float32":
         raise DTypeError(f"{what} must be {dtype}, but holds {array.dtype}; floats are never cast to {dtype}")
@@ -90,6 +91,8 @@ def as_array(value: Any, what: str, dtype: DType | None = None) -> np.ndarray:
         for extreme in extremes(array):
             if not INT_MIN <= extreme <= INT_MAX:
                 raise UsageError(f"{what} holds {extreme}, which does not fit in int32")
+    if natural != "float32":
+        return array.astype(_NUMPY[dtype])
     try:
         with np.errstate(over="raise"):
             return array.astype(dtype)

@@ -26,9 +26,9 @@ class Batch(NamedTuple):
 
     @staticmethod
     def of(item: Any) -> Batch:
-        if isinstance(item, Mapping):
-            return Batch((), item)
-        return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+        if isinstance(item, (tuple, list)):
+            return Batch(tuple(item), {})
+        return Batch((), item) if isinstance(item, Mapping) else Batch((item,), {})
 
     def _arrays(self) -> Iterator[np.ndarray]:
         for i, x in enumerate(self.args):
@@ -38,6 +38,8 @@ class Batch(NamedTuple):
 
     @property
     def examples(self) -> int:
+        if self.args and (shape := getattr(self.args[0], "shape", None)):
+            return shape[0]
         for array in self._arrays():
             if array.ndim:
                 return len(array)
@@ -135,8 +137,11 @@ class GivenBatches:
         """With `peek` it reads one step ahead if only that shows which step is the last."""
         peek = peek and self._count is None
         batches = self.in_order(offset) if number == 0 or not self.once else iter(())
-        if peek or parts > 1:  # an iterator may fill the same arrays each time
-            batches = map(Batch.copy, batches)
+        if not peek and parts == 1:  # what follows would take a tenth of a small model's step on a GPU
+            for taken, batch in enumerate(batches, offset + 1):
+                yield Serving([batch], 1.0, batch.examples, taken, taken == self._count)
+            return
+        batches = map(Batch.copy, batches)  # an iterator may fill the same arrays each time
         groups = iter(lambda: list(itertools.islice(batches, parts)), [])
         for group, following in (
             itertools.pairwise(itertools.chain(groups, [[]])) if peek else ((x, None) for x in groups)

@@ -20,6 +20,7 @@ _STEP = (
     '{"kind": "step", "t": %.4f, "phase": "train", "step": %d, "loss": %.9g, "lr": %.9g, "grad_norm": %.9g, '
     '"throughput": %s, "skipped": %s}\n'
 )
+_encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def _strict(value: Any) -> Any:
@@ -31,7 +32,11 @@ def _strict(value: Any) -> Any:
 
 
 def line(kind: str, t: float, **fields: Any) -> str:
-    return json.dumps(_strict({"kind": kind, "t": round(t, 4), **fields}), allow_nan=False) + "\n"
+    event = {"kind": kind, "t": round(t, 4), **fields}
+    try:
+        return _encode(event) + "\n"
+    except ValueError:  # rare, and looking for it first takes as long as the encoding
+        return _encode(_strict(event)) + "\n"
 
 
 def step_line(t: float, step: int, loss: float, lr: float, norm: float, throughput: str, skipped: bool) -> str:
