@@ -1,4 +1,9 @@
-"""Compares many random graphs with the float64 reference: python -m tests.egraph.sweep cpu 0 20000"""
+"""Compares many random graphs with the float64 reference: python -m tests.egraph.sweep cpu 0 20000
+
+A graph takes about two seconds of one core. With GCC, these options make that half a second:
+
+    --together 8 --flags="-O0 -Dalways_inline=unused -pipe -fuse-ld=gold"
+"""
 
 import argparse
 import multiprocessing
@@ -9,6 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
@@ -42,31 +48,46 @@ def _errors(function, arrays, device, optimize):
     return [(errors[i], abs(plain[i] - exact[i]).max() / abs(exact[i]).max(), abs(exact[i]).max()) for i in off]
 
 
-def compare(device, flags, seed):
-    """Lines about what is remarkable. Every fifth graph is not optimized."""
+def _joined(seeds):
+    """One function with the arguments and results of all."""
+    functions, arrays = zip(*map(random_graph, seeds))
+
+    def function(*inputs):
+        rest = iter(inputs)
+        return [y for own, given in zip(functions, arrays) for y in own(*islice(rest, len(given)))]
+
+    return function, [x for given in arrays for x in given]
+
+
+def compare(device, flags, seeds):
+    """Lines about what is remarkable. Every fifth program is not optimized."""
+    name, optimize = f"{seeds[0]}" + f" to {seeds[-1]}" * (len(seeds) > 1), seeds[0] // len(seeds) % 5 > 0
     start = time.monotonic()
     try:
-        errors = _errors(*random_graph(seed), _cpu(flags) if device == "cpu" else device, seed % 5 > 0)
+        errors = _errors(*_joined(seeds), _cpu(flags) if device == "cpu" else device, optimize)
     except Exception as error:
-        return [f"{seed} fails: {type(error).__name__}: {' '.join(str(error).split())[:300]}"]
-    lines = [f"{seed} differs: by {x:.1e} of {scale:.1e}, and NumPy in float32 by {y:.1e}" for x, y, scale in errors]
+        return [f"{name} fails: {type(error).__name__}: {' '.join(str(error).split())[:300]}"]
+    lines = [f"{name} differs: by {x:.1e} of {scale:.1e}, and NumPy in float32 by {y:.1e}" for x, y, scale in errors]
     seconds = time.monotonic() - start
-    return lines + [f"{seed} is slow: {seconds:.0f} s"] * (seconds > 20)
+    return lines + [f"{name} is slow: {seconds:.0f} s"] * (seconds > 20 * len(seeds))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("first", type=int, help="seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--flags", default="", help="for the C compiler, which takes half of the time; as --flags=-O1")
+    parser.add_argument("--together", type=int, default=1, help="graphs in one program")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="after which to stop")
     args = parser.parse_args()
     seeds, deadline, failures = range(args.first, args.first + args.count), time.monotonic() + args.seconds, 0
+    groups, done = [seeds[i : i + args.together] for i in range(0, args.count, args.together)], 0
     with tempfile.TemporaryDirectory() as os.environ["MEGANEURA_CACHE"]:
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
         with ProcessPoolExecutor(len(usable_cores()), multiprocessing.get_context("spawn")) as pool:
-            for done, lines in enumerate(pool.map(partial(compare, args.device, args.flags), seeds), 1):  # noqa: B007
+            for group, lines in zip(groups, pool.map(partial(compare, args.device, args.flags), groups)):
+                done += len(group)
                 if lines:
                     failures += 1
                     print(*lines, sep="\n", flush=True)
