@@ -1,4 +1,4 @@
-"""The JSON and safetensors files of a folder in Hugging Face's layout."""
+"""JSON and safetensors files, and folders of them in Hugging Face's layout."""
 
 from __future__ import annotations
 
@@ -97,9 +97,15 @@ def listed(*kinds: list[str]) -> str:
     return "; ".join(x for kind in kinds for x in (kind if len(kind) <= 12 else [*kind[:10], f"{len(kind) - 10} more"]))
 
 
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+def sync(path: Path) -> None:
+    """Returns when a file, or the names in a folder, are on the disk."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
@@ -109,7 +115,7 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     # safetensors takes an array's memory as it lies.
     save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path, metadata)
     path.chmod(mode)
-    _sync(path)
+    sync(path)
 
 
 def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others: Mapping[str, bytes]) -> None:
@@ -119,7 +125,7 @@ def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
             for other, content in others.items():
                 Path(staging, other).write_bytes(content)
-                _sync(Path(staging, other))
+                sync(Path(staging, other))
             # transformers wants to be told that the layouts are PyTorch's.
             write_tensors(Path(staging, name), tensors, {"format": "pt", "meganeura": _VERSION})
             for each in (name, *others):

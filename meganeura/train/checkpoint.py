@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load, save, save_file
+from safetensors.numpy import load, save
 
 from ..errors import UsageError
+from ..formats.files import sync, write_tensors
 from .ranks import Ranks
 
 _VERSION = 1
@@ -40,31 +41,17 @@ def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
     return f"{total:08x}"
 
 
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     """Whole or not at all, and on the disk when it returns."""
     header, home = json.dumps({"version": _VERSION, **saved.header}), Path(path).parent
     try:
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home) as folder:
             written = Path(folder, "checkpoint")
-            written.touch()
-            mode = written.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
             # One entry, because safetensors orders several at random.
-            save_file(
-                saved.arrays, written, {"meganeura": f'{header[:-1]}, "crc32": "{_checksum(header, saved.arrays)}"}}'}
-            )
-            written.chmod(mode)
-            _sync(written, os.O_RDWR)
+            metadata = {"meganeura": f'{header[:-1]}, "crc32": "{_checksum(header, saved.arrays)}"}}'}
+            write_tensors(written, saved.arrays, metadata)
             written.replace(path)
-        if os.name == "posix":
-            _sync(home, os.O_RDONLY)
+        sync(home)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot write the checkpoint {path}: {getattr(error, 'strerror', error)}") from None
 

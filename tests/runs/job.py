@@ -89,7 +89,7 @@ def _die_in(where, calls):
         os.truncate(path, max(0, os.path.getsize(path) - 9))
 
     owner, name, damage = {
-        "checkpoint": (checkpoint, "save_file", lambda arrays, path, metadata: cut_short(path)),
+        "checkpoint": (checkpoint, "write_tensors", lambda path, arrays, metadata: cut_short(path)),
         "renamed": (checkpoint, "write", lambda *_: None),
         "pruned": (folder.Folder, "tidy", lambda *_: None),
         "events": (events.EventFile, "append", lambda self, lines, **_: lines and cut_short(self._path)),
