@@ -60,17 +60,6 @@ def test_diffusion(steps, most, device, tmp_path):
         assert (pixels < 64).mean() > 0.6 and (pixels > 192).mean() > 0.05
 
 
-def test_random_integers_for_time_steps(device):
-    def draw():
-        return mn.random.integers(-2, 3, 50_000), mn.random.integers(7, shape=(2, 99))
-
-    program = mn.compile(draw, device)
-    (first, small), (second, _) = program(), program()
-    np.testing.assert_allclose(np.bincount(first + 2) / first.size, [0.2] * 5, atol=0.01)
-    assert first.dtype == np.int32 and set(small.flat) == set(range(7)) and (first == second).mean() < 0.22
-    np.testing.assert_array_equal(first, mn.compile(draw, "reference")()[0])
-
-
 def test_every_example_is_run():
     tests = "".join(map(read, ROOT.glob("tests/**/test_*.py")))
     assert [path.name for path in ROOT.glob("examples/*.py") if f"examples/{path.name}" not in tests] == []

@@ -1,6 +1,8 @@
 """Faults around a program end in the right result or a clear error."""
 
 import shutil
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
@@ -14,6 +16,7 @@ from meganeura.backends.gpu import backend, native
 from meganeura.egraph import engine
 from meganeura.ir import Variable
 from meganeura.ops.state import State
+from meganeura.process import collector_paused
 from tests.support import run_python
 
 
@@ -90,6 +93,41 @@ def test_threads_take_turns(device):
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, range(3)))
     assert total.numpy() == 300
+
+
+def test_threads_may_share_a_trainer(device):
+    w = mn.nn.Parameter(0.0)
+    trainer = mn.Trainer(lambda x: w * x + 1000 * x, optimizer=mn.SGD(1.0), device=device)
+    switching = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            losses = pool.map(lambda _: [float(trainer.step(1.0)) for _ in range(100)], range(3))
+            assert sorted(loss for own in losses for loss in own) == list(range(701, 1001))
+    finally:
+        sys.setswitchinterval(switching)
+
+
+def test_a_finished_run_frees_its_programs_without_the_collector(device, tmp_path):
+    data, model = (np.ones((4, 2)), np.ones((4, 1))), mn.nn.Linear(2, 1)
+    with collector_paused():
+        history = mn.fit(model, data, loss=mn.mse_loss, device=device, validation=data, run_dir=tmp_path, watch_every=1)
+        trainer = weakref.ref(history.trainer)
+        del history
+        assert trainer() is None
+
+
+WITHOUT_POSIX = """
+import os, signal, sys, numpy as np, egglog, wgpu, rich.progress, filelock, concurrent.futures.thread
+sys.modules["resource"] = None
+del os.register_at_fork, os.sched_getaffinity, signal.SIGALRM
+import meganeura as mn
+print("got", mn.compile(lambda x: x @ x, "gpu")(np.eye(2) * 3)[0, 0])
+"""
+
+
+def test_the_gpu_needs_none_of_what_windows_lacks():
+    assert "got 9" in run_python("-c", WITHOUT_POSIX)
 
 
 FORK = """

@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -23,10 +22,13 @@ from .rules import RuleFile
 NODE_LIMIT, TIME_LIMIT = "node limit", "time limit"
 _idle: list[subprocess.Popen[bytes]] = []  # kept, because starting one takes longer than most trials
 
-os.register_at_fork(after_in_child=_idle.clear)  # they answer to the parent
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # they answer to the parent
 
 
 def _process() -> subprocess.Popen[bytes]:
+    if os.name != "posix":
+        raise UsageError("rules of your own are tried out under limits of time and memory, which need Linux or macOS")
     while _idle:
         if (process := _idle.pop()).poll() is None:
             return process
@@ -87,12 +89,16 @@ class Trial:
 
 
 def _limit_memory(nbytes: int) -> None:
+    import resource  # not on Windows
+
     _, most = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (nbytes if most == resource.RLIM_INFINITY else min(nbytes, most), most))
 
 
 def serve() -> None:
     """The other process. The system ends it when a step runs out of time or memory."""
+    import resource
+
     from egglog.bindings import EggSmolError
 
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -16,6 +16,10 @@ __all__ = ["integers", "normal", "uniform"]
 _serials = itertools.count()
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def _bits(op: str, shape: int | Iterable[int], count: int = 24) -> Tensor:
     """Random bits for each element: by default as many as a float32 holds exactly."""
     sizes = core.integers(op, "a size", shape, 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import Self
 
 import numpy as np
 
@@ -17,8 +18,7 @@ Rate = float | Callable[[int], float]
 
 def setting(name: str, value: float, below: float = math.inf) -> float:
     if not hasattr(value, "__float__") or getattr(value, "shape", ()) != ():
-        hint = "; parameters go to Trainer(params=), not to the optimizer" * (name == "lr" and np.iterable(value))
-        raise UsageError(f"{name} must be a number, not {type(value).__name__}{hint}")
+        raise UsageError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= value < below:
         raise UsageError(
             f"{name} must be at least 0 and {f'below {below}' if below < math.inf else 'finite'}, not {value}"
@@ -37,6 +37,11 @@ class Optimizer(ABC):
     _moments: tuple[str, ...] = ()
     _excluded: tuple[object, ...] = ()
     _counts_steps = False
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        if args and np.iterable(args[0]) and not isinstance(args[0], str):  # before Python finds `lr` given twice
+            raise UsageError(f"parameters go to Trainer(params=), not to the optimizer; write {cls.__name__}(lr=...)")
+        return super().__new__(cls)
 
     def __init__(self, lr: Rate, weight_decay: float) -> None:
         self.lr = lr if callable(lr) else setting("lr", lr)

@@ -58,7 +58,7 @@ class Loop:
         self._events = EventFile(folder.path) if folder and trainer.rank == 0 else None
         self.history, self._watch = History(trainer), Watch(trainer)
         self._journal, self._interrupts = Journal(self.history, self._watch, self._events), Interrupts(bool(folder))
-        self._run, self._standing = Run(trainer, self._record), Standing(options.early_stopping)
+        self._run, self._standing = Run(trainer, self._journal.record), Standing(options.early_stopping)
         self._saver: Saver | None = None
         if folder:
             state = self._run, self.history, self._standing, self._journal
@@ -99,9 +99,6 @@ class Loop:
             self._restore_best()
         return interrupts.signal
 
-    def _record(self, kind: str, t: float | None = None, **fields: Any) -> None:
-        self._journal.add([{"kind": kind, **fields}], t)
-
     def _flush(self) -> None:
         self._journal.flush()
         self._bar.show(self.history.loss)
@@ -109,7 +106,7 @@ class Loop:
     def _end(self, reason: str, **details: Any) -> None:
         self.history.reason = reason
         if self._trainer.steps:  # a run that never started leaves nothing that would be in the way of the next try
-            self._record("run_end", reason=reason, **details)
+            self._journal.record("run_end", reason=reason, **details)
             self._flush()
 
     def _reason(self) -> str:
@@ -128,7 +125,7 @@ class Loop:
         from .. import __version__
 
         about = {"version": __version__, "device": trainer._settings.device.name, "ranks": self._ranks.size}
-        self._record(
+        self._journal.record(
             "run_start", None, schema=SCHEMA, **about, resumed_from=trainer.steps or None, config=options.config
         )
         for callback in options.callbacks:

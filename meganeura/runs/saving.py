@@ -70,8 +70,7 @@ class Saver:
     def _announce(self) -> None:
         """What follows the writing of a checkpoint, and so is done again on resuming from it."""
         step, best = self.run.step, self.standing.best_step
-        event = {"kind": "checkpoint", "file": self.folder.checkpoint(step).name, "best": step == best}
-        self.journal.add([event], self.saved_at)
+        self.journal.record("checkpoint", self.saved_at, file=self.folder.checkpoint(step).name, best=step == best)
         self.folder.tidy(step, best, self.keep)
 
     def resume(self, prepare: Callable[[], None]) -> str:

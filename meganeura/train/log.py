@@ -14,6 +14,7 @@ from ..ops import Tensor
 from ..ops.core import arange, full
 from ..ops.elementwise import where
 from ..ops.state import Buffer
+from ..process import turn
 from ..program.marks import Feed, Resolved
 from ..program.program import only_if
 
@@ -99,8 +100,11 @@ class StepLog:
 
     def read(self) -> None:
         """Waits for the device, and hands out the losses. Raises for a bad index or too many skipped steps."""
-        if not self._unread:
-            return
+        with turn:
+            if self._unread:
+                self._read()
+
+    def _read(self) -> None:
         count = len(self._unread)
         rings = [ring.numpy()[:count].tolist() for ring in (self._losses, self._norms, self._statuses)]
         unread, self._unread = self._unread, []

@@ -33,11 +33,14 @@ class Names:
         self._model = model
         self.variables: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
         self.batches: list[dict[str, Any]] = []
+        self._modules = set(named_state(model).values())
 
     def refresh(self) -> None:
-        """Takes the names afresh from the module, in which growth may have moved them."""
-        self.variables, earlier = named_state(self._model), self.variables
-        self._add(earlier.items())
+        """Takes the names afresh from the module, in which growth may have moved them, or merging removed them."""
+        others = [(name, variable) for name, variable in self.variables.items() if variable not in self._modules]
+        self.variables = named_state(self._model)
+        self._modules = set(self.variables.values())
+        self._add(others)
 
     def _add(self, pairs: Iterable[tuple[str, Variable]]) -> bool:
         known, before = set(self.variables.values()), len(self.variables)
@@ -55,7 +58,7 @@ class Names:
     def like(self, saved: Saved, objective: Objective) -> Names:
         """These names, and those that the checkpoint's trainer had found by tracing."""
         names = Names(self._model)
-        names.variables, names.batches = dict(self.variables), list(self.batches)
+        names.variables, names.batches, names._modules = dict(self.variables), list(self.batches), self._modules
         names.refresh()
         for batch in saved.header["batches"]:
             arrays, keywords = blank(**batch)

@@ -16,7 +16,7 @@ from ..ops.core import integer
 from ..ops.graph import Graph
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
-from ..process import collector_paused
+from ..process import collector_paused, turn
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable
 from ..program.settings import Settings
@@ -108,15 +108,17 @@ class Trainer(Inspectable):
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
-        rate = self.optimizer._rate(self.steps)
-        if self._parts or self._ranks.size > 1:
-            self._add(self._call("summing", args, kwargs))
-            return self._apply(rate)
-        return self._take(self._call("whole", args, kwargs), rate)
+        with turn:
+            rate = self.optimizer._rate(self.steps)
+            if self._parts or self._ranks.size > 1:
+                self._add(self._call("summing", args, kwargs))
+                return self._apply(rate)
+            return self._take(self._call("whole", args, kwargs), rate)
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Adds a batch to the next `step`, and gives its own loss. The step is then that of all its batches as one."""
-        return self._add(self._call("summing", args, kwargs))
+        with turn:
+            return self._add(self._call("summing", args, kwargs))
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:

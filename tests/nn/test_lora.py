@@ -205,3 +205,23 @@ def test_settings_of_peft_that_cannot_be_honoured(settings, tmp_path):
 def test_misuse_is_explained(attempt, message, tmp_path):
     with pytest.raises(mn.Error, match=message):
         attempt(tmp_path)
+
+
+def test_a_checkpoint_after_merging_fits_the_plain_model(tmp_path):
+    model = mlp()
+    nn.add_lora(model, 2)
+    trainer = mn.Trainer(model, mn.mse_loss, device="reference")
+    trainer.step(X, Y)
+    nn.merge_lora(model)
+    trainer.step(X, Y)
+    trainer.save(tmp_path / "merged")
+    mn.Trainer(plain := mlp(), mn.mse_loss, device="reference").load(tmp_path / "merged")
+    np.testing.assert_equal(plain.state_dict(), model.state_dict())
+
+
+def test_frozen_weights_are_in_memory_once_on_the_cpu():
+    layer = nn.Linear(5, 3)
+    weight = layer.weight.numpy()
+    assert_close(mn.compile(layer, "cpu")(X), X @ weight.T + layer.bias.numpy())
+    assert layer.weight._variable._host is None
+    np.testing.assert_array_equal(layer.weight.numpy(), weight)

@@ -105,3 +105,14 @@ def test_attention_drops_probabilities(rng):
         expected = [y.detach(), *torch.autograd.grad((y * torch.tensor(weight)).sum(), xs)]
         actual = mn.compile(attend, "reference", training=training)(q, k, v, weight)
         assert_agree(dict(enumerate(actual)), dict(enumerate(expected)), FLOAT64)
+
+
+def test_random_integers_for_time_steps(device):
+    def draw():
+        return mn.random.integers(-2, 3, 50_000), mn.random.integers(7, shape=(2, 99))
+
+    program = mn.compile(draw, device)
+    (first, small), (second, _) = program(), program()
+    np.testing.assert_allclose(np.bincount(first + 2) / first.size, [0.2] * 5, atol=0.01)
+    assert first.dtype == np.int32 and set(small.flat) == set(range(7)) and (first == second).mean() < 0.22
+    np.testing.assert_array_equal(first, mn.compile(draw, "reference")()[0])

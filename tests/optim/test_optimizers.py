@@ -140,3 +140,10 @@ def test_bad_scheduled_rate_stops_before_the_step(rate):
 def test_bad_settings(attempt, message):
     with pytest.raises(mn.Error, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("optimizer", [mn.SGD, mn.Adam, mn.AdamW, mn.Muon])
+@pytest.mark.parametrize("settings", [{}, {"lr": 0.1}])
+def test_parameters_given_as_in_pytorch_are_sent_to_the_trainer(optimizer, settings):
+    with pytest.raises(mn.Error, match=r"parameters go to Trainer\(params=\)"):
+        optimizer(mn.nn.Linear(2, 2).parameters(), **settings)

@@ -14,6 +14,7 @@ import numpy as np
 from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
+from ...ir.variable import HOST
 from ...process import physical_bytes, usable_cores
 from ...resources import resource
 from ..device import Device, Executable, Memory, Timer
@@ -63,7 +64,7 @@ class Cpu(Device[HostMemory]):
 
     @property
     def store(self) -> Hashable:
-        return "host"
+        return HOST
 
     @property
     def identity(self) -> str:  # type: ignore[override]
