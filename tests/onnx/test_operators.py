@@ -124,3 +124,27 @@ def test_gradients_stay_finite(op, tmp_path):
     module = loaded(parse(f"(float[1] x) => (float[1] y) {{y = {op}(x)}}"), tmp_path)
     gradient = mn.compile(lambda x: mn.grad(module(x), x)[0], "reference")
     assert np.isfinite([gradient([x]) for x in (-1000.0, 0.0, 1000.0)]).all()
+
+
+@pytest.mark.parametrize("op", ["Floor", "Ceil", "Round", "Sign", "Celu<alpha = -2.0>", "Celu<alpha = 0.5>"])
+def test_halves_and_extremes(op, tmp_path):
+    model = parse(f"(float[?] x) => (float[] y) {{y = {op}(x)}}")
+    x = np.array([np.inf, -1e-9, 0, 0.5, -0.5, 1.5, 2.5, -0.49999997, -7.2, 3e9], np.float32)
+    actual = mn.compile(loaded(model, tmp_path), "reference")(x)
+    np.testing.assert_allclose(actual, run_onnxruntime(model, x)[0], rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("op", "index"), [("Floor", 2), ("Ceil", 3), ("Round", 2)])
+def test_rounding_on_the_host_has_64_bits(op, index, tmp_path):
+    nodes = f"d = Cast<to = 11>(big)  e = Add(d, d)  h = Cast<to = 11>(half)  s = Add(e, h)  r = {op}(s)  t = Sub(r, e)"
+    text = f"(float[4] x) => (float[] y) {{{nodes}  i = Cast<to = 7>(t)  y = Gather(x, i)}}"
+    assert mn.compile(loaded(parse(text, big=2**40, half=2.5), tmp_path), "reference")(np.arange(4.0)) == index
+
+
+@pytest.mark.parametrize("output", ["y", "mean", "batch_mean"])
+def test_a_batch_norm_in_training_had_five_outputs(output, tmp_path, rng):
+    nodes = "y, mean, variance, batch_mean, batch_variance = BatchNormalization(x, g, b, m, v)"
+    stored = {name: rng.uniform(1, 2, 3) for name in "gbmv"}
+    model = parse(f"(float[2, 3, 4] x) => (float[] {output}) {{{nodes}}}", 13, **stored)
+    x = rng.normal(size=(2, 3, 4)).astype(np.float32)
+    assert_close(mn.compile(loaded(model, tmp_path), "reference", training=True)(x), run_onnxruntime(model, x)[0])

@@ -38,23 +38,6 @@ def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     return library(a).where(a < 0, -rest, rest)
 
 
-@op("Floor")
-def floor(x: Value) -> Value:
-    return library(x).where(library(x).isfinite(x), x // 1, x)
-
-
-@op("Round")
-def round_to_even(x: Value) -> Value:
-    low = floor(x)
-    return library(x).where((x - low > 0.5) | ((x - low == 0.5) & (low % 2 == 1)), low + 1, low)
-
-
-@op("Sign")
-def sign(x: Value) -> Value:
-    signs = library(x).where(x > 0, 1, library(x).where(x < 0, -1, 0)).astype(x.dtype)
-    return e.where(e.isnan(x), x, signs) if is_float(x) else signs
-
-
 @op("Clip")
 def clip(x: Value, low: Value = None, high: Value = None) -> Value:
     x = x if low is None else library(x).where(x < low, low, x)
@@ -69,6 +52,11 @@ def is_infinite(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag =
 @op("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return e.where(x > 0, x, e.expm1(e.where(x > 0, 0.0, x)) * alpha)  # the inner select keeps the gradient finite
+
+
+@op("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return e.where(x > 0, x, e.expm1(e.where(x > 0, 0.0, x) / alpha) * alpha)
 
 
 @op("HardSigmoid")
@@ -97,14 +85,14 @@ enter(
         "BitwiseNot": lambda x: ~x,
         "BitwiseOr": lambda a, b: a | b,
         "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
-        "Ceil": lambda x: -floor(-x),
-        "Celu": lambda x, *, alpha=1.0: elu(e.astype(x, "float32") / alpha) * alpha,
+        "Ceil": lambda x: library(x).ceil(x),
         "Cos": lambda x: e.cos(x),
         "Cosh": lambda x: (e.exp(x) + e.exp(-x)) * 0.5,
         "Equal": lambda a, b: a == b,
         "Erf": lambda x: e.erf(x),
         "Exp": lambda x: e.exp(x),
         "Expm1": lambda x: e.expm1(x),
+        "Floor": lambda x: library(x).floor(x),
         "Greater": lambda a, b: a > b,
         "GreaterOrEqual": lambda a, b: a >= b,
         "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
@@ -126,8 +114,10 @@ enter(
         "Pow": lambda x, y: (x**y).astype(x.dtype),
         "Reciprocal": lambda x: 1 / x,
         "Relu": lambda x: e.relu(x),
+        "Round": lambda x: library(x).round(x),
         "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: elu(x, alpha=alpha) * gamma,
         "Sigmoid": lambda x: e.sigmoid(x),
+        "Sign": lambda x: library(x).sign(x),
         "Sin": lambda x: e.sin(x),
         "Sinh": lambda x: (e.expm1(x) - e.expm1(-x)) * 0.5,
         "Softplus": lambda x: e.softplus(x),

@@ -119,7 +119,9 @@ def early_batch_norm(
 ) -> list[Tensor]:
     """Before opset 14 the statistics among its outputs put a node in training mode."""
     mode: Flag = 1 if outputs > 1 else 0
-    return batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=mode)
+    results = batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, training_mode=mode)
+    axes = [0, *range(2, x.ndim)]
+    return [*results, x.mean(axes), reductions.var(x, axes)] if outputs > 3 else results
 
 
 @op("Dropout")
