@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterable
+from functools import partialmethod
 from pathlib import Path
 
 from ..errors import UsageError
@@ -27,8 +28,16 @@ class Source:
         """A folder with those of the files that exist."""
         if not self._local:
             hub, patterns = extra("huggingface_hub", "hub"), [glob.escape(name) for name in names]
+
+            class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
+                """Only on a terminal, and gone when done, because there is one even if all files are cached."""
+
+                __init__ = partialmethod(hub.utils.tqdm.__init__, disable=None, leave=False)
+
             try:
-                self._folder = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
+                self._folder = Path(
+                    hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns, tqdm_class=Bar)
+                )
             except Exception as error:  # those of its HTTP client have no base in common with its own
                 raise UsageError(
                     f"{self.name} is not a folder, and cannot be fetched from the Hugging Face Hub: {error}"
