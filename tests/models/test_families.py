@@ -130,3 +130,17 @@ def test_models_trained_from_scratch_are_saved_for_transformers_too(build, tmp_p
     expected = mn.compile(model, "reference")(x)
     assert_close(twins.their_logits(twins.their_model(tmp_path), x), expected)
     assert_close(mn.compile(from_pretrained(tmp_path), "reference")(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sequences": 3}, "sequences must be rows"),
+        ({"sequences": [[1, 2]], "labels": 3}, "labels must be rows"),
+        ({"sequences": [[1, [2, 3]]]}, r"sequences\[0\] is not a rectangular"),
+        ({"sequences": [[1, 2]], "pad": 2**40}, "pad .*does not fit"),
+    ],
+)
+def test_what_cannot_be_padded(arguments, message):
+    with pytest.raises(mn.Error, match=message):
+        mn.data.Padded(**arguments)
