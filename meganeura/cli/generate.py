@@ -10,6 +10,7 @@ from typing import Any
 from .. import models, nn
 from ..errors import UsageError
 from ..models.language import LanguageModel
+from ..nn import adapter_files
 from ..runs.folder import find_checkpoint, put_weights
 from .language import KEY, build_model, pretrained, vocabulary_of
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _load(name: str, adapter: str | None) -> tuple[LanguageModel, Any]:
+    if Path(name, adapter_files.CONFIG).exists() and not Path(name, "config.json").exists():
+        raise UsageError(f"{name} holds only an adapter; name its base model, and pass this folder as --adapter")
     if Path(name).is_file() or (Path(name).is_dir() and not Path(name, "config.json").exists()):
         saved = find_checkpoint(name)
         if (settings := saved.header.get("run", {}).get("config", {}).get(KEY)) is None:

@@ -9,6 +9,7 @@ from .. import models, nn
 from ..data import Characters
 from ..errors import UsageError
 from ..models.language import LanguageModel
+from ..models.loading import replace_tokenizer
 from ..nn.init import seed
 
 KEY = "command"  # of the settings, in a run's config
@@ -24,6 +25,8 @@ def build_model(settings: Mapping[str, Any]) -> LanguageModel:
     seed(settings["seed"])
     if settings["from"]:
         model = pretrained(settings["from"])
+        if settings["tokenizer"]:
+            replace_tokenizer(model, settings["tokenizer"])
         return nn.add_lora(model, settings["lora"]) if settings["lora"] else model
     if settings["model"] == "mamba":
         return models.MambaLM(settings["vocabulary"], settings["width"], settings["layers"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,15 +18,19 @@ class Config:
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self.values, self.source = dict(values), source
-        self._read: set[str] = set()
+        self.used: dict[str, Any] = {}  # what each setting that was read came to, in its proper type
+        self._ignored: set[str] = set()
 
     def error(self, key: str, problem: str) -> UsageError:
         found = f"{key} is {_shown(self.values[key])}" if key in self.values else f"{key} is missing"
         return UsageError(f"{self.source}: {found}, but {problem}")
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return default if self.values.get(key) is None else self.values[key]
+        return self._use(key, default if self.values.get(key) is None else self.values[key])
+
+    def _use(self, key: str, value: Any) -> Any:
+        self.used[key] = value
+        return value
 
     def size(self, key: str, default: int | None = None, least: int = 1, most: int = INT_MAX) -> int:
         if type(value := self.get(key, default)) is not int or not least <= value <= most:
@@ -43,14 +47,14 @@ class Config:
         return values
 
     def number(self, key: str, default: float | None = None) -> float:
-        if type(value := self.get(key, default)) not in (int, float) or not 0 < value < math.inf:
+        if type(value := self.get(key, default)) not in (int, float) or not 0 < value <= sys.float_info.max:
             raise self.error(key, "it must be a number above 0")
-        return value
+        return self._use(key, float(value))
 
     def probability(self, key: str, default: float) -> float:
         if type(value := self.get(key, default)) not in (int, float) or not 0 <= value <= 1:
             raise self.error(key, "it must be a number from 0 to 1")
-        return value
+        return self._use(key, float(value))
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self.get(key, default), bool):
@@ -62,7 +66,7 @@ class Config:
         options = list(options)
         if (value := self.get(key, options[0] if default is None else default)) not in options:
             raise self.error(key, f"meganeura implements only {', '.join(map(_shown, options))}")
-        return value
+        return self._use(key, options[options.index(value)])  # 0 equals false
 
     def section(self, key: str) -> Config:
         if not isinstance(values := self.get(key, {}), dict):
@@ -71,10 +75,11 @@ class Config:
 
     def ignore(self, *keys: str) -> None:
         """For settings that are known to change no result."""
-        self._read.update(keys)
+        self._ignored.update(keys)
 
     def finish(self, advice: str = "") -> None:
-        unread = [f"{key}={_shown(x)}" for key, x in self.values.items() if key not in self._read and x is not None]
+        read = self._ignored.union(self.used)
+        unread = [f"{key}={_shown(x)}" for key, x in self.values.items() if key not in read and x is not None]
         if unread:
             raise UsageError(f"{self.source} sets {', '.join(unread)}, which meganeura does not implement{advice}")
 

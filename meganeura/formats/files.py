@@ -24,7 +24,7 @@ _FLOATS, _INTEGERS = ("F32", "F16", "BF16", "F64"), ("I32", "I64")
 
 
 def as_path(folder: Folder) -> Path:
-    if not isinstance(folder, str | os.PathLike) or folder == "":
+    if not isinstance(folder, str | os.PathLike) or folder == "" or "\0" in str(folder):
         raise UsageError(f"expected the name of a folder, not {folder!r}")
     return Path(os.path.expanduser(folder))
 

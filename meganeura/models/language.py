@@ -127,5 +127,6 @@ class LanguageModel(Savable, ABC):
             for layer in writers:
                 layer.load_state_dict({name: np.zeros_like(value) for name, value in layer.state_dict().items()})
             stack.insert(place + inserted, block)
+        self._extended |= bool(new and self._source)
         Traces.version += 1
         return [block for block, _ in new]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,11 @@ from .saving import Savable
 from .source import CONFIG, Source
 
 _TYPES: dict[str, type[Savable]] = {**dict.fromkeys(FAMILIES, Llama), "gpt2": GPT2, "mamba": MambaLM, "resnet": ResNet}
-_COMPANIONS = (
+_OF_TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json", "preprocessor_config.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja"),
 )
+_COMPANIONS = (*_OF_TOKENIZER, "generation_config.json", "preprocessor_config.json")
 # What any config may hold that has no bearing on the logits or their gradients.
 _HARMLESS = (
     *("architectures", "transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_bfloat16"),
@@ -78,6 +80,18 @@ def _fill(model: Savable, source: Source, fresh: tuple[str, ...]) -> None:
                 )
 
 
+def _contents(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+    """Read now, because the folder may be gone by the time that the model is saved."""
+    with files.reading(folder):
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def replace_tokenizer(model: Savable, name_or_folder: files.Folder) -> None:
+    """The model is saved with this tokenizer from now on."""
+    kept = {name: content for name, content in model._companions.items() if name not in _OF_TOKENIZER}
+    model._companions = kept | _contents(Source(name_or_folder).fetch(_OF_TOKENIZER), _OF_TOKENIZER)
+
+
 def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
     """The model in a folder, or of that name on the Hugging Face Hub, in float32 and with transformers' weight names.
 
@@ -90,16 +104,27 @@ def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
     if not (folder / CONFIG).exists():
         adapter = ", only an adapter; load its base model, and then nn.load_lora"
         raise UsageError(f"{source.name} has no {CONFIG}{adapter * (folder / adapter_files.CONFIG).exists()}")
+    if (folder / adapter_files.CONFIG).exists():
+        raise UsageError(
+            f"{source.name} holds both a model and an adapter, which the model may or may not contain already; "
+            "put the adapter's files in a folder of their own, for nn.load_lora"
+        )
     try:
         settings = json.loads(json.dumps(settings, default=np.generic.item))
     except TypeError:
         raise UsageError(f"from_pretrained: settings must be values that JSON can hold, not {settings}") from None
+    for key in ("dtype", "torch_dtype"):  # in the file they only say how the weights are stored
+        Config(settings, "from_pretrained").choice(key, ["float32"])
     values = files.read_json(folder / CONFIG)
-    relabelled = {"id2label", "label2id"} if "num_labels" in settings else set()
-    values = {key: value for key, value in values.items() if key not in relabelled} | settings
-    model = _build(Config(values, f"the config of {source.name}"))
+    relabelled = {"id2label", "label2id"} if settings.get("num_labels") is not None else set()
+    values = {key: value for key, value in values.items() if key not in relabelled | settings.keys()}
+    model = _build(config := Config(values | settings, f"the config of {source.name}"))
+    if relabelled and not isinstance(model, ResNet):
+        raise UsageError(f"from_pretrained: num_labels is for a resnet, but {source.name} is a language model")
     _fill(model, source, model._new_head() if relabelled and isinstance(model, ResNet) else ())
-    with files.reading(folder):  # now, because the folder may be gone by the time that the model is saved
-        model._companions = {name: (folder / name).read_bytes() for name in _COMPANIONS if (folder / name).exists()}
-    model._source, model._config = source.name, values
+    model._extended = bool(relabelled)
+    # transformers refuses a null or an integer where it expects a float, so the caller's settings are kept as read.
+    values |= {key: value for key, value in settings.items() if value is not None}
+    values |= {key: value for key, value in config.used.items() if key in settings}
+    model._source, model._config, model._companions = source.name, values, _contents(folder, _COMPANIONS)
     return model

@@ -73,7 +73,10 @@ class ResNet(Savable):
 
     def __init__(self, config: Config) -> None:
         self.resnet = _Body(config)
-        self._classes = config.size("num_labels", len(config.section("id2label").values) or 2)
+        named = len(config.section("id2label").values)
+        self._classes = config.size("num_labels", named or 2)
+        if named not in (0, self._classes):
+            raise config.error("num_labels", f"id2label names {named} classes")
         self._new_head()
         config.ignore("stage_names", "out_features", "out_indices")  # for use as a backbone
 

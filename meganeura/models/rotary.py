@@ -48,7 +48,7 @@ class Rotary:
         kind = config.choice("rope_type", kinds, config.choice("type", kinds))
         for each in (model, config):
             each.choice("partial_rotary_factor", [1])
-        speeds = float(base) ** (-np.arange(0, width, 2) / width)
+        speeds = base ** (-np.arange(0, width, 2) / width)
         stretched, self.gain = np.ones_like(speeds), 1.0  # each pair's share of the slower speed
         if kind == "yarn":
             stretched, self.gain = _yarn(config, width, base, context)

@@ -31,6 +31,7 @@ class Savable(nn.Module):
     _source: str | None = None
     _config: Mapping[str, Any] = {}
     _companions: Mapping[str, bytes] = {}
+    _extended = False  # whether it has since got weights that its source lacks
 
     @classmethod
     def _of(cls, config: Config) -> Savable:

@@ -12,7 +12,7 @@ from ..formats.config import Config
 from ..ops.state import Parameter, load_values
 from . import init
 from .layers import TransposedLinear
-from .lora import Adapter, M, adapters, attach, linear_layers
+from .lora import MOST_RANK, Adapter, M, adapters, attach, linear_layers
 from .module import Module
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -33,6 +33,13 @@ def save_lora(model: Module, folder: files.Folder) -> None:
     """Writes the adapters alone, as `adapter_config.json` and `adapter_model.safetensors`, which peft loads too."""
     if not (found := adapters(model)):
         raise UsageError("save_lora: the model has no adapters; add_lora gives it some")
+    if ((path := files.as_path(folder)) / "config.json").exists():
+        raise UsageError(f"{path} holds a model, to which transformers would add the adapter; use another folder")
+    if getattr(model, "_extended", False):
+        raise UsageError(
+            "save_lora would lose the model's new head or blocks, which its source lacks. "
+            "Use save_pretrained instead, or adapt a model that is loaded from what it wrote"
+        )
     named = _named(found)
     own = {id(x) for x in named.values()}
     if others := [repr(name) for name, x in model.named_parameters() if not x.frozen and id(x) not in own]:
@@ -56,7 +63,7 @@ def save_lora(model: Module, folder: files.Folder) -> None:
         "fan_in_fan_out": all(isinstance(layers[name], TransposedLinear) for name in found),
     }
     tensors = {name: x.numpy() for name, x in named.items()}
-    files.write_folder(files.as_path(folder), _WEIGHTS, tensors, {CONFIG: files.as_json(config)})
+    files.write_folder(path, _WEIGHTS, tensors, {CONFIG: files.as_json(config)})
 
 
 def _for_layer(name: str, config: Config, key: str, patterns: str) -> tuple[Config, str]:
@@ -69,8 +76,7 @@ def _for_layer(name: str, config: Config, key: str, patterns: str) -> tuple[Conf
 
 
 def _adapter(name: str, layer: Any, config: Config) -> Adapter:
-    # No rank that is of use exceeds this, and a wrong one must not take all memory before it is found to be wrong.
-    rank = Config.size(*_for_layer(name, config, "r", "rank_pattern"), most=2**14)
+    rank = Config.size(*_for_layer(name, config, "r", "rank_pattern"), most=MOST_RANK)
     alpha = Config.number(*_for_layer(name, config, "lora_alpha", "alpha_pattern"))
     alpha *= math.sqrt(rank) if config.flag("use_rslora", False) else 1
     with init.skipped():

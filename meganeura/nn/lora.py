@@ -22,6 +22,7 @@ from .layers import Linear, TransposedLinear
 from .module import Module
 
 M = TypeVar("M", bound=Module)
+MOST_RANK = 2**14  # none that is of use exceeds this, and a wrong one must not take all memory
 
 
 @dataclass
@@ -106,7 +107,8 @@ def add_lora(model: M, rank: int, alpha: float | None = None, targets: str | Ite
     `alpha` defaults to `rank`. A target is a layer's name or its last parts, such as "q_proj" or "mlp.c_proj". By
     default all linear layers are adapted but a language model's head, tied ones, and Mamba's `dt_proj` and `out_proj`.
     """
-    rank = integer("add_lora", "rank", rank, 1)
+    if (rank := integer("add_lora", "rank", rank, 1)) > MOST_RANK:
+        raise UsageError(f"add_lora: rank must be at most {MOST_RANK}, not {rank}")
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
         raise UsageError(f"add_lora: alpha must be a number above 0, not {alpha!r}")
     if adapters(model):

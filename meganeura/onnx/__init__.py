@@ -30,6 +30,8 @@ def load_onnx(path: str | os.PathLike[str]) -> Module:
 
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"load_onnx takes the path of a file, not {type(path).__name__}")
+    if "\0" in str(path):
+        raise UsageError(f"cannot load {path!r}: a path cannot hold a null character")
     try:
         model = read_model(Path(path))
         return OnnxModel(*separate(flatten(model, Path(path)), model))

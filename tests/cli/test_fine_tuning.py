@@ -15,12 +15,12 @@ from tests.support import assert_close
 WORDS = ["<end>", "one", "two", "three", "four", "five"]
 
 
-def save_base(folder):
+def save_base(folder, words=WORDS):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=8, max_position_embeddings=16, initializer_range=0.3, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<end>"))
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<end>"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>").save_pretrained(folder)
 
@@ -45,3 +45,16 @@ def test_transformers_loads_the_result_and_generate_continues_with_it(lora, tmp_
         capsys.readouterr()
         main([*f"generate {source} --tokens 3 --temperature 0 --device cpu --prompt".split(), "one two"])
         assert capsys.readouterr().out == "one two three four five\n"
+
+
+def test_the_result_has_the_tokenizer_that_it_was_trained_with(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_base("base")
+    save_base("other", WORDS[::-1])
+    (tmp_path / "text.txt").write_text(" ".join(WORDS[1:] * 100))
+    flags = "--context 8 --batch-size 4 --steps 1 --sample 0 --watch-every 0 --validation-batches 0 --device cpu"
+    main(f"train text.txt --from base --tokenizer other --lora 1 {flags}".split())
+    assert mn.models.load_tokenizer("run/model").encode("one two").tolist() == [4, 3]
+    with pytest.raises(SystemExit):
+        main(["generate", "run/adapter"])
+    assert "pass this folder as --adapter" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import meganeura as mn
 from meganeura.models import from_pretrained, load_tokenizer
 from tests.models import twins
-from tests.support import run_python
+from tests.support import assert_close, run_python
 
 WEIGHTS, INDEX, NORM = "model.safetensors", "model.safetensors.index.json", "model.norm.weight"
 
@@ -116,6 +116,8 @@ def test_loading_draws_nothing_and_holds_one_copy(tmp_path):
         ("mamba", {"hidden_act": "relu"}, "hidden_act"),
         ("resnet", {"layer_type": "preactivation"}, "layer_type"),
         ("resnet", {"depths": [1]}, "depths"),
+        ("resnet", {"num_labels": 3}, "id2label names 23 classes"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 10**400}}, "factor is 1000"),
     ],
 )
 def test_settings_that_cannot_be_honoured(kind, settings, message, tmp_path):
@@ -132,6 +134,27 @@ def test_the_caller_can_waive_a_setting_but_not_misspell_one(folder):
         from_pretrained(folder, trained_by=None, atention_dropout=0.1)
     with pytest.raises(mn.Error, match="JSON can hold"):
         from_pretrained(folder, dtype=torch.float32)
+    for settings in ({"dtype": "bfloat16"}, {"torch_dtype": "float16"}, {"num_labels": 3}):
+        with pytest.raises(mn.Error, match=f" {next(iter(settings))} is "):
+            from_pretrained(folder, trained_by=None, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"rms_norm_eps": None, "use_cache": None, "quantization_config": None, "rope_parameters": None}),
+        ("llama", {"rms_norm_eps": 1, "mlp_bias": 0, "dtype": "float32"}),
+        ("mistral", {"sliding_window": None}),
+        ("gpt2", {"scale_attn_weights": None, "n_inner": None}),
+        ("mamba", {"time_step_rank": None}),
+        ("resnet", {"num_labels": None}),
+    ],
+)
+def test_transformers_loads_what_was_saved_with_the_settings_of_the_caller(kind, settings, tmp_path):
+    theirs, (x, _) = twins.tiny(kind, tmp_path), twins.batch(kind)
+    assert_holds(model := from_pretrained(tmp_path, **settings), theirs.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_close(mn.compile(model, "reference")(x), twins.their_logits(twins.their_model(tmp_path), x))
 
 
 def test_all_weights_that_do_not_fit_are_named(folder):
@@ -212,15 +235,17 @@ def test_folders_without_a_model(folder):
         (folder / "config.json", "is not a folder$"),
         (None, "name of a folder"),
         ("", "name of a folder"),
+        ("a\0", "name of a folder"),
     ]:
         with pytest.raises(mn.Error, match=message):
             from_pretrained(source)
 
 
-def test_only_the_needed_files_of_one_commit_are_fetched(sharded, monkeypatch):
+def test_only_the_needed_files_of_one_commit_are_fetched(sharded, monkeypatch, capsys):
     asked = []
 
-    def download(name, revision, allow_patterns, **_):
+    def download(name, revision, allow_patterns, tqdm_class):
+        tqdm_class(desc="Fetching", total=1).close()
         if name != "some/model":
             raise ConnectionError("no such model")
         asked.append((revision, set(allow_patterns)))
@@ -229,6 +254,7 @@ def test_only_the_needed_files_of_one_commit_are_fetched(sharded, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert_holds(from_pretrained("some/model"), twins.tiny("llama").state_dict())
     assert [revision for revision, _ in asked] == [None, sharded.name, sharded.name]
+    assert "Fetching" not in capsys.readouterr().err
     assert asked[2][1] == {path.name for path in sharded.glob("*.safetensors")}
     asked.clear()
     with pytest.raises(mn.Error, match="novel"):
@@ -291,6 +317,24 @@ def test_what_could_not_be_loaded_again_is_not_saved(folder, tmp_path):
         model.save_pretrained(tmp_path)
     with pytest.raises(mn.Error, match="only an adapter"):
         from_pretrained(tmp_path)
+
+
+def test_a_model_and_an_adapter_never_share_a_folder(folder, tmp_path):
+    model = mn.nn.add_lora(from_pretrained(folder), 2)
+    with pytest.raises(mn.Error, match="holds a model"):
+        mn.nn.save_lora(model, folder)
+    mn.nn.save_lora(model, tmp_path / "adapter")
+    shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
+    with pytest.raises(mn.Error, match="both a model and an adapter"):
+        from_pretrained(folder)
+
+
+def test_an_adapter_is_not_saved_without_the_new_weights_under_it(folder, tmp_path):
+    twins.tiny("resnet", tmp_path / "resnet")
+    (grown := from_pretrained(folder)).grow(1)
+    for model in (grown, from_pretrained(tmp_path / "resnet", num_labels=4)):
+        with pytest.raises(mn.Error, match="would lose the model's new head or blocks"):
+            mn.nn.save_lora(mn.nn.add_lora(model, 2), tmp_path / "adapter")
 
 
 def test_a_tokenizer_in_a_folder(tmp_path):

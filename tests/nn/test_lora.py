@@ -188,6 +188,7 @@ def test_settings_of_peft_that_cannot_be_honoured(settings, tmp_path):
     ("attempt", "message"),
     [
         (lambda folder: nn.add_lora(mlp(), 0), "rank must be at least 1"),
+        (lambda folder: nn.add_lora(mlp(), 2**40), "rank must be at most"),
         (lambda folder: nn.add_lora(mlp(), 2, alpha=0), "alpha"),
         (
             lambda folder: nn.add_lora(mlp(), 2, targets=["0", "q"]),
