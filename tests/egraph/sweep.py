@@ -36,16 +36,20 @@ def _cpu(flags):
 
 
 def _errors(function, arrays, device, optimize):
-    """For each result that is off: its error, and that of NumPy in float32, both over the result's scale."""
-    exact, found = mn.compile(function, "reference")(*arrays), mn.compile(function, device, optimize)(*arrays)
+    """For each result that is off: its error, NumPy's in float32, how far the inputs' last bits move it, its scale."""
+    reference, arrays = mn.compile(function, "reference"), [np.float32(x) for x in arrays]
+    exact, found = reference(*arrays), mn.compile(function, device, optimize)(*arrays)
     errors = [abs(x - y).max() / abs(y).max() for x, y in zip(found, exact, strict=True)]
     if not (off := [i for i, error in enumerate(errors) if not error <= _TOLERANCE]):
         return []
     graph = mn.trace(function, *arrays)._computation()
-    given = {node: np.float32(x) for node, x in zip(graph.inputs, arrays)}
+    given = dict(zip(graph.inputs, arrays))
     roots = differentiate(Resolved(graph, False).computation).roots
     plain = evaluate(roots, lambda node: given[node] if node in given else node.attrs[0].read(), "float32")
-    return [(errors[i], abs(plain[i] - exact[i]).max() / abs(exact[i]).max(), abs(exact[i]).max()) for i in off]
+    rng = np.random.default_rng(0)
+    moved = reference(*(np.nextafter(x, np.float32(rng.choice([-np.inf, np.inf], x.shape))) for x in arrays))
+    scales = [abs(y).max() for y in exact]
+    return [(errors[i], *(abs(x[i] - exact[i]).max() / scales[i] for x in (plain, moved)), scales[i]) for i in off]
 
 
 def _joined(seeds):
@@ -67,7 +71,10 @@ def compare(device, flags, seeds):
         errors = _errors(*_joined(seeds), _cpu(flags) if device == "cpu" else device, optimize)
     except Exception as error:
         return [f"{name} fails: {type(error).__name__}: {' '.join(str(error).split())[:300]}"]
-    lines = [f"{name} differs: by {x:.1e} of {scale:.1e}, and NumPy in float32 by {y:.1e}" for x, y, scale in errors]
+    lines = [
+        f"{name} differs: by {ours:.1e} of {scale:.1e}; NumPy in float32 by {theirs:.1e}; a last bit makes {moved:.1e}"
+        for ours, theirs, moved, scale in errors
+    ]
     seconds = time.monotonic() - start
     return lines + [f"{name} is slow: {seconds:.0f} s"] * (seconds > 20 * len(seeds))
 
