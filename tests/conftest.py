@@ -6,6 +6,13 @@ import pytest
 import meganeura as mn
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.callspec.id for mark in item.iter_markers("slow_cases") for part in mark.args):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Tests neither use nor fill the user's cache, unless they are told of one."""

@@ -25,6 +25,7 @@ def test_graph_builder(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
+@pytest.mark.slow_cases("cnn")
 def test_fashion_mnist(model, tmp_path, rng):
     labels = rng.integers(0, 10, 256, np.uint8)
     images = rng.integers(0, 256, (10, 28, 28), np.uint8)[labels]
@@ -37,6 +38,7 @@ def test_fashion_mnist(model, tmp_path, rng):
 
 
 @pytest.mark.parametrize("options", [[], ["--mamba", "--prototypes"]])
+@pytest.mark.slow_cases("options1")
 def test_char_gpt(options):
     output = run_python(
         "examples/char_gpt.py", "--steps", 200, "--layers", 1, "--width", 32, "--device", "cpu", *options
@@ -156,9 +158,11 @@ def test_every_public_name_is_in_the_docs(module):
         pytest.param("kernels", "| layer norm |", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow_cases("steps ", "optimizer ")
 def test_benchmarks(command, expected):
     assert expected in run_python("-m", *f"benchmarks.{command} --seconds 0.01".split())
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_lengths():
     assert "| 1 × 32 |" in run_python("-m", "benchmarks.length", "--batch", 1, "--lengths", 32)

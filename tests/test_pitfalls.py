@@ -60,6 +60,7 @@ def test_adamws_first_step(gradient, decay, expected, where):
     assert [w.numpy() for w in weights] == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow_cases("gpu-optimized")
 def test_each_step_has_one_dropout_mask_even_when_it_is_computed_again(where):
     w, x = nn.Parameter(np.zeros(32)), np.ones((2000, 32))
 

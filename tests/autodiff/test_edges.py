@@ -146,6 +146,7 @@ KINKS = [
 
 
 @everywhere
+@pytest.mark.slow_cases("gpu-False")
 def test_gradients_at_kinks_are_pytorchs(device, optimize):
     assert_agree(run(KINKS, device, optimize), {name: y for case in KINKS for name, y in run_oracle(case).items()})
 

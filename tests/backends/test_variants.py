@@ -39,6 +39,7 @@ CASES = {
         for variant in range(1, count)
     ],
 )
+@pytest.mark.slow_cases("gpu-attention", "gpu-ragged")
 def test_variant(name, variant, device, rng, monkeypatch, tmp_path):
     kind = type(open_device(device))
     emit = kind.emit
@@ -86,6 +87,7 @@ def test_a_wrong_variant_is_never_taken(rigged, rng, monkeypatch):
     assert rigged == [3]
 
 
+@pytest.mark.slow_cases("gpu")
 def test_tuning_by_the_clock(device, rng):
     a, b = rng.normal(size=(2, 128, 128)) if device == "cpu" else (rng.normal(size=(2**14, 256)), np.ones(256))
     function = mn.matmul if device == "cpu" else lambda a, b: mn.softmax(a + b)

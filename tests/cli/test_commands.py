@@ -55,6 +55,7 @@ def test_a_config_file_as_windows_saves_it_equals_the_flags(command, tmp_path):
     assert [x["loss"] for x in events("configs/filed", "step")] == [x["loss"] for x in events("run", "step")]
 
 
+@pytest.mark.slow
 def test_a_mamba_on_shards(command):
     mn.data.write_shards("shards", [np.arange(3000) % 7], 1000)
     command(

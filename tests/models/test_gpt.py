@@ -27,6 +27,7 @@ def torch_logits(weights, ids, layers, heads, approximate):
 @pytest.mark.parametrize(
     ("device", "bias", "approximate"), [("cpu", True, "tanh"), ("gpu", False, "none"), ("reference", True, "none")]
 )
+@pytest.mark.slow_cases("gpu")
 def test_logits_and_gradients_equal_pytorch(device, bias, approximate, rng):
     model = GPT(11, 6, width=8, layers=2, heads=2, bias=bias, approximate=approximate)
     model.load_state_dict({name: rng.normal(0, 0.5, x.shape) for name, x in model.state_dict().items()})

@@ -18,6 +18,7 @@ def twins(width, **sizes):
     return mn.models.MambaLM(11, width, 2, sizes.get("state_size", 16), sizes.get("conv_kernel", 4)), theirs
 
 
+@pytest.mark.slow_cases("gpu")
 def test_logits_and_gradients_match_transformers(device):
     model, theirs = twins(20, state_size=5)
     with torch.no_grad():
@@ -50,6 +51,7 @@ def test_initial_values_are_distributed_like_those_of_transformers():
 
 
 @pytest.mark.parametrize(("d_conv", "where"), [(4, "cpu"), (4, "gpu"), (1, "reference")])
+@pytest.mark.slow_cases("gpu")
 def test_a_state_continues_the_sequence(d_conv, where):
     model = mn.models.MambaLM(11, 8, 2, 3, d_conv)
     state = model.new_state(2)

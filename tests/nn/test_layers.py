@@ -102,6 +102,7 @@ def convolutional(nn):
 
 
 @pytest.mark.parametrize(("build", "draw"), [(normed, ROWS), (convolutional, IMAGE)], ids=["normed", "convolutional"])
+@pytest.mark.slow_cases("gpu")
 def test_every_parameter_of_a_network_gets_its_gradient(build, draw, device, optimize, rng):
     check(*twins(build, build, rng), [draw(rng)], rng, device, optimize, training=True)
 
@@ -155,6 +156,7 @@ def test_attention(options, across, rng):
     check(*pair, [normal(2, 5, 16)(rng), *rest], rng)
 
 
+@pytest.mark.slow_cases("gpu")
 def test_attention_with_rotary_positions_on_devices(device, rng):
     options = {"kv_heads": 2, "causal": True, "rope_base": 99}
     pair = twins(lambda nn: nn.Attention(16, 4, **options), lambda _: TorchAttention(16, 4, **options), rng)
@@ -171,6 +173,7 @@ class TorchSwiGLU(torch.nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+@pytest.mark.slow_cases("gpu")
 def test_swiglu(device, rng):
     check(*twins(lambda nn: nn.SwiGLU(7, 9), lambda _: TorchSwiGLU(), rng), [ROWS(rng)], rng, device)
 

@@ -98,6 +98,7 @@ def test_freeze_and_unfreeze():
     assert changed(net, before) == list(before)
 
 
+@pytest.mark.slow_cases("gpu")
 def test_a_copy_in_mid_training_is_equal_and_separate(device):
     net = Net()
     net.gain.freeze()

@@ -44,6 +44,7 @@ def test_scores_and_losses(device, rng):
     ("learned", "loss", "collapses"),
     [(False, "loss", False), (True, "loss", False), (False, "cosine_loss", False), (True, "cosine_loss", True)],
 )
+@pytest.mark.slow_cases("False-loss", "True-loss")
 def test_only_learned_prototypes_under_the_cosine_loss_collapse(learned, loss, collapses, rng):
     x = rng.normal(size=(256, 4))
     head = nn.PrototypeHead(8, 4, learned)

@@ -61,6 +61,7 @@ SLOW_SHAPES = [(1, 1, 1, 1), (3, 3, 127, 129), (2, 16, 64, 17), (1, 129, 1, 127)
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, *(pytest.param(shape, marks=pytest.mark.slow) for shape in SLOW_SHAPES)])
+@pytest.mark.slow_cases("gpu-optimized-shape1")
 def test_values_and_gradients(shape, device, optimize_or_slow, rng):
     arrays = operands(rng, *shape)
     against_reference(with_gradients, arrays, device, optimize_or_slow)
@@ -79,6 +80,7 @@ def test_a_long_decay(device, optimize):
     assert mn.compile(function, device, optimize)(np.ones((1, 200, 1)))[0, -1, 0] == pytest.approx(1.58198, abs=1e-5)
 
 
+@pytest.mark.slow_cases("gpu")
 def test_two_chunks_equal_one_long_scan(device, rng):
     def chunked(x, delta, a, b, c, d, h0):
         first, h = mn.ssm_scan(x[:, :19], delta[:, :19], a, b[:, :19], c[:, :19], d, h0, return_state=True)
@@ -92,6 +94,7 @@ def test_two_chunks_equal_one_long_scan(device, rng):
 
 
 @pytest.mark.parametrize(("time", "bound"), [(4, 1e-5), (16384, 1e-4)])
+@pytest.mark.slow_cases("16384")
 def test_the_probe(time, bound):
     errors = re.findall(
         r"^[cg]pu +\w+ +\S+ +(\S+)$", run_python("examples/scan_probe.py", "--time", time), re.MULTILINE
@@ -99,6 +102,7 @@ def test_the_probe(time, bound):
     assert len(errors) == 12 and max(map(float, errors)) < bound
 
 
+@pytest.mark.slow_cases("gpu")
 def test_nothing_as_large_as_all_states_is_stored(device, rng):
     program = mn.compile(gated, device)
     program(*operands(rng, 1, 255, 129, 16), rng.normal(size=(1, 255, 129)))
@@ -165,6 +169,7 @@ def test_a_gate_keeps_its_second_derivative(rng):
     against_reference(function, [rng.normal(size=(2, 5, 3)), *operands(rng, 2, 5, 3, 2)], "cpu")
 
 
+@pytest.mark.slow_cases("gpu")
 def test_a_state_that_forgets_at_once(device, rng):
     arrays = operands(rng, 1, 20, 3, 2)
     arrays[2][0] = -np.inf

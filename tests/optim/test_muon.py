@@ -16,6 +16,7 @@ def orthogonalised(matrix):
 
 
 @pytest.mark.parametrize("shape", [(5, 12), (12, 5)])
+@pytest.mark.slow_cases("gpu-shape0")
 def test_steps_equal_the_formula_at_any_scale(shape, device, rng):
     expected = rng.standard_normal(shape)
     w, momentum = nn.Parameter(expected), 0

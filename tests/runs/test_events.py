@@ -68,6 +68,7 @@ def regress(run_dir, data=(X[:32], TARGETS[:32]), **settings):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.slow_cases("gpu-2")
 def test_the_figures_are_numpys_also_after_a_resume(device, accumulate, tmp_path):
     regress(tmp_path, steps=4, device=device, accumulate=accumulate, watch_every=None)
     regress(tmp_path, steps=10, device=device, accumulate=accumulate, resume=True)
@@ -107,6 +108,7 @@ def test_a_run_that_stops_early_ends_with_statistics(ending, tmp_path):
     assert events(tmp_path, "grad")[-1]["step"] == 4
 
 
+@pytest.mark.slow_cases("gpu")
 def test_watching_changes_no_bit(device, tmp_path):
     watched, plain = train(tmp_path, device=device, watch_every=2), train(None, device=device)
     assert watched.loss == plain.loss and watched.trainer.report.dispatches == plain.trainer.report.dispatches

@@ -81,6 +81,7 @@ def test_a_transformer_in_half_its_arena():
 
 
 @pytest.mark.parametrize("on_cpu", ["optimizer", pytest.param("ssm_scan", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_with_parts_on_the_cpu(on_cpu):
     if on_cpu == "optimizer":
         _, limited = within(0.8, Deep, BATCH, device="gpu", on_cpu=on_cpu)
@@ -116,6 +117,7 @@ def test_what_is_computed_again_reads_a_buffers_old_value(optimize, rng):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 60))])
+@pytest.mark.slow_cases("plain")
 def test_the_size_that_the_error_names_can_be_had_by_a_random_graph(seed, optimize):
     function, arrays = random_graph(seed, length=16)
     limit = smallest(lambda limit: mn.compile(function, "cpu", optimize, memory_limit=limit)(*arrays))

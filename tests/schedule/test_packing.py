@@ -43,6 +43,7 @@ def test_nothing_is_packed_without_optimizing():
     assert program.report.dispatches == program.report.launches > 1
 
 
+@pytest.mark.slow_cases("gpu")
 def test_the_updates_of_a_deep_model_take_a_few_dispatches(device):
     trainer, losses = train(device, layers=4)
     check_schedule(schedule_of(trainer))

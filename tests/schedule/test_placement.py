@@ -33,6 +33,7 @@ def runs():
 
 
 @pytest.mark.parametrize("on_cpu", PLACEMENTS)
+@pytest.mark.slow
 def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
     trainer, losses = runs[on_cpu]
     assert_close(losses, expected[1], 1e-5)
@@ -46,6 +47,7 @@ def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
     assert_close(logits, exact, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_batch_is_not_copied_to_a_side_that_never_reads_it(runs):
     on_gpu, on_cpu = runs["optimizer",][0]._last.executable.image.sides
     assert {0, 1} <= on_gpu.inputs.keys() and not {0, 1} & on_cpu.inputs.keys()
@@ -56,6 +58,7 @@ def test_without_rewrites(expected):
     assert_close(train("gpu", PLACEMENTS[3], optimize=False)[1], expected[1], 1e-5)
 
 
+@pytest.mark.slow
 def test_only_the_scans_operands_and_results_cross(runs):
     trainer = runs["ssm_scan",][0]
     gpu, cpu = schedule_of(trainer).plans
@@ -71,6 +74,7 @@ def test_only_the_scans_operands_and_results_cross(runs):
     assert "ssm_scan on the CPU" in str(trainer.report) and "@compute" in trainer.dump(stage="source")
 
 
+@pytest.mark.slow
 def test_moments_take_no_room_on_the_gpu(runs):
     trainer = runs["optimizer",][0]
     moments = [moment for own in trainer._state.moments.values() for moment in own.values()]
@@ -116,6 +120,7 @@ def test_a_state_that_the_cpu_writes_and_the_gpu_reads(rng):
         ),
     ],
 )
+@pytest.mark.slow_cases("limits1")
 def test_a_scan_beyond_the_adapters_limits_falls_back(limits, reason, expected):
     trainer, losses = train(Gpu(DEFAULT_LIMITS | limits))
     assert_close(losses, expected[1], 1e-5)

@@ -1,6 +1,7 @@
 """Whole trainings, which must learn their task."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import meganeura as mn
@@ -41,6 +42,7 @@ def test_layers_traced_into_a_graph(rng):
     assert "update parameter '0.weight'" in history.trainer.dump()
 
 
+@pytest.mark.slow_cases("gpu")
 def test_gan_learns_a_gaussian(device, rng):
     generator = nn.Linear(1, 1)
     critic = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
@@ -76,6 +78,7 @@ class VAE(nn.Module):
         return {"loss": error + divergence, "error": error, "divergence": divergence}
 
 
+@pytest.mark.slow_cases("gpu")
 def test_vae_finds_the_hidden_factor(device, rng):
     """A linear VAE's optimum is known: it is probabilistic PCA."""
     direction = np.array([1.0, -1.0, 0.5, 0.0])
@@ -90,6 +93,7 @@ def test_vae_finds_the_hidden_factor(device, rng):
     assert_allclose(outputs["divergence"], np.log(1 + direction @ direction / 0.5**2) / 2, atol=0.2)
 
 
+@pytest.mark.slow_cases("gpu")
 def test_net_solves_a_differential_equation(device):
     """u′ = −2tu and u(0) = 1 give u = exp(−t²)."""
     net = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
