@@ -97,7 +97,9 @@ def find_compiler() -> Compiler | None:
         command = [sys.executable, "-m", "ziglang", "cc"]
     if not command or not shutil.which(command[0]):
         return None
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
-        command.append("-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native")
-    command += _FLAGS
+        command.append("-march=native" if x86 else "-mcpu=native")
+    # These processors reorder instructions themselves, and for Sapphire Rapids GCC 13 can take half a minute over it.
+    command += _FLAGS + ["-fno-schedule-insns2"] * x86
     return Compiler(tuple(command), _run([*command, "-dM", "-E", "-x", "c", "-"], ""))
