@@ -13,57 +13,56 @@ import numpy as np
 
 import meganeura as mn
 
-from .timing import Process, heading, medians, mib, ms, row, run_parts, seconds_a_step, step_times, workloads_of
+from .timing import (
+    Process,
+    heading,
+    loop_times,
+    medians,
+    mib,
+    ms,
+    row,
+    run_parts,
+    seconds_a_step,
+    step_times,
+    workloads_of,
+)
 from .workloads import WORKLOADS
 
 
-def fitting(workload, device, count):
-    """The seconds of a step of `fit`, from when it asks for its third batch until it returns."""
-    batches, marks = workload.batches(), []
+def bare(workload, device, steps, done):
+    trainer = workload.trainer(device)
+    for step, batch in zip(range(1, steps + 1), itertools.cycle(workload.batches())):
+        done(step, trainer.step(*batch))
 
-    def data():
-        yield from batches[:2]
-        marks.append(time.perf_counter())
-        yield from (batches[i % len(batches)] for i in range(count))
 
-    mn.fit(workload.model(), data(), loss=mn.cross_entropy, device=device, progress=False)
-    return (time.perf_counter() - marks[0]) / count
+def fitting(workload, device, steps, done, **settings):
+    settings |= {"loss": mn.cross_entropy, "device": device, "progress": False}
+    data = itertools.cycle(workload.batches())
+    mn.fit(workload.model(), data, steps=steps, callbacks=[lambda run: done(run.step, run.loss)], **settings)
+
+
+def logging(workload, device, steps, done):
+    with tempfile.TemporaryDirectory() as folder:
+        fitting(workload, device, steps, done, run_dir=folder, watch_every=100)
+
+
+def compare_loops(args, *loops):
+    for name in workloads_of(args, ["mlp", "gpt-s"]):
+        workload = WORKLOADS[name]
+        times = loop_times([partial(loop, workload, args.device) for loop in loops], args.seconds)
+        row(name, *map(ms, np.median(times, 1)), f"{np.median(times[1] / times[0]):.3f}")
 
 
 def fit(args):
     """`fit` against a bare loop of `Trainer.step`"""
     heading("ms a step", "Trainer.step", "fit", "ratio")
-    for name in workloads_of(args, ["mlp", "gpt-s"]):
-        workload = WORKLOADS[name]
-        loop = partial(seconds_a_step, workload.trainer(args.device).step, workload.batches())
-        times = medians({"loop": loop, "fit": partial(fitting, workload, args.device)}, args.seconds)
-        row(name, *map(ms, times.values()), f"{times['fit'] / times['loop']:.2f}")
-
-
-def logging(workload, device, watched, count):
-    """The seconds of a step of `fit`, over whole hundreds of steps, once all is compiled."""
-    batches, marks, count = workload.batches(), [], max(1, round(count / 100)) * 100
-
-    def mark(run):
-        if run.step in (100, 100 + count):
-            float(run.loss)
-            marks.append(time.perf_counter())
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"run_dir": folder, "watch_every": 100} if watched else {}
-        settings |= {"loss": mn.cross_entropy, "device": device, "progress": False, "callbacks": [mark]}
-        mn.fit(workload.model(), itertools.cycle(batches), steps=100 + count, **settings)
-    return (marks[1] - marks[0]) / count
+    compare_loops(args, bare, fitting)
 
 
 def watch(args):
     """`fit` with a log and `watch_every=100`, against `fit` without"""
     heading("ms a step", "no log", "log and statistics", "ratio")
-    for name in workloads_of(args, ["mlp", "gpt-s"]):
-        timers = [partial(logging, WORKLOADS[name], args.device, watched) for watched in (False, True)]
-        count = args.seconds / min(timer(100) for timer in timers)
-        times = np.array([[timer(count) for timer in timers] for _ in range(9)])
-        row(name, *map(ms, np.median(times, 0)), f"{np.median(times[:, 1] / times[:, 0]):.3f}")
+    compare_loops(args, fitting, logging)
 
 
 def epoch_over(folder, device):

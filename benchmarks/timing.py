@@ -5,9 +5,12 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+
+import numpy as np
 
 from .workloads import WORKLOADS
 
@@ -34,6 +37,44 @@ def medians(timers, seconds, runs=5):
 
 def step_times(trainers, batches, seconds):
     return medians({name: partial(seconds_a_step, x.step, batches) for name, x in trainers.items()}, seconds)
+
+
+def loop_times(loops, seconds, runs=5):
+    """The seconds of a step, for each loop and run. A loop takes a number of steps, and a function to call after each.
+
+    A difference of a few percent drowns in a machine's drift, so each loop has a thread, and they take turns of a few
+    hundredths of a second. A run is whole hundreds of steps. The first hundred are not timed, so all is compiled.
+    """
+    marks = []
+    loops[0](20, lambda _, loss: marks.append((float(loss), time.perf_counter())))
+    step_seconds = np.median(np.diff([at for _, at in marks]))
+    turn = next((n for n in (100, 20, 5) if n * step_seconds < 0.06), 1)
+    count = 100 * max(1, round(seconds / step_seconds / 100))
+    gates, times = [threading.Semaphore(0) for _ in loops], np.zeros((len(loops), runs))
+
+    def side(i):
+        following, start = gates[(i + 1) % len(loops)], 0
+
+        def done(step, loss):
+            nonlocal start
+            if step % turn == 0:
+                float(loss)
+                if step > 100:
+                    times[i, (step - 101) // count] += time.perf_counter() - start
+                following.release()
+                gates[i].acquire()
+                start = time.perf_counter()
+
+        gates[i].acquire()
+        try:
+            loops[i](100 + runs * count, done)
+        finally:
+            following.release(101 + runs * count)  # so that a failure leaves no other loop waiting
+
+    gates[0].release()
+    with ThreadPoolExecutor(len(loops)) as pool:
+        list(pool.map(side, range(len(loops))))
+    return times / count
 
 
 def _use_caches_in(folder):
