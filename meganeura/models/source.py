@@ -28,11 +28,12 @@ class Source:
         """A folder with those of the files that exist."""
         if not self._local:
             hub, patterns = extra("huggingface_hub", "hub"), [glob.escape(name) for name in names]
+            tqdm = extra("huggingface_hub.utils", "hub").tqdm
 
-            class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
+            class Bar(tqdm):  # type: ignore[valid-type,misc]
                 """Only on a terminal, and gone when done, because there is one even if all files are cached."""
 
-                __init__ = partialmethod(hub.utils.tqdm.__init__, disable=None, leave=False)
+                __init__ = partialmethod(tqdm.__init__, disable=None, leave=False)
 
             try:
                 self._folder = Path(

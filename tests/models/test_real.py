@@ -31,6 +31,11 @@ def test_one_published_model_quickly():
     assert model.generate(prompt, 50, temperature=0, device="cpu").tolist() == twins.their_tokens(theirs, prompt, 50)
 
 
+def test_a_new_process_fetches_quietly():
+    """Here transformers has imported parts of huggingface_hub that a user's script has not."""
+    assert run_python("-c", f"from meganeura import models; print(len(models.load_tokenizer({GPT2!r})))") == "50257\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL, RESNET])
 def test_a_published_model(name):
