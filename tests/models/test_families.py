@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import meganeura as mn
 from meganeura.models import from_pretrained
@@ -13,18 +14,39 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 @pytest.mark.parametrize("kind", twins.mostly_slow(twins.FAMILIES, quick=["mistral", "gpt2", "mamba", "resnet"]))
+def test_logits_gradients_and_five_losses_in_training(kind, device, tmp_path):
+    """All from one program, since compiling is nearly all of the time."""
+    theirs, (x, labels) = twins.tiny(kind, tmp_path).train(), twins.batch(kind)
+    model = from_pretrained(tmp_path)
+
+    def loss(logits, labels):
+        return {"loss": mn.cross_entropy(logits, labels), "logits": logits}
+
+    trainer = mn.Trainer(model, loss, mn.AdamW(3e-3), device=device)
+    losses = [float(trainer.step(x, labels))]
+    assert twins.relative(trainer.outputs["logits"], twins.their_logits(theirs, x)) < 1e-4
+    trainer.save(tmp_path / "first")
+    moments = load_file(tmp_path / "first")
+    twins.their_loss(theirs, x, labels).backward()
+    for name, parameter in theirs.named_parameters():  # the first moment starts as a tenth of the gradient
+        assert twins.relative(10 * moments[f"m/{name}"], parameter.grad.numpy()) < 1e-3, name
+    losses += [float(trainer.step(x, labels)) for _ in range(4)]
+    assert_close(losses, twins.their_losses(theirs, [(x, labels)] * 5, 3e-3), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", twins.FAMILIES)
 def test_logits_and_gradients(kind, device, tmp_path):
     theirs = twins.tiny(kind, tmp_path)
     logits, gradients, _ = twins.errors(from_pretrained(tmp_path), theirs, *twins.batch(kind), device)
     assert logits < 1e-4 and gradients < 1e-3
 
 
-@pytest.mark.parametrize("where", twins.mostly_slow(["reference", "cpu", "gpu"], quick=["reference"]))
 @pytest.mark.parametrize("kind", twins.FAMILIES)
-def test_five_steps_give_the_same_losses_and_transformers_loads_the_result(kind, where, tmp_path):
+def test_five_steps_give_the_same_losses_and_transformers_loads_the_result(kind, tmp_path):
     theirs, (x, labels) = twins.tiny(kind, tmp_path), twins.batch(kind)
     model = from_pretrained(tmp_path)
-    ours, expected = twins.five_losses(model, theirs, [(x, labels)] * 5, where, 3e-3)
+    ours, expected = twins.five_losses(model, theirs, [(x, labels)] * 5, "reference", 3e-3)
     assert expected[-1] < 0.97 * expected[0]
     assert_close(ours, expected, 1e-4)
     model.save_pretrained(tmp_path)

@@ -54,7 +54,7 @@ def lively_gpt(rng, context):
     ("kind", "device"),
     twins.mostly_slow(
         itertools.product(twins.LANGUAGES, ["cpu", "gpu"]),
-        quick=[("mistral", "cpu"), ("mistral", "gpu"), ("mamba", "cpu")],
+        quick=list(itertools.product(["mistral", "gpt2", "mamba"], ["cpu", "gpu"])),
     ),
 )
 def test_the_cache_gives_the_logits_and_tokens_of_transformers(kind, device, tmp_path):

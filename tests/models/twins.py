@@ -119,17 +119,21 @@ def errors(model, theirs, x, labels, device):
     return relative(logits, their_logits(theirs, x)), np.max([relative(*pair) for pair in pairs]), whole
 
 
-def five_losses(model, theirs, batches, device, lr):
-    """Ours and theirs, under AdamW."""
-    trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(lr), device=device)
+def their_losses(theirs, batches, lr):
     decayed = [x for name, x in theirs.named_parameters() if x.ndim > 1 and "A_log" not in name]
     exempt = [x for name, x in theirs.named_parameters() if x.ndim == 1 or "A_log" in name]
     optimizer = torch.optim.AdamW([{"params": decayed}, {"params": exempt, "weight_decay": 0}], lr)
-    ours, expected = [float(trainer.step(*x)) for x in batches], []
+    expected = []
     for x in batches:
         optimizer.zero_grad()
         (loss := their_loss(theirs.train(), *x)).backward()
         optimizer.step()
         expected.append(loss.item())
     theirs.eval()
-    return np.array(ours), np.array(expected)
+    return np.array(expected)
+
+
+def five_losses(model, theirs, batches, device, lr):
+    """Ours and theirs, under AdamW."""
+    trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(lr), device=device)
+    return np.array([float(trainer.step(*x)) for x in batches]), their_losses(theirs, batches, lr)
