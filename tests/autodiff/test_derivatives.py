@@ -66,7 +66,7 @@ REPRESENTATIVE = ["attention masked and biased", "conv2d (3, 4, 5, 6) stride=2 g
 
 
 @pytest.mark.parametrize("name", REPRESENTATIVE)
-@pytest.mark.slow_cases("gpu-attention", "gpu-conv2d")
+@pytest.mark.slow_cases("attention", "gpu-conv2d")
 def test_second_order_on_devices(name, device):
     check_second_order(name, device, optimize=True)
 

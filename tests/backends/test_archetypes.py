@@ -18,7 +18,7 @@ def some(cases, every):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [*some(TRIPLES, 5), (300, 520, 260), (24, 16, 1100)])
-@pytest.mark.slow_cases("gpu-optimized-3-3-127")
+@pytest.mark.slow_cases("gpu-optimized-3-3-127", "gpu-optimized-1-1-1")
 def test_matmul(m, n, k, device, optimize_or_slow, rng):
     def function(a, b, at, bt, bias):
         return mn.relu(a @ b + bias), at.T @ b, a @ bt.T, at.T @ bt.T
@@ -60,7 +60,7 @@ def test_attention(queries, keys, width, device, optimize_or_slow, rng):
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), some([(1, 131, 20), (2, 5, 3), (4, 192, 16), (37, 150, 8)], 3))
-@pytest.mark.slow_cases("gpu-37")
+@pytest.mark.slow_cases("37-150")
 def test_attention_to_a_cache_that_is_partly_filled(queries, keys, width, device, rng):
     def function(q, k, v, bias, mask):
         y = mn.attention(q, k, v, mask=mask, bias=bias)

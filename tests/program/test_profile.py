@@ -50,7 +50,7 @@ def test_attention_counts_the_scores_that_it_sees(causal, scores):
 @pytest.mark.parametrize(
     "arguments", [{"device": "cpu"}, {"device": "gpu"}, {"device": "gpu", "on_cpu": "optimizer"}], ids=str
 )
-@pytest.mark.slow_cases("'gpu'}")
+@pytest.mark.slow_cases("gpu")
 def test_profiling_changes_no_bit_of_training(arguments):
     def train(profiled):
         trainer, losses, results = new_trainer(**arguments), [], []

@@ -37,7 +37,7 @@ def failing_at(step, error=ZeroDivisionError):
 
 @pytest.mark.parametrize(
     ("device", "kills"),
-    [("cpu", 8), ("gpu", 2), *(pytest.param(device, 48, marks=pytest.mark.slow) for device in ("cpu", "gpu"))],
+    [("cpu", 8), *(pytest.param(device, 48, marks=pytest.mark.slow) for device in ("cpu", "gpu"))],
 )
 def test_kills_at_random_moments_and_in_every_write(device, kills, tmp_path):
     settings = {"device": device, "steps": 25 * kills, "checkpoint_every": 3, "watch_every": 7, "ema": 0.9}

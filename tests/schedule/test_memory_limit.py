@@ -116,8 +116,8 @@ def test_what_is_computed_again_reads_a_buffers_old_value(optimize, rng):
     assert_same_bits(results, expected)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 60))])
-@pytest.mark.slow_cases("plain")
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_the_size_that_the_error_names_can_be_had_by_a_random_graph(seed, optimize):
     function, arrays = random_graph(seed, length=16)
     limit = smallest(lambda limit: mn.compile(function, "cpu", optimize, memory_limit=limit)(*arrays))
