@@ -17,7 +17,7 @@ KERNELS = [
     "tests/egraph/test_random_graphs.py",
     "tests/test_pitfalls.py",
     "-k",
-    "cpu and not as_large_as and not flat",  # those are about the memory that a plan takes
+    "cpu and not as_large_as and not flat and not computed_again",  # those are about the memory that a plan takes
 ]
 _GAP = 4096
 
@@ -55,7 +55,8 @@ def pytest_configure(config):
 def environment():
     libraries = [subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")]
     return {
-        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all",
+        # The compiler itself would be slowed by the sanitizer's allocator.
+        "CC": "env -u LD_PRELOAD gcc -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at its exit
     }
