@@ -66,7 +66,8 @@ def test_the_readmes_example_in_a_new_environment(source, python, tmp_path):
         return done.stdout + done.stderr
 
     if source == "git":
-        wanted = f"meganeura[zig] @ git+{ROOT.as_uri()}@{run('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
+        url = ROOT.as_uri().replace("file://", "file://localhost")  # the pip of Python 3.11 wants a host
+        wanted = f"meganeura[zig] @ git+{url}@{run('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
     else:
         run_python("-c", f"import sys, hatchling.build as backend; backend.build_{source}(sys.argv[1])", tmp_path)
         [wanted] = tmp_path.glob("meganeura-*")
