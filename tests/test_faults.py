@@ -117,6 +117,19 @@ def test_a_finished_run_frees_its_programs_without_the_collector(device, tmp_pat
         assert trainer() is None
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_dropped_model_frees_its_weights_without_the_collector(trained, device, optimize):
+    model, x = mn.nn.Linear(2, 2), np.ones((4, 2))
+    weight = weakref.ref(model.weight._variable)
+    with collector_paused():
+        if trained:
+            float(mn.Trainer(model, mn.mse_loss, device=device, optimize=optimize).step(x, x))
+        else:
+            mn.compile(model, device, optimize)(x)
+        del model
+        assert weight() is None
+
+
 WITHOUT_POSIX = """
 import os, signal, sys, numpy as np, egglog, wgpu, rich.progress, filelock, concurrent.futures.thread
 sys.modules["resource"] = None

@@ -98,18 +98,22 @@ class _Fusion:
         nodes, views, geometries = self.graph.nodes, list(self.views), list[Any](self.geometries)
 
         def elements(k: int, m: IndexMap) -> int:
-            if m[0] == "Via":
-                view, outer = views[m[2]], elements(k, m[1])
-                if isinstance(view, Strides) and view.strides[-1:] == (0,):  # compilers hoist it out of the loop
-                    return max(1, outer // min(view.shape[-1], 32))
-                return outer
             if m[0] == "Each":
                 return geometries[m[1]][0] * geometries[m[1]][1]
             if m[0] == "Out":
                 return nodes[k].size
             return self._reads(nodes[m[1]], m[2]) or self.graph.inputs[nodes[m[1]]][m[2]].size * _REREADS
 
-        return cache(lambda k, m: elements(k, maps[m]))
+        @cache
+        def count(k: int, number: int) -> int:
+            m, hoisted = maps[number], 1
+            while m[0] == "Via":  # a closure that called itself would be a cycle, and keep the whole graph alive
+                view, m = views[m[2]], m[1]
+                if isinstance(view, Strides) and view.strides[-1:] == (0,):  # compilers hoist it out of the loop
+                    hoisted *= min(view.shape[-1], 32)
+            return max(1, elements(k, m) // hoisted)
+
+        return count
 
     def classes(self, egraph: EGraph) -> tuple[list[list[Option]], dict[int, int]]:
         """The e-classes, children first, and the position of each stored tensor.

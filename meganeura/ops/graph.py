@@ -97,6 +97,11 @@ class Graph:
         updates = tuple({variable: node} for variable, node in self._assigned.items())
         return Computation(tuple(self._inputs.values()), dict(self._outputs), updates, names)
 
+    def _discard(self) -> None:
+        """Nodes point back at their graph. That cycle would keep dropped weights on a device until Python collects."""
+        for held in self._inputs, self._outputs, self._variables, self._assigned, self._taps:
+            held.clear()
+
 
 def is_training() -> bool:
     """Whether the function being traced is traced for training."""

@@ -74,6 +74,8 @@ class Program(Inspectable):
         if key not in self._variants:
             graph, structure = build()
             self._variants[key] = Callee(graph._computation(), self._training, self._settings), structure
+            if graph is not self._target:
+                graph._discard()
         self._last = self._variants[key][0].compiled
         return self._variants[key]
 

@@ -109,7 +109,9 @@ class Objective:
                 prediction = outputs
             for name, value in outputs.items():
                 graph.output(name, value)
-        return self._traced(graph._computation(), prediction, graph, arguments)
+        traced = self._traced(graph._computation(), prediction, graph, arguments)
+        graph._discard()
+        return traced
 
     def _of_graph(self, graph: Graph, arguments: Arguments) -> Traced:
         computation = graph._computation()
