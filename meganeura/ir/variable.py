@@ -11,7 +11,7 @@ from ..process import turn
 from .types import STORAGE, DType, Shape, as_dtype
 
 Kind = Literal["parameter", "buffer", "constant"]
-HOST = "host"  # the store of every CPU device
+HOST_STORE = "host"  # of every CPU device
 
 
 class Place(Protocol):
@@ -72,7 +72,8 @@ class Variable:
         if device not in self._current:
             self.places[device].write(self.read() if self._host is None else self._host)
             self._current.append(device)
-            self._host = None if device == HOST else self._host  # or frozen weights would be in memory twice
+            if device == HOST_STORE:  # or frozen weights would be in memory twice
+                self._host = None
             Variable.version += 1
         if writing and (self._host is not None or len(self._current) > 1):
             self._host, self._current, self._blank = None, [device], False

@@ -137,7 +137,7 @@ class GivenBatches:
         """With `peek` it reads one step ahead if only that shows which step is the last."""
         peek = peek and self._count is None
         batches = self.in_order(offset) if number == 0 or not self.once else iter(())
-        if not peek and parts == 1:  # what follows would take a tenth of a small model's step on a GPU
+        if not peek and parts == 1:  # the usual case, and a small model's step on a GPU is bound by the host
             for taken, batch in enumerate(batches, offset + 1):
                 yield Serving([batch], 1.0, batch.examples, taken, taken == self._count)
             return

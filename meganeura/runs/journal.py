@@ -43,7 +43,7 @@ class Journal:
             step = len(self._history.loss) + len(self._steps)
             self._others.setdefault(step, []).append((self.now() if t is None else t, events))
 
-    def record(self, kind: str, t: float | None = None, **fields: Any) -> None:
+    def record(self, kind: str, t: float | None = None, /, **fields: Any) -> None:
         self.add([{"kind": kind, **fields}], t)
 
     def flush(self) -> None:

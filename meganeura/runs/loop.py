@@ -95,7 +95,7 @@ class Loop:
                         raise
                     return interrupts.signal
             # At the checkpoint's time, so that resuming a finished run leaves its log as it is.
-            self._end(self.history.reason, t=self._saver and self._saver.saved_at)
+            self._end(self.history.reason, t=self._saver.saved_at if self._saver else None)
             self._restore_best()
         return interrupts.signal
 
@@ -103,10 +103,10 @@ class Loop:
         self._journal.flush()
         self._bar.show(self.history.loss)
 
-    def _end(self, reason: str, **details: Any) -> None:
+    def _end(self, reason: str, t: float | None = None, **details: Any) -> None:
         self.history.reason = reason
         if self._trainer.steps:  # a run that never started leaves nothing that would be in the way of the next try
-            self._journal.record("run_end", reason=reason, **details)
+            self._journal.record("run_end", t, reason=reason, **details)
             self._flush()
 
     def _reason(self) -> str:
@@ -249,7 +249,7 @@ class Loop:
                 figures |= {f"ema_{name}": value for name, value in self._evaluator(self._ranks, self._pause).items()}
         validations.append({**figures, "step": trainer.steps})
         own = {name: value for name, value in figures.items() if name not in ("kind", "t", "phase", "step")}
-        self._journal.add([{"kind": "eval", **own}])
+        self._journal.record("eval", **own)
         self._bar.validation(validations[-1])
         if self._standing.is_best(validations[-1]):
             self._save_due = bool(self._saver)

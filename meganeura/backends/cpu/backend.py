@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ...ir.variable import HOST
+from ...ir.variable import HOST_STORE
 from ...process import physical_bytes, usable_cores
 from ...resources import resource
 from ..device import Device, Executable, Memory, Timer
@@ -64,7 +64,7 @@ class Cpu(Device[HostMemory]):
 
     @property
     def store(self) -> Hashable:
-        return HOST
+        return HOST_STORE
 
     @property
     def identity(self) -> str:  # type: ignore[override]
