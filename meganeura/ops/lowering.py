@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from ..ir import Computation, Node, Shape
 from ..ir.shapes import COMPOSITES
-from ..ir.types import INT_MAX
 from . import elementwise as e
 from . import layout
-from .conv import Conv, patches
+from .conv_lowering import CONV_LOWERINGS
 from .core import apply, arange, full
 from .scan import SCANS, lower_scan
 from .tensor import Tensor
@@ -70,58 +69,6 @@ def _band(shape: Shape, nearest: int, farthest: int) -> Tensor:
     return (distance >= nearest) & (distance <= farthest)
 
 
-def _patch_rows(x: Tensor, size: Shape, form: Conv) -> Tensor:
-    """(groups, output positions, window × channels of a group): a view, which the matmul reads in place."""
-    x = patches(x, size, form)
-    x = x.reshape(-1, size[0] * size[1], form.groups, x.shape[-1] // form.groups)
-    return x.transpose(2, 0, 1, 3).reshape(form.groups, x.shape[0], -1)
-
-
-def _has_too_many_windows(x: Tensor, size: Sequence[int], form: Conv) -> bool:
-    """The windows are never stored, but their elements are numbered in int32, so a large batch goes in halves."""
-    padded = len(x) * math.prod(n + 2 * p for n, p in zip(x.shape[1:], (*form.padding, 0)))
-    return len(x) > 1 and padded * math.prod(size) > INT_MAX
-
-
-def _conv(x: Tensor, w: Tensor, form: Conv) -> Tensor:
-    if _has_too_many_windows(x, w.shape[2:], form):
-        return layout.concat([_conv(half, w, form) for half in layout.split(x, [len(x) // 2])])
-    channels, per_group, *size = w.shape
-    windows = patches(x, size, form)
-    shape = (*windows.shape[:3], channels)
-    if per_group == 1 and channels == form.groups > 1:  # depthwise: products of one column would waste a matmul
-        return (windows * w[:, 0].transpose(1, 2, 0)).sum((3, 4))
-    filters = w.reshape(form.groups, -1, per_group, size[0] * size[1]).transpose(0, 3, 2, 1)
-    y = _patch_rows(x, w.shape[2:], form) @ filters.reshape(form.groups, -1, channels // form.groups)
-    return y.transpose(1, 0, 2).reshape(shape)
-
-
-def _conv_input(g: Tensor, w: Tensor, form: Conv, shape: Shape) -> Tensor:
-    """A convolution of the spread-out gradient with the mirrored filters."""
-    pads, crops = [(0, 0, 1)], [(0, shape[0], 1)]
-    for i in range(2):
-        reach = form.dilation[i] * (w.shape[2 + i] - 1)
-        before = reach - form.padding[i]
-        after = shape[1 + i] + form.padding[i] - (g.shape[1 + i] - 1) * form.stride[i] - 1
-        pads.append((max(before, 0), max(after, 0), form.stride[i]))
-        crops.append((max(-before, 0), shape[1 + i] + reach, 1))
-    g = layout.sliced(layout.padded(g, [*pads, (0, 0, 1)]), [*crops, (0, g.shape[3], 1)])
-    mirrored = layout.flip(w, (2, 3)).reshape(form.groups, -1, *w.shape[1:]).swapaxes(1, 2)
-    return _conv(g, mirrored.reshape(shape[3], -1, *w.shape[2:]), form._replace(stride=(1, 1), padding=(0, 0)))
-
-
-def _conv_weight(x: Tensor, g: Tensor, form: Conv, shape: Shape) -> Tensor:
-    channels, per_group, *size = shape
-    if _has_too_many_windows(x, size, form):
-        half = len(x) // 2
-        return _conv_weight(x[:half], g[:half], form, shape) + _conv_weight(x[half:], g[half:], form, shape)
-    if per_group == 1 and channels == form.groups > 1:
-        return (patches(x, size, form) * g[:, :, :, None, None]).sum((0, 1, 2)).transpose(2, 0, 1).reshape(shape)
-    columns = g.reshape(-1, form.groups, channels // form.groups).transpose(1, 0, 2)
-    filters = _patch_rows(x, shape[2:], form).swapaxes(1, 2) @ columns
-    return filters.reshape(form.groups, size[0] * size[1], per_group, -1).transpose(0, 3, 2, 1).reshape(shape)
-
-
 def _flash(part: str, last: bool) -> Callable[..., Tensor]:
     """The first or the last of the two results that a pass of attention stores end to end."""
 
@@ -147,9 +94,7 @@ _LOWERINGS: dict[str, Callable[..., Tensor]] = {
     "band": _band,
     "normalize": _normalize,
     "first_max": lambda x, axis: x.max(axis, keepdims=True),
-    "conv": _conv,
-    "conv_input": _conv_input,
-    "conv_weight": _conv_weight,
+    **CONV_LOWERINGS,
 }
 _ATTENTION = {
     "attention": _flash("forward", last=False),

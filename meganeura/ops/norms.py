@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from .core import Operand, apply, floats, integer, shape_error
+from .conv import channels_first, channels_last
+from .core import Operand, apply, expand, floats, integer, shape_error
+from .elementwise import rsqrt
 from .tensor import Tensor
 
 
@@ -39,10 +41,18 @@ def group_norm(x: Operand, groups: int, weight: Operand = None, bias: Operand = 
     if x.ndim < 2 or x.shape[1] % groups:
         raise shape_error("group_norm", f"needs (batch, channels, …) with channels divisible by {groups}", x)
 
-    def per_channel(t: Operand) -> Tensor | None:
-        if t is not None and (t := floats(t)).shape != x.shape[1:2]:
+    weight, bias = (None if t is None else floats(t) for t in (weight, bias))
+    for t in (weight, bias):
+        if t is not None and t.shape != x.shape[1:2]:
             raise shape_error("group_norm", f"the weight and bias must have shape {x.shape[1:2]}", x, t)
-        return None if t is None else t.reshape(-1, *[1] * (x.ndim - 2))
 
-    normal = layer_norm(x.reshape(x.shape[0], groups, -1), eps=eps).reshape(x.shape)
-    return _affine(normal, per_channel(weight), per_channel(bias))
+    def group_mean(t: Tensor) -> Tensor:
+        """For each channel, the mean of its group."""
+        channels = t.mean(range(1, t.ndim - 1), keepdims=True)
+        grouped = channels.reshape(len(t), groups, -1)
+        return expand(grouped.mean(-1, keepdims=True), grouped.shape).reshape(channels.shape)
+
+    x = channels_last(x)  # as the convolutions around it have them
+    centered = x - group_mean(x)
+    scale = rsqrt(group_mean(centered * centered) + float(eps))
+    return channels_first(_affine(centered, _affine(scale, weight, None), bias))

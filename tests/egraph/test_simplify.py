@@ -131,7 +131,9 @@ def test_long_graphs_saturate(name):
 
 
 def test_a_convolutional_network_keeps_its_channels_last(rng):
-    blocks = [x for n in (1, 8) for x in (nn.Conv2d(n, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))]
+    blocks = [
+        x for n in (1, 8) for x in (nn.Conv2d(n, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool2d(2))
+    ]
     trainer = mn.Trainer(nn.Sequential(*blocks, nn.Flatten(), nn.Linear(72, 3)), mn.cross_entropy, device="cpu")
     trainer.step(rng.normal(size=(5, 1, 12, 12)), [0, 1, 2, 0, 1])
     shapes = {node.shape for node in toposort(plan_of(trainer).computation.roots)}

@@ -119,6 +119,7 @@ CONVOLUTIONS = [
     windowed("conv1d", (2, 3, 127), (5, 3, 4), (5,), stride=3, padding=2, dilation=2),
     windowed("conv1d", (2, 5, 9), (5, 1, 4), padding=3, groups=5),
     windowed("conv_transpose2d", (2, 3, 3, 5), (3, 2, 4, 4), (2,), stride=2, padding=1),
+    windowed("conv_transpose2d", (2, 4, 3, 2), (4, 3, 3, 2), stride=(2, 3), padding=(1, 0), groups=2, output_padding=1),
     windowed("conv_transpose2d", (2, 4, 3, 4), (4, 3, 2, 3), stride=(3, 2), dilation=2, groups=2, output_padding=1),
     windowed("conv_transpose2d", (2, 3, 5, 5), (3, 1, 2, 2), padding=3, dilation=3, groups=3),
 ]

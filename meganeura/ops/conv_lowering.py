@@ -1,0 +1,107 @@
+"""Convolution and its two gradients as matrix products over windows, with channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..ir import Shape
+from ..ir.types import INT_MAX
+from . import layout
+from .conv import Conv, patches
+from .core import full
+from .tensor import Tensor
+
+
+def _patch_rows(x: Tensor, size: Shape, form: Conv) -> Tensor:
+    """(groups, output positions, window × channels of a group): a view, which the matmul reads in place."""
+    x = patches(x, size, form)
+    x = x.reshape(-1, size[0] * size[1], form.groups, x.shape[-1] // form.groups)
+    return x.transpose(2, 0, 1, 3).reshape(form.groups, x.shape[0], -1)
+
+
+def _has_too_many_windows(x: Tensor, size: Sequence[int], form: Conv) -> bool:
+    """The windows are never stored, but their elements are numbered in int32, so a large batch goes in halves."""
+    padded = len(x) * math.prod(n + 2 * p for n, p in zip(x.shape[1:], (*form.padding, 0)))
+    return len(x) > 1 and padded * math.prod(size) > INT_MAX
+
+
+def _conv(x: Tensor, w: Tensor, form: Conv) -> Tensor:
+    if _has_too_many_windows(x, w.shape[2:], form):
+        return layout.concat([_conv(half, w, form) for half in layout.split(x, [len(x) // 2])])
+    channels, per_group, *size = w.shape
+    windows = patches(x, size, form)
+    shape = (*windows.shape[:3], channels)
+    if per_group == 1 and channels == form.groups > 1:  # depthwise: products of one column would waste a matmul
+        return (windows * w[:, 0].transpose(1, 2, 0)).sum((3, 4))
+    filters = w.reshape(form.groups, -1, per_group, size[0] * size[1]).transpose(0, 3, 2, 1)
+    y = _patch_rows(x, w.shape[2:], form) @ filters.reshape(form.groups, -1, channels // form.groups)
+    return y.transpose(1, 0, 2).reshape(shape)
+
+
+def _mirrored(g: Tensor, w: Tensor, form: Conv, shape: Shape) -> Tensor:
+    """A convolution of the spread-out gradient with the mirrored filters."""
+    pads, crops = [(0, 0, 1)], [(0, shape[0], 1)]
+    for i in range(2):
+        reach = form.dilation[i] * (w.shape[2 + i] - 1)
+        before = reach - form.padding[i]
+        after = shape[1 + i] + form.padding[i] - (g.shape[1 + i] - 1) * form.stride[i] - 1
+        pads.append((max(before, 0), max(after, 0), form.stride[i]))
+        crops.append((max(-before, 0), shape[1 + i] + reach, 1))
+    g = layout.sliced(layout.padded(g, [*pads, (0, 0, 1)]), [*crops, (0, g.shape[3], 1)])
+    mirrored = layout.flip(w, (2, 3)).reshape(form.groups, -1, *w.shape[1:]).swapaxes(1, 2)
+    return _conv(g, mirrored.reshape(shape[3], -1, *w.shape[2:]), form._replace(stride=(1, 1), padding=(0, 0)))
+
+
+def _by_phases(g: Tensor, w: Tensor, form: Conv, shape: Shape) -> Tensor:
+    """With stride s, the positions r, r + s, r + 2s, … of the padded input meet only the taps r, r + s, r + 2s, …
+
+    So each such phase is a convolution of stride 1. Phases with equally many taps are channels of the same one.
+    """
+    batch, height, width, channels = shape
+    (sy, sx), (py, px), (ky, kx) = form.stride, form.padding, w.shape[2:]
+    rows, columns = -(-(py % sy + height) // sy), -(-(px % sx + width) // sx)
+    w = layout.padded(w, [(0, 0, 1), (0, 0, 1), (0, -ky % sy, 1), (0, -kx % sx, 1)])
+    w = w.reshape(*w.shape[:2], -1, sy, w.shape[3] // sx, sx)  # (out, in, tap, phase, tap, phase)
+    dense = form._replace(stride=(1, 1), padding=(py // sy, px // sx))
+
+    def kinds(size: int, stride: int) -> list[tuple[int, range]]:
+        """Numbers of taps, and the phases that have so many."""
+        taps, rest = divmod(size, stride)
+        return [kind for kind in ((taps + 1, range(rest)), (taps, range(rest, stride))) if kind[1]]
+
+    def block(ty: int, ys: range, tx: int, xs: range) -> Tensor:
+        result = (batch, rows, len(ys), columns, len(xs), channels)
+        if not ty * tx:
+            return full(result, 0)
+        own = w[:, :, :ty, ys.start : ys.stop, :tx, xs.start : xs.stop].transpose(0, 3, 5, 1, 2, 4)
+        y = _mirrored(g, own.reshape(len(w), -1, ty, tx), dense, (batch, rows, columns, len(ys) * len(xs) * channels))
+        y = y.reshape(batch, rows, columns, form.groups, len(ys), len(xs), -1)
+        return y.transpose(0, 1, 4, 2, 5, 3, 6).reshape(result)
+
+    y = layout.concat([layout.concat([block(*a, *b) for b in kinds(kx, sx)], 4) for a in kinds(ky, sy)], 2)
+    y = y.reshape(batch, rows * sy, columns * sx, channels)
+    return y[:, py % sy : py % sy + height, px % sx : px % sx + width]
+
+
+def _conv_input(g: Tensor, w: Tensor, form: Conv, shape: Shape) -> Tensor:
+    depthwise = len(w) == shape[3] == form.groups > 1
+    plain = form.stride == (1, 1) or form.dilation != (1, 1) or depthwise
+    return (_mirrored if plain else _by_phases)(g, w, form, shape)
+
+
+def _conv_weight(x: Tensor, g: Tensor, form: Conv, shape: Shape) -> Tensor:
+    channels, per_group, *size = shape
+    if _has_too_many_windows(x, size, form):
+        half = len(x) // 2
+        return _conv_weight(x[:half], g[:half], form, shape) + _conv_weight(x[half:], g[half:], form, shape)
+    if channels == form.groups:  # products of one column would waste a matmul
+        windows = patches(x, size, form)
+        terms = windows.reshape(*windows.shape[:5], channels, per_group) * g[:, :, :, None, None, :, None]
+        return terms.sum((0, 1, 2)).transpose(2, 3, 0, 1)
+    columns = g.reshape(-1, form.groups, channels // form.groups).transpose(1, 0, 2)
+    filters = _patch_rows(x, shape[2:], form).swapaxes(1, 2) @ columns
+    return filters.reshape(form.groups, size[0] * size[1], per_group, -1).transpose(0, 3, 2, 1).reshape(shape)
+
+
+CONV_LOWERINGS = {"conv": _conv, "conv_input": _conv_input, "conv_weight": _conv_weight}
