@@ -34,9 +34,12 @@ def test_a_lost_gpu_is_an_error_wherever_it_shows():
     gpu = backend.Gpu()
     trainer, batch = mn.Trainer(mn.nn.Linear(4, 4), mn.mse_loss, device=gpu), np.ones((2, 4, 4))
     program, losses = mn.compile(lambda: mn.random.uniform() + 1, gpu), [trainer.step(*batch) for _ in range(20)]
-    program()
+    count = mn.nn.Buffer(0)
+    inputless = mn.compile(lambda: count.assign(count + 1) or count * 2, gpu)
+    for _ in range(20):  # until their commands are recorded ahead
+        program(), inputless()
     native.lib.wgpuDeviceDestroy(gpu.device._internal)
-    attempts = [lambda: trainer.step(*batch), lambda: float(losses[-1]), trainer.model.state_dict, program]
+    attempts = [lambda: trainer.step(*batch), lambda: float(losses[-1]), trainer.model.state_dict, program, inputless]
     for attempt in [*attempts, lambda: mn.compile(mn.exp, gpu)(1.0)]:
         with pytest.raises(mn.Error, match="the GPU has been lost"):
             attempt()

@@ -28,6 +28,7 @@ _MOST_CALLS, _MOST_QUEUED_BYTES = 32, 2**26
 _OWN_UPLOAD = 2**15  # bytes from which an input is not worth copying beside the others first
 _MOST_TIMED = 2048  # dispatches for one set of timestamps
 _WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
+_NOTHING = np.empty(0, np.uint8)
 
 
 class GpuExecutable(Executable):
@@ -99,6 +100,8 @@ class GpuExecutable(Executable):
                 self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], STORAGE[port.dtype]))
         for memory, offset, staging in self._batches:
             memory.write(offset, staging)
+        if not self.side.inputs and self.chunks:
+            self.chunks[0].write(0, _NOTHING)  # a write to a lost device raises, where a submit would abort
 
     @guarded
     def launch(self, packs: range) -> None:
