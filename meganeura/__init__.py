@@ -1,11 +1,9 @@
 """A training compiler. Only the names here and in `nn`, `data`, `models` and `random` are public."""
 
+import importlib as _importlib
 import typing as _typing
 
-from . import data, models, nn
 from .errors import Error
-from .nn.init import seed
-from .onnx import load_onnx
 from .ops import Tensor, random
 from .ops import habits as _habits
 from .ops.attention import attention, rope
@@ -66,10 +64,28 @@ from .ops.reductions import (
     var,
 )
 from .ops.scan import ssm_scan
-from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
-from .program import Program, compile, trace
-from .runs import Callback, EarlyStopping, History, Run, fit, load_weights
-from .train import Trainer
+
+if _typing.TYPE_CHECKING:
+    from . import data, models, nn
+    from .nn.init import seed
+    from .onnx import load_onnx
+    from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
+    from .program import Program, compile, trace
+    from .runs import Callback, EarlyStopping, History, Run, fit, load_weights
+    from .train import Trainer
+
+# These take as long to import as NumPy and all the above together, so they wait for their first use.
+_LATER = {
+    "data": [],
+    "models": [],
+    "nn": [],
+    "nn.init": ["seed"],
+    "onnx": ["load_onnx"],
+    "optim": ["SGD", "Adam", "AdamW", "Muon", "warmup_cosine"],
+    "program": ["Program", "compile", "trace"],
+    "runs": ["Callback", "EarlyStopping", "History", "Run", "fit", "load_weights"],
+    "train": ["Trainer"],
+}
 
 __version__ = "0.1.0"
 
@@ -183,4 +199,11 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
+        for path, names in _LATER.items():
+            if name == path or name in names:
+                module = _importlib.import_module(f"{__name__}.{path}")
+                return globals().setdefault(name, module if name == path else getattr(module, name))
         _habits.refuse(__name__, name, _habits.OF_FUNCTIONS)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

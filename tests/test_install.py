@@ -48,9 +48,10 @@ def test_in_place(tmp_path):
 
 
 def test_importing_opens_nothing():
-    heavy = "{'egglog', 'wgpu', 'jinja2', 'rich', 'torch', 'onnx', 'mpi4py'}"
-    code = f"import sys, meganeura; print(sorted({heavy} & sys.modules.keys()))"
-    assert run_python("-c", code).strip() == "[]"
+    heavy = "{'egglog', 'wgpu', 'jinja2', 'rich', 'torch', 'onnx', 'mpi4py', 'meganeura.program'}"
+    loaded = f"print(*({heavy} & sys.modules.keys()))"
+    code = f"import sys, meganeura; {loaded}; from meganeura import *; {loaded}"
+    assert run_python("-c", code).splitlines() == ["", "meganeura.program"]
 
 
 @pytest.mark.slow
