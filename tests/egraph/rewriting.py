@@ -4,7 +4,6 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-import pytest
 
 import meganeura as mn
 from meganeura.autodiff import differentiate
@@ -23,7 +22,6 @@ GPU_TARGET = replace(
 )
 STAGES = ("recognise", "simplify")
 TARGETS = {"cpu": CPU_TARGET, "gpu": GPU_TARGET}
-QUICK_ON_CPU = ["cpu", pytest.param("gpu", marks=pytest.mark.slow)]
 # Constants are rounded to float32, in one place before a rule and in another after it.
 TOLERANCE = 1e-6
 _PASSES = {"forward": ["", "_lse"], "queries": ["_dq"], "keys": ["_dk", "_dv"]}

@@ -6,7 +6,7 @@ import pytest
 import meganeura as mn
 from meganeura.egraph import rewrite
 from meganeura.ops import attention, lowering
-from tests.egraph.rewriting import QUICK_ON_CPU, nodes_of
+from tests.egraph.rewriting import nodes_of
 from tests.support import against_reference, archetypes, assert_close, plan_of
 
 CASES = {
@@ -29,7 +29,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("device", QUICK_ON_CPU)
+@pytest.mark.slow_cases("gpu")
 @pytest.mark.parametrize("name", CASES)
 def test_kernels(name, device, rng):
     function, expected = CASES[name]
@@ -63,7 +63,7 @@ def test_a_maximum_is_found_again_in_recomputed_values(device, rng):
     )
 
 
-@pytest.mark.parametrize("device", QUICK_ON_CPU)
+@pytest.mark.slow_cases("gpu")
 def test_attention_stores_no_scores(device, rng):
     def function(q, mask):
         return mn.grad(mn.attention(q, q[:, :1], q[:, 1:], causal=True, mask=mask, dropout=0.1).sum(), [q])
@@ -120,7 +120,7 @@ MEETING_THE_MAXIMUM = {
 }
 
 
-@pytest.mark.parametrize("device", QUICK_ON_CPU)
+@pytest.mark.slow_cases("gpu")
 @pytest.mark.parametrize("name", MEETING_THE_MAXIMUM)
 def test_a_value_equals_its_own_maximum_exactly(name, device, rng):
     assert (mn.compile(MEETING_THE_MAXIMUM[name], device)(*rng.normal(size=(2, 64, 33))) == 1).all()

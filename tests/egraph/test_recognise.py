@@ -6,7 +6,7 @@ import pytest
 import meganeura as mn
 from meganeura import exp, log, nn
 from meganeura.egraph import fuse, partition
-from tests.egraph.rewriting import QUICK_ON_CPU, TARGETS, Rewriting, arrays_of, nodes_of, with_gradients
+from tests.egraph.rewriting import TARGETS, Rewriting, arrays_of, nodes_of, with_gradients
 from tests.egraph.spellings import ATTENTIONS, CROSS_ENTROPIES, HEADS, ONE_ROW_EMPTY, ROWS, attention, mean, softmax
 from tests.support import against_reference, archetypes, assert_close, plan_of
 
@@ -44,7 +44,7 @@ def test_a_nan_that_came_in_is_not_hidden(name):
     assert np.isnan(rewriting.values(rewriting.result)[0]).any()
 
 
-@pytest.mark.parametrize("device", QUICK_ON_CPU)
+@pytest.mark.slow_cases("gpu")
 def test_a_row_that_is_all_minus_infinity_gives_zeros(device):
     arrays = arrays_of([*HEADS, ONE_ROW_EMPTY])
     written = mn.compile(with_gradients(attention(lambda s, m: mn.where(m, s, -np.inf))), device)(*arrays)
@@ -54,7 +54,7 @@ def test_a_row_that_is_all_minus_infinity_gives_zeros(device):
         assert_close(result, expected)
 
 
-@pytest.mark.parametrize("device", QUICK_ON_CPU)
+@pytest.mark.slow_cases("gpu")
 @pytest.mark.parametrize("name", ["filled, with an empty row", "dropout by a product", "einsum, grouped"])
 def test_attention_on_a_device(name, device):
     function, inputs, _ = ATTENTIONS[name]

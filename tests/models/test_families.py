@@ -13,7 +13,8 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
 
-@pytest.mark.parametrize("kind", twins.mostly_slow(twins.FAMILIES, quick=["mistral", "gpt2", "mamba", "resnet"]))
+@pytest.mark.slow_cases(*twins.SLOW)
+@pytest.mark.parametrize("kind", twins.FAMILIES)
 def test_logits_gradients_and_five_losses_in_training(kind, device, tmp_path):
     """All from one program, since compiling is nearly all of the time."""
     theirs, (x, labels) = twins.tiny(kind, tmp_path).train(), twins.batch(kind)

@@ -1,6 +1,5 @@
 import copy
 import gc
-import itertools
 import weakref
 
 import numpy as np
@@ -50,13 +49,8 @@ def lively_gpt(rng, context):
     return model
 
 
-@pytest.mark.parametrize(
-    ("kind", "device"),
-    twins.mostly_slow(
-        itertools.product(twins.LANGUAGES, ["cpu", "gpu"]),
-        quick=list(itertools.product(["mistral", "gpt2", "mamba"], ["cpu", "gpu"])),
-    ),
-)
+@pytest.mark.slow_cases(*twins.SLOW)
+@pytest.mark.parametrize("kind", twins.LANGUAGES)
 def test_the_cache_gives_the_logits_and_tokens_of_transformers(kind, device, tmp_path):
     theirs = twins.tiny(kind, tmp_path)
     model, expected = from_pretrained(tmp_path), twins.their_logits(theirs, [PROMPT[:60]])[0]

@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import pytest
 import torch
 import transformers
 
@@ -30,13 +29,7 @@ FAMILIES = {
     "resnet": _RESNET,
 }
 LANGUAGES = [kind for kind in FAMILIES if kind != "resnet"]
-
-
-def mostly_slow(cases, quick):
-    return [
-        case if case in quick else pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow)
-        for case in cases
-    ]
+SLOW = [kind for kind in FAMILIES if kind not in ("mistral", "gpt2", "mamba", "resnet")]  # Mistral stands for these
 
 
 def _auto(kind):

@@ -35,7 +35,7 @@ def logits(model, x):
     return mn.compile(model, "reference")(x)
 
 
-@pytest.mark.parametrize("device", twins.mostly_slow(["cpu", "gpu"], quick=["cpu"]))
+@pytest.mark.slow_cases("gpu")
 def test_a_program_and_a_trainer_follow_adding_and_merging(device):
     model = mlp()
     model[2].bias.freeze()
