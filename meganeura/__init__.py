@@ -71,7 +71,8 @@ if _typing.TYPE_CHECKING:
     from .onnx import load_onnx
     from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
     from .program import Program, compile, trace
-    from .runs import Callback, EarlyStopping, History, Run, fit, load_weights
+    from .runs import Callback, EarlyStopping, History, Run, load_weights
+    from .runs.fit import fit
     from .train import Trainer
 
 # These take as long to import as NumPy and all the above together, so they wait for their first use.

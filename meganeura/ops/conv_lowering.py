@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..ir import Shape
 from ..ir.types import INT_MAX
@@ -104,4 +104,8 @@ def _conv_weight(x: Tensor, g: Tensor, form: Conv, shape: Shape) -> Tensor:
     return filters.reshape(form.groups, size[0] * size[1], per_group, -1).transpose(0, 3, 2, 1).reshape(shape)
 
 
-CONV_LOWERINGS = {"conv": _conv, "conv_input": _conv_input, "conv_weight": _conv_weight}
+CONV_LOWERINGS: dict[str, Callable[..., Tensor]] = {
+    "conv": _conv,
+    "conv_input": _conv_input,
+    "conv_weight": _conv_weight,
+}
