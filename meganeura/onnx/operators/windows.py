@@ -136,10 +136,29 @@ def convolve_transposed(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape or [a.length * a.stride for a in axes]
         totals = [n + more - size for n, more, size in zip(y.shape[1:-1], extra, wanted, strict=True)]
+        if auto_pad.startswith("SAME") and min(totals) < 0:
+            raise UsageError(
+                f"auto_pad={auto_pad} is ambiguous here: it needs a padding of {min(totals)}, on which the standard "
+                "and onnxruntime disagree. Give pads and output_padding instead"
+            )
         # What is short of the wanted size is added at the end.
         axes = [a.padded_by(n, auto_pad) if n > 0 else a._replace(before=0, after=n) for a, n in zip(axes, totals)]
     y = _framed(y, [(-a.before, more - a.after, 1) for a, more in zip(axes, extra, strict=True)])
     return channels_first(y if bias is None else y + bias)
+
+
+def _pooled(a: Axis, auto_pad: AutoPad, ceil: bool) -> np.ndarray:
+    """`a.places`, unless the standard leaves them in doubt."""
+    places = a.places(ceil and not auto_pad.startswith("SAME"))
+    if auto_pad == "VALID" and places.max() >= a.length:
+        raise UsageError(
+            "auto_pad=VALID with ceil_mode=1 is ambiguous here: the standard's text drops the partial last window, "
+            "and its shape inference keeps it. Remove auto_pad to keep it, or ceil_mode to drop it"
+        )
+    # One element that is left over is the last; more could be split between the two ends.
+    if auto_pad.startswith("SAME") and (unread := a.length - 1 - places.max()) > 1:
+        raise UsageError(f"auto_pad={auto_pad} is ambiguous here: it needs a padding of {-unread}. Give pads instead")
+    return places
 
 
 def _windows(x: Tensor, axes: Sequence[Axis], places: Sequence[np.ndarray], fill: float) -> Tensor:
@@ -175,7 +194,7 @@ def max_pool(
     outputs: int,
 ) -> list[Tensor]:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    places = [a.places(bool(ceil_mode) and auto_pad == "NOTSET") for a in axes]
+    places = [_pooled(a, auto_pad, bool(ceil_mode)) for a in axes]
     windows, inside = _windows(x, axes, places, -math.inf), x.ndim - 1
     results = [apply("first_max", [windows], inside)]
     if outputs > 1:
@@ -197,7 +216,7 @@ def average_pool(
     strides: Sizes = None,
 ) -> Tensor:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    places = [a.places(bool(ceil_mode) and auto_pad == "NOTSET") for a in axes]
+    places = [_pooled(a, auto_pad, bool(ceil_mode)) for a in axes]
     # What ceil_mode reads beyond the padding never counts.
     counted = [p < a.length + a.after if count_include_pad else (p >= 0) & (p < a.length) for a, p in zip(axes, places)]
     counts = reduce(np.multiply.outer, [each.sum(1) for each in counted])
