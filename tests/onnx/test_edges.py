@@ -53,3 +53,17 @@ def test_windows_beside_the_ambiguous(call, expected, tmp_path):
 @pytest.mark.parametrize(("opset", "call"), [(11, "Squeeze<axes: ints = []>(x)"), (13, "Squeeze(x, none)")])
 def test_empty_axes_squeeze_nothing(opset, call, tmp_path):
     assert run(f"y = {call}", ROW, tmp_path, opset=opset, none=np.zeros(0, np.int64)).shape == ROW.shape
+
+
+@pytest.mark.parametrize(("op", "function", "slope"), [("Sinh", np.sinh, np.cosh), ("Cosh", np.cosh, np.sinh)])
+def test_hyperbolic_functions_over_their_range(op, function, slope, tmp_path):
+    module = loaded(parse(f"(float[?] x) => (float[] y) {{y = {op}(x)}}"), tmp_path)
+    program = mn.compile(lambda x: (module(x), *mn.grad(module(x).sum(), x)), "cpu")
+    x = np.array([0, 1e-30, 1e-10, 1e-4, 0.3, 1, 20, 88, 88.8, 89.41, 89.5, 200, np.inf, np.nan], np.float32)
+    x = np.concatenate([x, -x])
+    y, gradient = program(x)
+    with np.errstate(over="ignore"):
+        expected, slopes = (f(x.astype(float)).astype(np.float32) for f in (function, slope))
+    np.testing.assert_allclose(y, expected, rtol=5e-7)
+    usual = np.abs(x) < 88.5
+    np.testing.assert_allclose(gradient[usual], slopes[usual], rtol=5e-7)

@@ -49,6 +49,20 @@ def is_infinite(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag =
     return ~e.isfinite(x) & ~e.isnan(x) & e.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
+@op("Sinh")
+def sinh(x: Tensor) -> Tensor:
+    """From half the argument, since eˣ overflows before the result does."""
+    up, down = e.expm1(x * 0.5), e.expm1(x * -0.5)
+    return (up - down) * ((up + down) * 0.5 + 1)
+
+
+@op("Cosh")
+def cosh(x: Tensor) -> Tensor:
+    """From half the argument, like `sinh`."""
+    half = (e.expm1(x * 0.5) - e.expm1(x * -0.5)) * 0.5
+    return half * half * 2 + 1
+
+
 @op("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return e.where(x > 0, x, e.expm1(e.where(x > 0, 0.0, x)) * alpha)  # the inner select keeps the gradient finite
@@ -87,7 +101,6 @@ enter(
         "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
         "Ceil": lambda x: library(x).ceil(x),
         "Cos": lambda x: e.cos(x),
-        "Cosh": lambda x: (e.exp(x) + e.exp(-x)) * 0.5,
         "Equal": lambda a, b: a == b,
         "Erf": lambda x: e.erf(x),
         "Exp": lambda x: e.exp(x),
@@ -119,7 +132,6 @@ enter(
         "Sigmoid": lambda x: e.sigmoid(x),
         "Sign": lambda x: library(x).sign(x),
         "Sin": lambda x: e.sin(x),
-        "Sinh": lambda x: (e.expm1(x) - e.expm1(-x)) * 0.5,
         "Softplus": lambda x: e.softplus(x),
         "Softsign": lambda x: x / (abs(x) + 1),
         "Sqrt": lambda x: e.sqrt(x),
