@@ -1,5 +1,7 @@
 """Where the standard and onnxruntime disagree, and the ends of the ranges of 32 bits."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,38 @@ def test_hyperbolic_functions_over_their_range(op, function, slope, tmp_path):
     np.testing.assert_allclose(y, expected, rtol=5e-7)
     usual = np.abs(x) < 88.5
     np.testing.assert_allclose(gradient[usual], slopes[usual], rtol=5e-7)
+
+
+@pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize(
+    ("call", "x", "expected"),
+    [
+        ("ReduceL2({})", [30000, -40000], [50000]),
+        ("ReduceL2({})", [0, 0], [0]),
+        ("ReduceMean({})", [2**31 - 1, 2**31 - 3], [2**31 - 2]),
+        ("ReduceMean({})", [-(2**31), 1 - 2**31], [1 - 2**31]),
+        ("ReduceLogSum({})", [2**30] * 3, [21]),
+        ("ReduceSum({})", [2**31 - 1, 2**31 - 1, -(2**31)], [2**31 - 2]),
+        ("ReduceSumSquare({})", [46339, 1], [46339**2 + 1]),
+        ("ReduceProd({})", [2**20, 2**20, 0], [0]),
+        ("Pow({}, powers)", [46339, -3, 10, 2], [46339**2, -(3**19), 3, 0]),
+        ("Mod<fmod = 1>({}, divisors)", [-(2**31), 9, -14], [-2, 2, -14]),
+        ("Min({}, most)", [2**31 - 1, -4], [2**31 - 1, -4]),
+        ("Max(least, {})", [-(2**31), 4], [-(2**31), 4]),
+        ("Clip({}, least, most)", [-(2**31), 2**31 - 1], [-(2**31), 2**31 - 1]),
+    ],
+)
+def test_integer_results_that_fit(call, x, expected, known, tmp_path):
+    stored = {"powers": [2, 19, 0.5, -1], "divisors": [7, -7, -(2**31)], "most": 2**63 - 1, "least": -(2**63)}
+    assert run("y = " + call.format("c" if known else "x"), x, tmp_path, c=x, **stored).tolist() == expected
+
+
+def test_integers_lose_no_digits_to_float32(tmp_path, rng):
+    nodes = "n = ReduceL2(x, one)  m = ReduceMean(large, one)  p = Pow(base, two)  y = Concat<axis = 1>(n, m, p)"
+    nodes = f"large = Mul(x, scale)  base = Mod(x, limit)  {nodes}"
+    # The first two norms lie just below a whole number.
+    x = np.array([[500000, 1000, 0], [980000, 1400, 0], *rng.integers(-500000, 500000, (200, 3))])
+    y = run(nodes, x, tmp_path, "cpu", one=[1], two=2.0, scale=2001, limit=46340)
+    assert y[:, 0].tolist() == [math.isqrt(n) for n in (x * x).sum(1)]
+    np.testing.assert_array_equal(y[:, 1], (x * 2001).mean(1).astype(int))
+    np.testing.assert_array_equal(y[:, 2:], (x % 46340) ** 2)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
 
 import numpy as np
 
+from ...ir.types import INT_MAX, INT_MIN
 from ...ops import Tensor
 from ...ops import elementwise as e
 from .attention import guarded_softmax
 from .table import enter, op
-from .values import Flag, Like, Value, is_float, is_known, library
+from .values import Either, Flag, Like, Value, is_float, is_known, library, on_device
 
 
 @op("Cast")
@@ -34,14 +36,49 @@ def divide(a: Value, b: Value) -> Value:
 def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     if not fmod:
         return a % b
+    if not is_float(a):  # the least integer has no absolute value
+        return library(a).where((a % b != 0) & ((a < 0) != (b < 0)), a % b - b, a % b)
     rest = abs(a) % abs(b)
     return library(a).where(a < 0, -rest, rest)
 
 
+@op("Pow")
+def power(x: Value, y: Value) -> Value:
+    result = (x**y).astype(x.dtype)
+    if is_float(x) or not is_float(y):
+        return result
+    # A float has too few digits for the whole powers of an integer.
+    functions = library(x, y)
+    whole = (functions.floor(y) == y) & (y >= 0) & (y < 64)
+    return functions.where(whole, x ** functions.where(whole, y, 0).astype("int64"), result)
+
+
+def _compared(xs: Sequence[Either], low: int | None = None, high: int | None = None) -> Sequence[Value]:
+    """All arrays or all tensors. Beside a tensor, an integer beyond `low` or `high` never wins, so it is cut to fit."""
+    if all(map(is_known, xs)):
+        return xs
+    return [on_device(np.asarray(x.clip(low, high)) if is_known(x) and x.dtype.kind == "i" else x) for x in xs]
+
+
+@op("Max")
+def largest(*xs: Either) -> Value:
+    return reduce(library(*xs).maximum, _compared(xs, low=INT_MIN))
+
+
+@op("Min")
+def smallest(*xs: Either) -> Value:
+    return reduce(library(*xs).minimum, _compared(xs, high=INT_MAX))
+
+
 @op("Clip")
-def clip(x: Value, low: Value = None, high: Value = None) -> Value:
-    x = x if low is None else library(x).where(x < low, low, x)
-    return x if high is None else library(x).where(x > high, high, x)
+def clip(x: Either, low: Either = None, high: Either = None) -> Value:
+    if low is not None:
+        x, low = _compared([x, low], low=INT_MIN)
+        x = library(x).where(x < low, low, x)
+    if high is not None:
+        x, high = _compared([x, high], high=INT_MAX)
+        x = library(x).where(x > high, high, x)
+    return x
 
 
 @op("IsInf")
@@ -115,16 +152,13 @@ enter(
         "LessOrEqual": lambda a, b: a <= b,
         "Log": lambda x: e.log(x),
         "Log1p": lambda x: e.log1p(x),
-        "Max": lambda *xs: reduce(library(*xs).maximum, xs),
         "Mean": lambda *xs: sum(xs[1:], xs[0]) / len(xs),
-        "Min": lambda *xs: reduce(library(*xs).minimum, xs),
         "Mish": lambda x: x * e.tanh(e.softplus(x)),
         "Mul": lambda a, b: a * b,
         "Neg": lambda x: -x,
         "Not": lambda x: ~x,
         "Or": lambda a, b: a | b,
         "PRelu": lambda x, slope: e.where(x > 0, x, x * slope),
-        "Pow": lambda x, y: (x**y).astype(x.dtype),
         "Reciprocal": lambda x: 1 / x,
         "Relu": lambda x: e.relu(x),
         "Round": lambda x: library(x).round(x),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
 from ...ops import Tensor, layout, reductions
 from ...ops import elementwise as e
 from .table import enter, op
-from .values import Fixed, Flag, Value, axes_in, axis_in, ints, library, spanned
+from .values import Fixed, Flag, Value, axes_in, axis_in, ints, is_float, library, spanned
 
 Axes = tuple[int, ...]
 
@@ -21,6 +22,30 @@ def _length(x: Value, axes: Axes, keep: bool) -> Tensor:
     """The Euclidean norm, with a gradient of 0 at 0 as in PyTorch."""
     squares = _sum(x * x, axes, keep)
     return e.where(squares == 0, 0.0, e.sqrt(e.where(squares == 0, 1.0, squares)))
+
+
+def _norm(x: Value, axes: Axes, keep: bool) -> Value:
+    if is_float(x):
+        return _length(x, axes, keep)
+    # The squares of integers may wrap around, but their distance from the square of a close guess is still exact.
+    real, functions = x.astype("float64"), library(x)
+    guess = functions.round(functions.sqrt(_sum(real * real, axes, keep))).astype("int64")
+    return guess - (_sum(x * x, axes, keep) - guess * guess < 0)
+
+
+def _mean(x: Value, axes: Axes, keep: bool) -> Value:
+    if is_float(x):
+        return reductions.mean(x, axes, keep)
+    # A sum of integers may wrap around, and one of floats is rounded. That of the distances from a guess is exact.
+    count = math.prod(x.shape[axis] for axis in axes)
+    guess = (_sum(x.astype("float64"), axes, True) / count).astype("int64")
+    rest = _sum(x - guess, axes, keep)
+    floor = guess.reshape(rest.shape) + rest // count
+    return floor + ((floor < 0) & (rest % count != 0))  # toward zero
+
+
+def _log_sum(x: Value, axes: Axes, keep: bool) -> Tensor:
+    return e.log(_sum(x if is_float(x) else x.astype("float64"), axes, keep))
 
 
 def _reduction(reduce: Callable[[Value, Axes, bool], Value]) -> Callable[..., Value]:
@@ -85,11 +110,11 @@ enter(
         "GlobalMaxPool": lambda x: reductions.max(x, range(2, x.ndim), True),
         "LogSoftmax": _flattened(reductions.log_softmax),
         "ReduceL1": _reduction(lambda x, axes, keep: _sum(abs(x), axes, keep)),
-        "ReduceL2": _reduction(_length),
-        "ReduceLogSum": _reduction(lambda x, axes, keep: e.log(_sum(x, axes, keep))),
+        "ReduceL2": _reduction(_norm),
+        "ReduceLogSum": _reduction(_log_sum),
         "ReduceLogSumExp": _reduction(reductions.logsumexp),
         "ReduceMax": _reduction(lambda x, axes, keep: library(x).max(x, axis=axes, keepdims=keep)),
-        "ReduceMean": _reduction(reductions.mean),
+        "ReduceMean": _reduction(_mean),
         "ReduceMin": _reduction(lambda x, axes, keep: library(x).min(x, axis=axes, keepdims=keep)),
         "ReduceProd": _reduction(lambda x, axes, keep: library(x).prod(x, axis=axes, keepdims=keep)),
         "ReduceSum": _reduction(_sum),

@@ -25,7 +25,8 @@ Fixed = Any
 Flag = Literal[0, 1]
 
 _OURS = SimpleNamespace(
-    **{name: getattr(elementwise, name) for name in ("where", "maximum", "minimum", "floor", "ceil", "round", "sign")},
+    **{name: getattr(elementwise, name) for name in ("where", "maximum", "minimum")},
+    **{name: getattr(elementwise, name) for name in ("floor", "ceil", "round", "sign", "sqrt")},
     **{name: getattr(layout, name) for name in ("broadcast_to", "concat")},
     **{name: getattr(reductions, name) for name in ("sum", "prod", "max", "min")},
 )
