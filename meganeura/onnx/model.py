@@ -52,6 +52,13 @@ def _run(step: Step, values: Mapping[str, Value]) -> Sequence[Value]:
         raise kind(f"{step.op} node {step.name!r}, on shapes {shapes}: {error}") from error
 
 
+def _output(name: str, x: Value) -> Tensor:
+    try:
+        return on_device(x)
+    except Error as error:
+        raise type(error)(f"output {name!r}: {error}") from error
+
+
 class OnnxModel(Module):
     def __init__(self, network: Network, state: dict[str, State]) -> None:
         self._network, self._state = network, state
@@ -69,7 +76,7 @@ class OnnxModel(Module):
             for step in network.steps:
                 if all(values[condition].all() == taken for condition, taken in step.when):
                     values.update((name, x) for name, x in zip(step.outputs, _run(step, values)) if name)
-            outputs = {name: on_device(values[value]) for name, value in network.outputs.items()}
+            outputs = {name: _output(name, values[value]) for name, value in network.outputs.items()}
         return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
     __call__ = forward  # an input may be named "self"

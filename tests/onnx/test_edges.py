@@ -104,3 +104,33 @@ def test_integers_lose_no_digits_to_float32(tmp_path, rng):
     assert y[:, 0].tolist() == [math.isqrt(n) for n in (x * x).sum(1)]
     np.testing.assert_array_equal(y[:, 1], (x * 2001).mean(1).astype(int))
     np.testing.assert_array_equal(y[:, 2:], (x % 46340) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("CumSum(twice, zero)", [2**30, 2**31]),
+        ("MatMul(c, c)", 25 * 2**56),
+        ('ScatterElements<reduction = "add">(twice, zeros, twice)', [3 * 2**30, 2**30]),
+        ("ReduceL2(wide)", [5 * 2**40]),
+        ("ReduceMean(wide)", [7 * 2**39]),
+        ("Cast<to = 6>(odd)", 5),
+    ],
+)
+def test_known_integers_have_64_bits(call, expected, tmp_path):
+    stored = {"c": [3 * 2**28, 2**30], "twice": [2**30] * 2, "wide": [3 * 2**40, 2**42], "odd": 2**40 + 5}
+    nodes = f"r = {call}  s = Cast<to = 7>(r)  y = Sub(s, expected)"
+    assert not run(nodes, [0], tmp_path, zero=0, zeros=[0, 0], expected=expected, **stored).any()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "where"),
+    [
+        ("y = MatMul(c, c)", "output 'y'"),
+        ("p = ReduceProd(c)  y = Add(x, p)", "Add node 'y'"),
+        ("p = ReduceSumSquare(c)  y = Max(x, p)", "Max node 'y'"),
+    ],
+)
+def test_known_integers_that_do_not_fit_are_refused(nodes, where, tmp_path):
+    with pytest.raises(UsageError, match=f"{where}.* does not fit in int32"):
+        run(nodes, [0], tmp_path, c=[2**20, 2**20])
