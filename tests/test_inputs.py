@@ -267,3 +267,21 @@ def test_a_damaged_checkpoint_is_refused_by_name(damage, tmp_path):
     for load in trainer.load, lambda path: mn.load_weights(model(), path):
         with pytest.raises(mn.Error, match=r"saved\.safetensors, which is damaged"):
             load(path)
+
+
+@pytest.mark.parametrize("ignored", [-100, 255])
+@pytest.mark.parametrize("inside", [False, True], ids=["loss=", "in the model"])
+def test_a_wrapped_cross_entropy_weighs_batches_by_their_labels(ignored, inside):
+    data = X, np.where(np.arange(8) < 3, ignored, Y)
+
+    def loss(logits, labels):
+        return mn.cross_entropy(logits, labels, ignored, label_smoothing=0.1)
+
+    def run(data, **settings):
+        layer = model()
+        whole = (lambda x, y: {"loss": loss(layer(x), y), "logits": layer(x)}) if inside else layer
+        settings |= {"loss": None if inside else loss, "optimizer": mn.SGD(0.1), "device": "reference"}
+        history = mn.fit(whole, data, validation=data, metrics="accuracy", shuffle=False, **settings)
+        return [*history.loss, *history.validation[0].values()]
+
+    assert run(data, batch_size=4, accumulate=2) == pytest.approx(run((X[3:], Y[3:])))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..ops import Tensor, losses
 from ..ops.core import Operand, arange, argument_error, floats, integer, shape_error
-from ..ops.elementwise import maximum, where
+from ..ops.elementwise import where
 from ..ops.indexing import Bounds, checked
 from ..ops.norms import rms_norm
 from ..ops.state import Buffer, Parameter
@@ -64,11 +64,10 @@ class PrototypeHead(Module):
 
     loss = staticmethod(losses.cross_entropy)
 
-    @losses.per_label
     def cosine_loss(self, scores: Operand, labels: Operand, ignore_index: int = -100) -> Tensor:
         """The mean of (1 − cos)² to each label's prototype, given this head's result."""
         scores, op = floats(scores), "cosine_loss"
         classes = scores.shape[-1]
         labels = losses.class_labels(op, scores, checked(labels, Bounds(op, 0, classes, ignore_index)))
         errors = where(labels[..., None] == arange(classes), 1 - scores / self.scale, 0.0)
-        return (errors * errors).sum() / maximum((labels != ignore_index).sum(), 1)
+        return losses.mean_over(errors * errors, labels != ignore_index)

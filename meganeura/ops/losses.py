@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 from . import elementwise, reductions
-from .core import Operand, arange, argument_error, floats, shape_error, tensor, type_error
+from .core import Operand, arange, argument_error, floats, full, shape_error, tensor, type_error
 from .indexing import Bounds, checked
 from .tensor import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
+
+def mean_over(losses: Tensor, counted: Tensor) -> Tensor:
+    """The sum of the losses over the number of labels that count, or 0 if none does."""
+    return losses.sum() / elementwise.maximum(counted.sum(), 1)
 
 
-def _reduced(op: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+def weight_of(loss: Tensor, examples: int) -> Tensor:
+    """What a batch's loss is a mean over: the labels that count if `mean_over` made it, or else the examples."""
+    node = loss._node
+    if node.op == "div" and node.inputs[1].op == "to_float32" and (divisor := node.inputs[1].inputs[0]).op == "max":
+        count, least = divisor.inputs
+        if least.op == "const" and least.attrs[0] == 1:
+            return floats(Tensor(count))
+    return full((), examples)
+
+
+def _reduced(op: str, losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise argument_error(op, f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     if reduction == "mean":
-        return losses.sum() / (losses.size if count is None else count)
+        return losses.sum() / losses.size if counted is None else mean_over(losses, counted)
     return losses.sum() if reduction == "sum" else losses
 
 
@@ -41,13 +51,6 @@ def picked(x: Tensor, labels: Tensor) -> Tensor:
     return elementwise.where(labels[..., None] == arange(x.shape[-1]), x, 0.0).sum(-1)
 
 
-def per_label(loss: F) -> F:
-    """Marks a loss that is a mean over the labels that are not ignored, which is how validation must weigh it."""
-    loss.per_label = True  # type: ignore[attr-defined]
-    return loss
-
-
-@per_label
 def cross_entropy(
     logits: Operand, labels: Operand, ignore_index: int = -100, label_smoothing: float = 0, reduction: str = "mean"
 ) -> Tensor:
@@ -78,9 +81,7 @@ def cross_entropy(
     target = class_labels(op, logits, checked(labels, Bounds(op, 0, classes, ignore_index)))
     counted = target != ignore_index
     losses = -picked(log_p, target)
-    return _reduced(
-        op, elementwise.where(counted, smoothed(losses), 0.0), reduction, elementwise.maximum(counted.sum(), 1)
-    )
+    return _reduced(op, elementwise.where(counted, smoothed(losses), 0.0), reduction, counted)
 
 
 def binary_cross_entropy(logits: Operand, targets: Operand, reduction: str = "mean") -> Tensor:

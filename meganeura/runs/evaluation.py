@@ -13,7 +13,7 @@ from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.core import full, shape_error, tensor
 from ..ops.layout import stack
-from ..ops.losses import binary_cross_entropy, class_labels
+from ..ops.losses import binary_cross_entropy, class_labels, weight_of
 from ..ops.reductions import argmax
 from ..program.program import Callee
 from ..program.settings import Settings
@@ -26,13 +26,13 @@ Metric = str | Callable[[Tensor, Tensor], Any]
 
 
 def _accuracy(logits: Tensor, labels: Tensor, binary: bool) -> tuple[Tensor, Tensor]:
-    """How many are right, and how many count. Negative labels are the ignored ones."""
+    """How many are right, and how many count. Labels that name no class are the ignored ones."""
     if binary or logits.ndim < 2 or logits.shape[-1] == 1:
         if logits.size != labels.size:
             raise shape_error("accuracy", "there must be one label for each logit", logits, labels)
         return ((logits > 0) == (labels.reshape(logits.shape) > 0.5)).sum(), full((), labels.size)
     labels = argmax(labels, -1) if labels.shape == logits.shape else class_labels("accuracy", logits, labels)
-    return (argmax(logits, -1) == labels).sum(), (labels >= 0).sum()
+    return (argmax(logits, -1) == labels).sum(), ((labels >= 0) & (labels < logits.shape[-1])).sum()
 
 
 class Evaluator:
@@ -55,10 +55,11 @@ class Evaluator:
 
     def _build(self, arguments: Arguments) -> tuple[Callee, list[str]]:
         """A program with one output, which holds a (total, weight) pair for each figure."""
-        computation, prediction, target, count, weight, _ = self._objective.trace(arguments, training=False)
+        computation, prediction, target, count, _ = self._objective.trace(arguments, training=False)
         examples = full((), count)
         scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
         figures = {name: (value * examples, examples) for name, value in scalars.items()}
+        weight = weight_of(scalars["loss"], count)
         figures["loss"] = scalars["loss"] * weight, weight
         for metric in self._metrics:
             if not isinstance(metric, str) and not callable(metric):

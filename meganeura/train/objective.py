@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..errors import ShapeError, UsageError
 from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
-from ..ops.core import full, shape_error, tensor
+from ..ops.core import shape_error, tensor
 from ..ops.graph import Graph
 from ..program.tracing import (
     Arguments,
@@ -30,7 +30,6 @@ class Traced(NamedTuple):
     prediction: Tensor | None
     target: Tensor | None
     examples: int
-    weight: Tensor  # what the loss is a mean over: the examples, or the labels that are not ignored
     taps: Mapping[str, Node]
 
 
@@ -136,7 +135,4 @@ class Objective:
         prediction = prediction if isinstance(prediction, Tensor) else None
         target = Tensor(computation.inputs[-1]) if computation.inputs else None
         examples = next((len(array) for array in arguments.arrays if array.ndim), 1)
-        weight = full((), examples)
-        if getattr(self.loss, "per_label", False) and target is not None and target.dtype == "int32":
-            weight = (target >= 0).sum().astype("float32")
-        return Traced(computation, prediction, target, examples, weight, dict(graph._taps))
+        return Traced(computation, prediction, target, examples, dict(graph._taps))

@@ -14,6 +14,7 @@ from ..ops.core import full
 from ..ops.elementwise import isfinite, maximum, where
 from ..ops.graph import grad
 from ..ops.layout import stack
+from ..ops.losses import weight_of
 from ..ops.state import State
 from ..program.marks import Feed, Resolved
 from .log import StepLog
@@ -66,7 +67,7 @@ def summing_step(variant: Variant, parameters: Parameters, sums: Sums, log: Step
     """Its last inputs are the log's position, whether the batch is its step's first, and its share: 1, or else 0."""
     own, fault = variant.resolved.computation, variant.resolved.fault()
     loss, first, share = Tensor(own.outputs["loss"]), Feed.FIRST.tensor("bool"), Feed.SHARE.tensor("float32")
-    weight = variant.traced.weight * share
+    weight = weight_of(loss, variant.traced.examples) * share
     # The NaN makes every rank skip the update.
     counted = where(fault[0] == 0, loss * weight, np.nan) if fault else loss * weight
     terms = {sums.of(x): g * weight for x, g in gradients_of(own, parameters).items()}
