@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..errors import UsageError
+from ..ops.core import argument_error
 from ..ops.habits import OF_MODULES, missing
-from ..ops.state import Parameter, State, load_values
+from ..ops.state import Buffer, Parameter, State, load_values
 
 
 def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State | Module]]:
@@ -48,6 +49,18 @@ class Module:
 
         def __getattr__(self, name: str) -> Any:
             return missing(self, name, OF_MODULES)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # Anything else in its place would be neither trained nor saved.
+            if isinstance(old := vars(self).get(name), State) and not isinstance(value, State | Module | None):
+                kind = type(old).__name__
+                advice = "in forward write .assign(value), and elsewhere " * isinstance(old, Buffer)
+                raise argument_error(
+                    f"{type(self).__name__}.{name}",
+                    f"{type(value).__name__} cannot replace a {kind}; {advice}assign nn.{kind}(array). "
+                    "Its .numpy() is the present value",
+                )
+            super().__setattr__(name, value)
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
         return vars(self).items()

@@ -54,6 +54,7 @@ OF_TENSORS = _by_name(
         "or replace it by nn.Parameter(array)",
         "backward grad": _STEP,
         "requires_grad requires_grad_": _FREEZE,
+        "decay": "it is set when a parameter is made, as in nn.Parameter(value, decay=False)",
         "abs exp log sqrt rsqrt sin cos tanh sigmoid relu floor ceil round sign isnan clip softmax log_softmax "
         "logsumexp var std prod any all cumsum flip split": "write mn.NAME(x, ...)",
     }

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..ir import Variable, make
 from ..ir.types import as_array
 from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
+from .habits import OF_TENSORS, refuse
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -24,6 +25,13 @@ class State(Tensor):
     def __init__(self, variable: Variable) -> None:
         self._variable = variable
         super().__init__(make("state", (), variable))
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in OF_TENSORS:  # such as `requires_grad` and `data`, which nothing would read
+                refuse(type(self).__name__, name, OF_TENSORS)
+            super().__setattr__(name, value)
 
     def _owned_by(self, graph: Graph) -> Self:
         self._node = make("state", (), self._variable, owner=graph)
@@ -86,6 +94,11 @@ class Buffer(State):
 
 def load_values(variables: Mapping[str, Variable], values: Mapping[str, Any], strict: bool = True) -> None:
     """Writes `values` by name: all of them, or after an error none. A tied weight needs only one of its names."""
+    if not isinstance(values, Mapping):
+        raise UsageError(
+            f"load_state_dict takes a dict of arrays, not {type(values).__name__}: a model's state_dict(), or what "
+            "np.load or safetensors.numpy.load_file reads. For a checkpoint use mn.load_weights"
+        )
     arrays = {name: as_array(values[name], repr(name), v.dtype) for name, v in variables.items() if name in values}
     given: dict[Variable, str] = {}
     problems = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -30,6 +31,18 @@ def chosen_parameters(params: Any) -> set[Variable] | None:
     if not all(isinstance(x, Parameter) for x in listed):
         raise UsageError("params must be parameters, such as those of module.parameters()")
     return {x._variable for x in listed}
+
+
+def warn_of_strays(model: Module, parameters: Mapping[Variable, Node]) -> None:
+    """For parameters that are trained as part of a module, which must hold them for its weights to be whole."""
+    held = set(named_state(model).values())
+    if stray := next((node for x, node in parameters.items() if x not in held), None):
+        message = (
+            f"{type(model).__name__} trains a parameter of shape {stray.shape} (made at {stray.source}) that it does "
+            "not hold, so state_dict and load_weights leave it out. Make layers in __init__, not in forward, and "
+            "keep each nn.Parameter itself, as in nn.Parameter(array * 0.02) and not nn.Parameter(array) * 0.02"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def matrices(loss: Node) -> set[Variable]:

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import Error, TrainingError, UsageError
 from ..ir import Variable, originating
 from ..ir.node import user_line
+from ..nn import Module
 from ..ops.core import integer
 from ..ops.graph import Graph
 from ..ops.state import Parameter, load_values
@@ -27,7 +28,7 @@ from .log import StepLog, StepLoss
 from .nans import first_nan
 from .objective import Loss, Model, Objective
 from .ranks import Ranks, world
-from .selection import chosen_parameters, reached_parameters
+from .selection import chosen_parameters, reached_parameters, warn_of_strays
 from .steps import Parameters, Sums, Variant, applying_step, summing_step, whole_step
 from .update import OptimizerState, Recipe
 
@@ -276,6 +277,10 @@ class Trainer(Inspectable):
         if not parameters:
             cause = "frozen or not among params" if reached else "missing: the loss depends on none"
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
+        if isinstance(self.model, Module) and len(self._variants) == 1:
+            result = variant.traced.prediction if self._objective.loss else None  # the loss may have its own
+            own = parameters if result is None else reached_parameters(result._node)
+            warn_of_strays(self.model, {x: node for x, node in own.items() if x in parameters})
         if kind == "summing" and self._ranks.size > 1:
             self._start_alike()
         if self._state.separate(parameters):
