@@ -285,3 +285,48 @@ def test_a_wrapped_cross_entropy_weighs_batches_by_their_labels(ignored, inside)
         return [*history.loss, *history.validation[0].values()]
 
     assert run(data, batch_size=4, accumulate=2) == pytest.approx(run((X[3:], Y[3:])))
+
+
+READERS = {
+    "read_text": mn.data.read_text,
+    "read_idx": mn.data.read_idx,
+    "read_npy": mn.data.read_npy,
+    "read_npz": mn.data.read_npz,
+    "TokenShards": lambda path: mn.data.TokenShards(path, 4),
+    "write_shards": lambda path: mn.data.write_shards(path, [Y]),
+    "save": lambda path: mn.Trainer(model(), device="reference").save(path),
+    "load": lambda path: mn.Trainer(model(), device="reference").load(path),
+    "load_weights": lambda path: mn.load_weights(model(), path),
+}
+
+
+@pytest.mark.parametrize("path", [None, "", Y], ids=["None", "empty", "array"])
+@pytest.mark.parametrize("use", READERS.values(), ids=READERS)
+def test_what_is_no_path_is_refused(use, path):
+    with pytest.raises(mn.Error, match="expected the name of a"):
+        use(path)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in "save", "load", "load_weights":
+        READERS[name]("~/saved")
+    for name in "write_shards", "TokenShards":
+        READERS[name]("~/shards")
+    assert_equal(mn.data.read_npy("~/shards/000000.npy"), Y)
+    assert {path.name for path in tmp_path.iterdir()} == {"saved", "shards"}
+
+
+def test_weights_of_another_kind_are_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "weights.npz", **model().state_dict())
+    torch.save({}, tmp_path / "weights.pt")
+    for path in tmp_path.iterdir():
+        with pytest.raises(mn.Error, match=r"not a checkpoint.*load_state_dict"):
+            mn.load_weights(model(), path)
+    model().load_state_dict(np.load(tmp_path / "weights.npz"))
+    (gpt := mn.models.GPT(3, 2, 2, 1, 1)).save_pretrained(tmp_path)
+    with pytest.raises(mn.Error, match="from_pretrained"):
+        mn.load_weights(gpt, tmp_path)
+    mn.Trainer(gpt, device="reference").save(tmp_path / "model.safetensors")
+    with pytest.raises(mn.Error, match="is a checkpoint"):
+        mn.models.from_pretrained(tmp_path)

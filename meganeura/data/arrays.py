@@ -7,12 +7,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError
+from ..formats.files import as_path, reading
 from ..ir.types import as_numeric, not_finite
 from .dataset import Dataset
 
@@ -85,22 +87,21 @@ class Examples(Dataset):
 
 
 @contextmanager
-def _reading(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, OverflowError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"{path} is not a whole {kind} file of numbers: {error}") from None
+def _reading(given: str | os.PathLike[str], kind: str) -> Iterator[Path]:
+    with reading(path := as_path(given, "file")):
+        try:
+            yield path
+        except (ValueError, EOFError, OverflowError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(f"{path} is not a whole {kind} file of numbers: {error}") from None
 
 
 def read_npy(path: str | os.PathLike[str]) -> np.memmap[Any, Any]:
     """The array in a .npy file, as a read-only memory map. It may be larger than memory."""
-    with _reading(path, ".npy"):
-        return np.lib.format.open_memmap(path, "r")
+    with _reading(path, ".npy") as file:
+        return np.lib.format.open_memmap(file, "r")
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """The arrays in a .npz file by name, in memory."""
-    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+    with _reading(path, ".npz") as file, zipfile.ZipFile(file) as archive:
         return {name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in archive.namelist()}

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import RangeError, UsageError
-from ..ir.types import as_array, extremes
-from ..ops.core import integer
+from ..formats.files import as_path, reading
+from ..ir.types import as_array, as_numeric, extremes
+from ..ops.core import integer, is_several
 from .arrays import read_npy
 from .dataset import Dataset
 
 Place = str | os.PathLike[str]
 SUFFIXES = (".npy", ".bin")
 # llm.c's shards start with 256 words: a mark for the type, a version and the number of tokens.
-_MARKS, _HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
+_MARKS, _HEADER = {20240520: ("<u2", 1), 20240801: ("<u4", 7)}, 1024
 
 _PIECE = 2**22  # tokens read at a time, where all are
 
@@ -33,20 +34,18 @@ class _Shard(NamedTuple):
     tokens: int
 
     def read(self, start: int, count: int) -> np.ndarray:
-        try:
+        with reading(self.path):
             ids = np.fromfile(self.path, self.dtype, count, offset=self.offset + start * self.dtype.itemsize)
-        except OSError as error:
-            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
         if len(ids) < count:
             raise UsageError(f"{self.path} has become shorter since it was opened")
         return ids
 
 
 def _paths(place: Place) -> list[Path]:
-    if os.path.isfile(place):
-        return [Path(place)]
+    if os.path.isfile(place := as_path(place, "shard or a folder of shards")):
+        return [place]
     if os.path.isdir(place):
-        found = [path for path in Path(place).iterdir() if path.suffix in SUFFIXES and not path.name.startswith(".")]
+        found = [path for path in place.iterdir() if path.suffix in SUFFIXES and not path.name.startswith(".")]
     else:
         found = [Path(name) for name in glob.glob(os.fspath(place))]
     if not found:
@@ -62,12 +61,15 @@ def _open(path: Path, dtype: Any) -> _Shard:
                 f"{path} must hold token ids, integers in row order, but holds {array.dtype} {array.shape}"
             )
         return _Shard(path, array.dtype, array.offset, array.size)
-    try:
+    with reading(path):
         size, words = path.stat().st_size, np.fromfile(path, "<i4", 3).tolist()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(words) == 3 and words[0] in _MARKS:
-        shard = _Shard(path, np.dtype(_MARKS[words[0]]), _HEADER, words[2])
+        stored, version = _MARKS[words[0]]
+        if words[1] > version:
+            raise UsageError(
+                f"{path} has llm.c's format version {words[1]}, but this meganeura reads version {version}"
+            )
+        shard = _Shard(path, np.dtype(stored), _HEADER, words[2])
     elif dtype in ("uint8", "uint16", "uint32", "int32", "int64"):
         shard = _Shard(path, np.dtype(dtype), 0, size // np.dtype(dtype).itemsize)
     else:
@@ -87,7 +89,7 @@ class TokenShards(Dataset):
     """
 
     def __init__(self, shards: Place | Iterable[Place], length: int, dtype: Any = None) -> None:
-        places = [shards] if isinstance(shards, str | os.PathLike) else shards
+        places: Any = shards if is_several(shards) else [shards]
         dtype = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
         self._shards = [_open(path, dtype) for place in places for path in _paths(place)]
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
@@ -122,7 +124,9 @@ class TokenShards(Dataset):
 
 def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**26) -> list[Path]:
     """Writes rows of token ids end to end as .npy shards, holding one shard in memory at a time."""
-    home, paths = Path(folder), list[Path]()
+    if not np.iterable(documents):
+        raise UsageError(f"documents must be rows of token ids, not {type(documents).__name__}")
+    home, paths = as_path(folder), list[Path]()
     room, used = np.empty(integer("write_shards", "tokens_each", tokens_each, 1), np.int32), 0
 
     def flush() -> None:
@@ -137,9 +141,9 @@ def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**
         if any(path.suffix in SUFFIXES for path in home.iterdir()):
             raise UsageError(f"{folder} holds shards already; new ones would be mixed with them")
         for number, document in enumerate(documents):
-            if np.ndim(document) != 1:
-                raise UsageError(f"document {number} must be a row of token ids, not of shape {np.shape(document)}")
-            ids = as_array(document, f"document {number}", "int32") if len(document) else room[:0]
+            if (ids := as_numeric(document, f"document {number}")).ndim != 1:
+                raise UsageError(f"document {number} must be a row of token ids, not of shape {ids.shape}")
+            ids = as_array(ids, f"document {number}", "int32") if len(ids) else room[:0]
             while len(ids):
                 count = min(len(ids), len(room) - used)
                 room[used : used + count], ids, used = ids[:count], ids[count:], used + count

@@ -3,30 +3,48 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE, BOM_UTF32_LE
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import RangeError, UsageError
+from ..formats.files import as_path, reading
 from ..ir.types import as_array, as_numeric
 from ..ops.core import integer
 
+# UTF-32's come first, because one of them starts like UTF-16's.
+_MARKS = {BOM_UTF32_LE: "utf-32", BOM_UTF32_BE: "utf-32", BOM_UTF16_LE: "utf-16", BOM_UTF16_BE: "utf-16"}
 
-def read_text(path: str | os.PathLike[str], encoding: str = "utf-8-sig") -> str:
-    """A text file's content, without a byte-order mark and with \\n for every kind of line end."""
+
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+    """A text file's content, without a byte-order mark and with \\n for every kind of line end.
+
+    The encoding is by default the one that such a mark stands for, or else UTF-8.
+    """
+    with reading(path := as_path(path, "file")):
+        content = path.read_bytes()
+    encoding = encoding or next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
     try:
-        return Path(path).read_text(encoding=encoding)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        return content.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeError as error:
         raise UsageError(
             f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8, or pass encoding="
         ) from None
     except LookupError:
         raise UsageError(f"cannot read {path}: {encoding!r} is not a text encoding") from None
+
+
+def row_of_ids(ids: Iterable[int], vocabulary: int) -> list[int]:
+    """What a `decode` was given, checked."""
+    row = as_array((list(ids) or np.zeros(0, int)) if np.iterable(ids) else ids, "ids", "int32")
+    if row.ndim != 1:
+        raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
+    for bad in row[(row < 0) | (row >= vocabulary)][:1]:
+        raise RangeError(f"decode: the id {bad} is outside the range 0 to {vocabulary - 1}")
+    return row.tolist()
 
 
 class Characters:
@@ -42,18 +60,15 @@ class Characters:
         return len(self.symbols)
 
     def encode(self, text: str) -> np.ndarray:
+        if not isinstance(text, Sized):
+            raise UsageError(f"encode takes a string, not {type(text).__name__}")
         try:
             return np.fromiter(map(self._ids.__getitem__, text), np.int32, len(text))
         except KeyError as error:
             raise UsageError(f"the character {error} is not in the text that the vocabulary was made from") from None
 
     def decode(self, ids: Iterable[int]) -> str:
-        row = as_array(list(ids) or np.zeros(0, int), "ids", "int32")
-        if row.ndim != 1:
-            raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
-        for bad in row[(row < 0) | (row >= len(self))][:1]:
-            raise RangeError(f"decode: the id {bad} is outside the range 0 to {len(self) - 1}")
-        return "".join(self.symbols[i] for i in row.tolist())
+        return "".join(self.symbols[i] for i in row_of_ids(ids, len(self)))
 
 
 def windows(tokens: Any, length: int, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:

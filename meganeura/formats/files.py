@@ -23,10 +23,10 @@ _VERSION = "1"  # in the metadata of the weights that we write
 _FLOATS, _INTEGERS = ("F32", "F16", "BF16", "F64"), ("I32", "I64")
 
 
-def as_path(folder: Folder) -> Path:
-    if not isinstance(folder, str | os.PathLike) or folder == "" or "\0" in str(folder):
-        raise UsageError(f"expected the name of a folder, not {folder!r}")
-    return Path(os.path.expanduser(folder))
+def as_path(given: str | os.PathLike[str], kind: str = "folder") -> Path:
+    if not isinstance(given, str | os.PathLike) or given == "" or "\0" in str(given):
+        raise UsageError(f"expected the name of a {kind}, not {given!r:.80}")
+    return Path(os.path.expanduser(given))
 
 
 @contextmanager
@@ -75,6 +75,8 @@ class Stored(NamedTuple):
 def read_header(path: Path) -> dict[str, Stored]:
     with reading(path), safe_open(path, "numpy") as file:
         if (version := (file.metadata() or {}).get("meganeura", _VERSION)) != _VERSION:
+            if version.startswith("{"):
+                raise UsageError(f"{path} is a checkpoint; build its model and use mn.load_weights")
             raise UsageError(f"{path} has format version {version:.20}, but this meganeura reads version {_VERSION}")
         parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return {name: Stored(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in parts.items()}

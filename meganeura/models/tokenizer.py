@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data import read_text
-from ..errors import RangeError, UsageError
+from ..data.text import read_text, row_of_ids
+from ..errors import UsageError
 from ..formats import files
-from ..ir.types import as_array
 from ..resources import extra
 from .source import CONFIG, Source
 
@@ -41,12 +40,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text. A character of which the ids hold only a part becomes U+FFFD."""
-        row = as_array((list(ids) or np.zeros(0, int)) if isinstance(ids, Iterable) else ids, "ids", "int32")
-        if row.ndim != 1:
-            raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
-        for bad in row[(row < 0) | (row >= len(self))][:1]:
-            raise RangeError(f"decode: the id {bad} is outside the range 0 to {len(self) - 1}")
-        return self._inner.decode(row.tolist(), skip_special_tokens=False)
+        return self._inner.decode(row_of_ids(ids, len(self)), skip_special_tokens=False)
 
 
 def _end_of_text(folder: Path, inner: Any) -> int | None:

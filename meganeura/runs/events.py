@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,23 @@ class EventFile:
         self.lines += len(lines)
 
 
+def _check_schema(event: Mapping[str, Any], path: Path) -> None:
+    if (schema := event.get("schema")) != SCHEMA:
+        raise UsageError(f"{path} has schema version {schema!r}, but this meganeura reads {SCHEMA}; upgrade it")
+
+
+def refuse_newer(folder: Path) -> None:
+    """Before a resume cuts the log and adds to it. A log that is missing or damaged does not stand in its way."""
+    with suppress(OSError), (folder / FILE).open("rb") as file:
+        for text in (text for text in file if b'"run_start"' in text):
+            try:
+                event = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(event, dict) and event.get("kind") == "run_start":
+                _check_schema(event, folder / FILE)
+
+
 def read_events(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
     """Of a run that may be live or killed, so a last line that is torn is left out."""
     path = Path(folder) if Path(folder).is_file() else Path(folder, FILE)
@@ -93,10 +110,8 @@ def read_events(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                     if text.endswith("\n") and text.strip():
                         raise UsageError(f"{path}, line {number}, is not an event: {text.strip()[:60]!r}") from None
                     continue
-                if kind == "run_start" and (schema := event.get("schema")) != SCHEMA:
-                    raise UsageError(
-                        f"{path} has schema version {schema!r}, but this meganeura reads {SCHEMA}; upgrade it"
-                    )
+                if kind == "run_start":
+                    _check_schema(event, path)
                 yield event
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, UsageError
+from ..formats.files import as_path
 from ..train import checkpoint
 from ..train.checkpoint import DamagedError, Saved
 from . import events
@@ -19,9 +20,7 @@ from . import events
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"run_dir must be the path of a folder, not {path!r}")
-        self.path = Path(path).expanduser().absolute()
+        self.path = as_path(path, "run's folder").absolute()
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"step-{step:08}.safetensors"
@@ -49,6 +48,7 @@ class Folder:
         try:
             if not resume and (self.steps() or (self.path / events.FILE).exists()):
                 raise UsageError(f"{self.path} holds a run already; continue it with resume, or use another folder")
+            events.refuse_newer(self.path)
             yield
         finally:
             lock.release()
@@ -86,10 +86,11 @@ class Folder:
 
 def find_checkpoint(path: str | os.PathLike[str]) -> Saved:
     """A file; or of a run's folder the best, and without validation the newest."""
-    if not (folder := Folder(path)).path.is_dir():
-        return checkpoint.read(folder.path)
-    if (saved := folder.newest()) is None:
-        raise UsageError(f"{path} holds no checkpoint")
+    if not as_path(path, "checkpoint or a run's folder").is_dir():
+        return checkpoint.read(path)
+    if (saved := (folder := Folder(path)).newest()) is None:
+        hint = "; models.from_pretrained reads a pretrained model" * (folder.path / "config.json").exists()
+        raise UsageError(f"{path} holds no checkpoint{hint}")
     best = saved.header["run"]["best"]
     return saved if best in (None, saved.header["progress"]["steps"]) else checkpoint.read(folder.checkpoint(best))
 
@@ -99,7 +100,7 @@ def load_weights(model: Any, path: str | os.PathLike[str], averaged: bool = Fals
 
     `averaged` takes their moving average instead, from a run with `ema`.
     """
-    if not hasattr(model, "load_state_dict"):
+    if isinstance(model, type) or not hasattr(model, "load_state_dict"):
         raise UsageError(f"load_weights needs a module or a graph, not {type(model).__name__}")
     put_weights(model, find_checkpoint(path), path, averaged)
 

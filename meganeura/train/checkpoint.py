@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from ..errors import UsageError
-from ..formats.files import sync, write_tensors
+from ..formats.files import as_path, sync, write_tensors
 from .ranks import Ranks
 
 _VERSION = 1
@@ -43,7 +43,8 @@ def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     """Whole or not at all, and on the disk when it returns."""
-    header, home = json.dumps({"version": _VERSION, **saved.header}), Path(path).parent
+    path = as_path(path, "file")
+    header, home = json.dumps({"version": _VERSION, **saved.header}), path.parent
     try:
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home) as folder:
             written = Path(folder, "checkpoint")
@@ -57,10 +58,20 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
+    path = as_path(path, "file")
     try:
-        with open(path, "rb"), safe_open(path, "numpy") as file:  # `open` names the cause better
+        with open(path, "rb") as raw:  # `open` names the cause better
+            if raw.read(4) == b"PK\3\4":
+                raise UsageError(
+                    f"{path} is not a checkpoint but a zip file, as np.savez and torch.save write; "
+                    "read it with np.load or torch.load, and pass that to load_state_dict"
+                )
+        with safe_open(path, "numpy") as file:
             if not isinstance(header := json.loads((file.metadata() or {}).get("meganeura", "null")), dict):
-                raise UsageError(f"{path} is not a checkpoint; load plain weights with load_state_dict")
+                raise UsageError(
+                    f"{path} is not a checkpoint; for plain weights write "
+                    "model.load_state_dict(safetensors.numpy.load_file(path))"
+                )
             if (version := header["version"]) != _VERSION:
                 raise UsageError(
                     f"{path} has format version {version}, but this meganeura reads version {_VERSION}; upgrade it"
@@ -73,7 +84,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
     except OSError as error:
         raise UsageError(f"cannot read the checkpoint {path}: {error.strerror or error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise DamagedError(f"cannot read the checkpoint {path}, which is damaged: {error}") from None
+        raise DamagedError(f"cannot read the checkpoint {path}, which is damaged or of another kind: {error}") from None
     return Saved(arrays, header)
 
 

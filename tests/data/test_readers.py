@@ -69,7 +69,13 @@ def test_text_as_any_editor_saves_it(file, start, end):
     assert read_text(file(f"{start}café{end}{end}日本 {end}".encode())) == "café\n\n日本 \n"
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_tells_the_encoding_and_is_dropped(file, encoding):
+    path = file("\ufeffcafé\r\n".encode(encoding))
+    assert read_text(path) == read_text(path, encoding) == "café\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_other_encodings_must_be_named(file, encoding):
     path = file("café".encode(encoding))
     with pytest.raises(mn.Error, match="save it as UTF-8, or pass encoding="):
