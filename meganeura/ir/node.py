@@ -63,11 +63,14 @@ class Node:
 
 
 def user_line() -> str:
-    """Where the node being built comes from: the innermost caller outside this package."""
+    """Where the node being built comes from: the innermost caller outside this package and the array libraries."""
     if (origin := _origin.get()) is not None:
         return origin[0]
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+    while frame and (
+        frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__))
+        or frame.f_globals.get("__name__", "").startswith(("numpy.", "pandas.", "torch."))
+    ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 

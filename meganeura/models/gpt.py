@@ -12,6 +12,7 @@ from ..nn.init import normal
 from ..nn.lora import merged_weights
 from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor
+from ..ops.core import integer
 from ..ops.elementwise import gelu
 from ..ops.random import dropout
 from .gpt2 import GPT2, learned_positions
@@ -73,7 +74,7 @@ class GPT(LanguageModel):
         self.tokens.weight = normal((vocabulary, width), 0.02)
         self.positions = normal((context, width), 0.02)
         self._sizes = width, heads, layers, dropout, bias, approximate
-        self.blocks = [_Block(*self._sizes) for _ in range(layers)]
+        self.blocks = [_Block(*self._sizes) for _ in range(integer("GPT", "layers", layers, 0))]
         self.norm = nn.LayerNorm(width, bias=bias)
 
     def _hidden(self, ids: Tensor, past: Past | None) -> Tensor:

@@ -14,7 +14,7 @@ from ..nn.init import normal
 from ..nn.mamba import MambaState
 from ..nn.memory import Past
 from ..ops import Tensor
-from ..ops.core import Operand
+from ..ops.core import Operand, integer
 from .language import LanguageModel
 
 # Settings for initial values and for the choice of kernels, and other names for sizes.
@@ -81,7 +81,8 @@ class MambaLM(LanguageModel):
         head: nn.Module | None = None,
     ) -> None:
         self._form = _Form(width, d_state, d_conv, expand)
-        self.backbone = _Backbone(vocabulary, width, [_Block(self._form) for _ in range(layers)])
+        blocks = [_Block(self._form) for _ in range(integer("MambaLM", "layers", layers, 0))]
+        self.backbone = _Backbone(vocabulary, width, blocks)
         if head is None:
             head = nn.Linear(width, vocabulary, bias=False)
             head.weight = self.backbone.embeddings.weight

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..ops import Tensor, layout
 from ..ops.attention import attention, rope
-from ..ops.core import Operand, argument_error, shape_error, tensor
+from ..ops.core import Operand, argument_error, integer, shape_error, tensor
 from ..ops.elementwise import silu
 from .layers import Linear
 from .module import Module
@@ -30,7 +30,8 @@ class Attention(Module):
         dropout: float = 0.0,
         bias: bool = True,
     ) -> None:
-        kv_heads = heads if kv_heads is None else kv_heads
+        width, heads = integer("Attention", "width", width, 1), integer("Attention", "heads", heads)
+        kv_heads = heads if kv_heads is None else integer("Attention", "kv_heads", kv_heads)
         if min(heads, kv_heads) < 1 or width % heads or heads % kv_heads:
             raise argument_error("Attention", f"heads={heads} must divide width={width}, and kv_heads={kv_heads} heads")
         self.head_width, self.causal, self.window = width // heads, causal, window
@@ -47,7 +48,11 @@ class Attention(Module):
         if context is None:
             q, kv = layout.split(self.qkv(x), [width], -1)
         else:
-            q, kv = self._project(x, slice(width)), self._project(tensor(context), slice(width, None))
+            other = tensor(context)
+            if other.ndim != 3 or other.shape[::2] != x.shape[::2] or mask is context:
+                problem = "takes (x, context=None, mask=None), not (q, k, v); a context is (batch, other time, width)"
+                raise shape_error("Attention", problem, x, other)
+            q, kv = self._project(x, slice(width)), self._project(other, slice(width, None))
         # (batch, heads, time, head width)
         q, k, v = (t.reshape(*t.shape[:2], -1, self.head_width).swapaxes(1, 2) for t in (q, *layout.split(kv, 2, -1)))
         if self.rope_base is not None:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..ir import Variable
-from ..ops.core import integers
+from ..ops.core import integer, integers
+from ..ops.habits import OF_INIT, refuse
 from ..ops.state import Parameter, State
 
 _generator = np.random.default_rng(0)
@@ -18,7 +20,7 @@ _skipping = ContextVar("skipping", default=False)
 def seed(n: int) -> None:
     """Seeds the initial values of the layers that are built from now on. A program starts with seed 0."""
     global _generator
-    _generator = np.random.default_rng(n)
+    _generator = np.random.default_rng(integer("seed", "n", n) % 2**64)
 
 
 def generator() -> np.random.Generator:
@@ -56,3 +58,9 @@ def weight_and_bias(shape: tuple[int, ...], biases: int | None) -> tuple[Paramet
         return _blank(shape), None if biases is None else _blank((biases,), decay=False)
     weight = Parameter(_generator.uniform(-bound, bound, shape))
     return weight, None if biases is None else Parameter(_generator.uniform(-bound, bound, biases), decay=False)
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        refuse("nn.init", name, OF_INIT)

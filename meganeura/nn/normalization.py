@@ -9,7 +9,7 @@ import numpy as np
 
 from ..ops import Tensor, norms
 from ..ops.conv import channels_first, channels_last
-from ..ops.core import Operand, floats, integers, shape_error
+from ..ops.core import Operand, floats, integer, integers, shape_error
 from ..ops.elementwise import rsqrt
 from ..ops.random import if_training
 from ..ops.state import Buffer, Parameter
@@ -17,7 +17,7 @@ from .module import Module
 
 
 def _filled(shape: int | Sequence[int], value: float, wanted: bool) -> Parameter | None:
-    return Parameter(np.full(shape, value), decay=False) if wanted else None
+    return Parameter(np.full(integers("layer", "a size", shape, 1), value), decay=False) if wanted else None
 
 
 class _LastAxes(Module):
@@ -74,9 +74,9 @@ class _BatchNorm(Module):
     _further_axes: ClassVar[dict[int, str]]  # by the number of dimensions
 
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True) -> None:
-        self.eps, self.momentum = eps, momentum
-        self.weight, self.bias = _filled(num_features, 1, affine), _filled(num_features, 0, affine)
-        self.running_mean, self.running_var = Buffer(np.zeros(num_features)), Buffer(np.ones(num_features))
+        self.eps, self.momentum, size = eps, momentum, integer(type(self).__name__, "num_features", num_features, 1)
+        self.weight, self.bias = _filled(size, 1, affine), _filled(size, 0, affine)
+        self.running_mean, self.running_var = Buffer(np.zeros(size)), Buffer(np.ones(size))
         self.num_batches_tracked = Buffer(0)
 
     def forward(self, x: Operand) -> Tensor:

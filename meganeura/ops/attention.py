@@ -18,6 +18,7 @@ from .core import (
     Operand,
     apply,
     arange,
+    argument_error,
     broadcasts_to,
     expand,
     floats,
@@ -47,6 +48,8 @@ def attention(
     query's own included; without `causal` it reaches as far ahead too. A query that sees no key gives zeros.
     """
     q, k, v = floats(q), floats(k), floats(v)
+    if getattr(causal, "ndim", 0):  # PyTorch has the mask in this place
+        raise argument_error("attention", "the fourth argument is causal; pass a mask as mask=")
     if not q.ndim == k.ndim == v.ndim == 4:
         raise shape_error("attention", "q, k and v must be (batch, heads, time, width)", q, k, v)
     (batch, heads, queries, width), keys = q.shape, k.shape[2]

@@ -35,6 +35,11 @@ def tensor(x: Operand) -> Tensor:
     """`x` as a tensor. An array becomes a constant that holds a copy of it."""
     if isinstance(x, Tensor):
         return x
+    if isinstance(x, tuple | list) and x and isinstance(x[0], Tensor):
+        raise DTypeError(
+            f"expected one tensor, not a {type(x).__name__} of {len(x)} (at {user_line()}); "
+            "pick one, or join them with mn.stack"
+        )
     array = as_array(x, f"an operand (at {user_line()})")
     if array.size == 1:
         return apply("const", (), array.item(), array.shape, array.dtype.name)

@@ -24,9 +24,11 @@ def _by_name(advice: Mapping[str, str]) -> dict[str, str]:
 _DEVICE = "pass device= to mn.compile, mn.Trainer or mn.fit, which move everything"
 _STEP = "mn.Trainer(model, loss).step(x, y) does the backward pass and the update, and mn.grad(y, xs) gives gradients"
 _FREEZE = "use .freeze() and .unfreeze() of a parameter or a module"
+_SAVE = "use trainer.save and trainer.load, fit's run_dir= and mn.load_weights, or .state_dict() with np.savez"
 _BOTH = {
     "unsqueeze": "write x[:, None] or mn.expand_dims(x, axis)",
     "permute": "write x.transpose(0, 2, 1), with all axes",
+    "unbind": "a tensor unpacks along its first axis, as in q, k, v = x",
     "chunk": "write mn.split(x, parts, axis)",
     "clamp": "write mn.clip(x, min, max)",
     "gather": "write mn.take_along_axis(x, indices, axis)",
@@ -42,6 +44,8 @@ OF_TENSORS = _by_name(
         **_BOTH,
         "view": "write x.reshape(...)",
         "t": "write x.T",
+        "mT": "write x.swapaxes(-2, -1)",
+        "unflatten": "write x.reshape(...)",
         "dim": "write x.ndim",
         "numel": "write x.size",
         "expand expand_as": "write mn.broadcast_to(x, shape)",
@@ -84,8 +88,7 @@ OF_FUNCTIONS = _by_name(
         "flatten swapaxes": "write x.NAME(...)",
         "manual_seed": "mn.seed(n) seeds initial weights, and seed= of fit, Trainer or compile the rest",
         "no_grad inference_mode": "mn.compile(model) computes no gradients; inside a model use mn.stop_gradient",
-        "optim": "the optimizers are mn.SGD, mn.Adam, mn.AdamW and mn.Muon",
-        "save load": "use trainer.save and trainer.load, or fit's run_dir= and mn.load_weights",
+        "save load": _SAVE,
     }
 )
 OF_LAYERS = _by_name(
@@ -93,12 +96,21 @@ OF_LAYERS = _by_name(
         "ModuleList ParameterList": "use a plain list, which gives the same parameter names",
         "ModuleDict ParameterDict": "use a plain dict, which gives the same parameter names",
         "MultiheadAttention": "use nn.Attention(width, heads)",
+        "TransformerEncoder TransformerEncoderLayer TransformerDecoder TransformerDecoderLayer": "write the block with "
+        "nn.Attention, nn.LayerNorm and nn.Linear",
         "CrossEntropyLoss": "use mn.cross_entropy",
         "BCEWithLogitsLoss BCELoss": "use mn.binary_cross_entropy, on logits",
         "MSELoss": "use mn.mse_loss",
         "L1Loss": "use mn.l1_loss",
         "Softmax LogSoftmax Softplus": "nn.Sequential takes plain functions too, such as mn.softmax",
         "functional": "the functions are in mn itself, such as mn.relu",
+    }
+)
+OF_STEPS = _by_name({"backward step zero_grad": _STEP})  # of an optimizer, and of a step's loss
+OF_INIT = _by_name(
+    {
+        "zeros_ ones_ constant_ normal_ trunc_normal_ uniform_ orthogonal_ xavier_uniform_ xavier_normal_ "
+        "kaiming_uniform_ kaiming_normal_": "make the values with NumPy, as in layer.weight = nn.Parameter(array)"
     }
 )
 
@@ -130,8 +142,7 @@ def numpy_keywords(function: Callable[P, R]) -> Callable[P, R]:
 
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         if kwargs and (advice := [_KEYWORDS[key].replace("NAME", name) for key in kwargs if key in _KEYWORDS]):
-            place = "" if "out" in kwargs else f" (at {user_line()})"  # which would be a line of NumPy's
-            raise DTypeError(f"{name}: {', and '.join(advice)}{place}")
+            raise DTypeError(f"{name}: {', and '.join(advice)} (at {user_line()})")
         return function(*args, **kwargs)
 
     checked.__code__ = checked.__code__.replace(co_name=function.__qualname__)  # for tracebacks and profilers
@@ -171,6 +182,14 @@ class TensorHabits:
         raise DTypeError(
             f"np.{name} needs values, and a tensor has none while the graph is built (at {user_line()}). "
             "Use the operators and mn's functions, which have NumPy's names: mn.exp(x) for np.exp(x)"
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        # PyTorch's operators take a TypeError to mean that the reflected one is to be tried.
+        raise DTypeError(
+            f"PyTorch's {function.__name__} cannot take a meganeura tensor (at {user_line()}); use the layers of "
+            "meganeura.nn, and the functions and losses of mn"
         )
 
     def __format__(self, spec: str) -> str:

@@ -74,6 +74,8 @@ def cross_entropy(
     if target.dtype == "float32":
         if target.shape != logits.shape:
             raise type_error(op, "labels must be integers, or probabilities in the shape of the logits", logits, target)
+        if classes == 1:
+            raise shape_error(op, "the loss of one class is always 0; use binary_cross_entropy", logits, target)
         # A class of probability 0 adds nothing, even where its logit is −inf.
         log_p_used = elementwise.where((target == 0) & ~elementwise.isfinite(log_p), 0.0, log_p)
         return _reduced(op, smoothed(-(target * log_p_used).sum(-1)), reduction)

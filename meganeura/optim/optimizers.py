@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.elementwise import expm1, rsqrt, sqrt, where
+from ..ops.habits import OF_STEPS, missing
 
 Rate = float | Callable[[int], float]
 
@@ -39,13 +40,19 @@ class Optimizer(ABC):
     _counts_steps = False
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        if args and np.iterable(args[0]) and not isinstance(args[0], str):  # before Python finds `lr` given twice
+        # Before Python finds `lr` given twice.
+        if "params" in kwargs or (args and np.iterable(args[0]) and not isinstance(args[0], str)):
             raise UsageError(f"parameters go to Trainer(params=), not to the optimizer; write {cls.__name__}(lr=...)")
         return super().__new__(cls)
 
     def __init__(self, lr: Rate, weight_decay: float) -> None:
         self.lr = lr if callable(lr) else setting("lr", lr)
         self.weight_decay = setting("weight_decay", weight_decay)
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> object:
+            return missing(self, name, OF_STEPS)
 
     def _rate(self, step: int) -> float:
         return setting(f"the learning rate at step {step}", self.lr(step) if callable(self.lr) else self.lr)

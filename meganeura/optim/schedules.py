@@ -10,12 +10,12 @@ from .optimizers import setting
 def warmup_cosine(peak: float, warmup: int, total: int, floor: float = 0.0) -> Callable[[int], float]:
     """Rises in `warmup` equal steps to `peak`, falls as a half cosine to `floor` at step `total`, and stays there."""
     peak, floor = setting("the peak rate", peak), setting("the floor of the rate", floor)
-    if not 0 <= warmup <= total:
-        raise UsageError(f"warmup_cosine: warmup must be from 0 to total={total}, not {warmup}")
+    if not setting("warmup", warmup) <= setting("total", total) or 0 < warmup < 1:
+        raise UsageError(f"warmup_cosine: warmup must be from 0 to total={total} steps, not {warmup}")
 
     def rate(step: int) -> float:
         if step < warmup:
-            return peak * (step + 1) / warmup
+            return peak * min(step + 1, warmup) / warmup
         if step >= total:
             return floor
         return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2

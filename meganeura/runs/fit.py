@@ -144,6 +144,8 @@ def fit(
     if validation is None and (metrics or validate_every or early_stopping is not None):
         raise UsageError("metrics, validate_every and early_stopping are for validation; pass validation= too")
     if not isinstance(early_stopping, EarlyStopping):
+        if isinstance(early_stopping, bool):  # True would be a patience of 1
+            raise UsageError(f"early_stopping is a patience, an mn.EarlyStopping or None, not {early_stopping}")
         early_stopping = EarlyStopping(early_stopping, restore_best=early_stopping is not None)
 
     trainer = Trainer(model, **trainer_arguments)

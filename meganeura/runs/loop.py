@@ -196,6 +196,12 @@ class Loop:
         rate, watched = trainer.optimizer._rate(trainer.steps), self._is_watched(trainer.steps + 1, serving.final)
         # All is compiled before anything changes: Ctrl-C ends the compiler too, and half a step cannot be saved.
         calls = [trainer._call("summing" if summed else "whole", *batch) for batch in serving.batches]
+        if not trainer.steps and trainer._objective.loss and not calls[0].arguments.arrays[-1].ndim:
+            message = (
+                "the target of the first batch is one number, so data seems to give single examples where batches "
+                "are expected; pass a tuple of arrays, which fit shuffles and cuts into batches"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         if summed:
             trainer._applying(calls[-1])
         add_watched = self._watching(calls[0]) if watched else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,6 +13,7 @@ from ..ir import Computation
 from ..ops import Tensor
 from ..ops.core import arange, full
 from ..ops.elementwise import where
+from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
 from ..process import turn
 from ..program.marks import Feed, Resolved
@@ -62,6 +63,11 @@ class StepLoss(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return repr(float(self))
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> object:
+            return missing(self, name, OF_STEPS)
 
 
 class StepLog:

@@ -68,6 +68,10 @@ def compared(function: Loss, prediction: Any, target: Tensor) -> Any:
     return result
 
 
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, tuple | list) and any(getattr(x, "ndim", 0) for x in value))
+
+
 class Objective:
     def __init__(self, model: Model, loss: Loss | None) -> None:
         if not isinstance(model, Graph) and not callable(model):
@@ -82,6 +86,8 @@ class Objective:
         """A batch's arrays, and a key that is equal for batches with the same graph."""
         if self.loss and not args and not kwargs:
             raise UsageError("with loss=, the last array of a batch is the target, but the batch is empty")
+        if self.loss and len(args) == 1 and not kwargs and _is_batch(args[0]):
+            raise UsageError("the arrays of a batch are separate arguments: write step(*batch) or step(**batch)")
         if not isinstance(self.model, Graph):
             arguments = function_arguments(args, kwargs)
             return arguments, arguments.signature
