@@ -101,6 +101,7 @@ def compile(
     on_cpu: Iterable[str] = (),
     training: bool = False,
     seed: int = 0,
+    *,
     rules: Iterable[str | os.PathLike[str]] = (),
     memory_limit: int | None = None,
     tune: bool = False,
