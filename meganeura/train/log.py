@@ -17,6 +17,7 @@ from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
 from ..process import turn
 from ..program.marks import Feed, Resolved
+from ..program.pipeline import Compiled
 from ..program.program import only_if
 
 _LENGTH = 1024  # steps between two reads, at most
@@ -73,8 +74,9 @@ class StepLoss(NDArrayOperatorsMixin):
 class StepLog:
     def __init__(self, most_skipped: int | None) -> None:
         self._losses, self._norms = Buffer(np.zeros(_LENGTH, np.float32)), Buffer(np.zeros(_LENGTH, np.float32))
-        self._statuses, self._offenders = Buffer(np.zeros(_LENGTH, np.int32)), Buffer(np.zeros(_LENGTH, np.int32))
+        self._statuses, self._offenders = Buffer(np.zeros(_LENGTH, np.float32)), Buffer(np.zeros(_LENGTH, np.int32))
         self._unread: list[tuple[StepLoss, Resolved, int | None]] = []
+        self._writer: Compiled | None = None  # of the last unread entry
         self._most_skipped = most_skipped
         self.skipped = self.in_a_row = 0
 
@@ -84,7 +86,7 @@ class StepLog:
         """The step, guarded, and recording itself at the position that is its last input."""
         check, offender = fault or (full((), 0, "int32"),) * 2
         step = only_if(finite & (check == 0) if fault else finite, step)
-        status = where(check != 0, check, where(finite, _APPLIED, _NOT_FINITE))
+        status = where(check != 0, check, where(finite, _APPLIED, _NOT_FINITE)).astype("float32")
         slot = Feed.SLOT.tensor("int32")
         here = arange(_LENGTH) == slot
         entries = [(self._losses, "losses", Tensor(step.outputs["loss"])), (self._norms, "gradient norms", norm)]
@@ -99,26 +101,27 @@ class StepLog:
             self.read()
         return len(self._unread)
 
-    def expect(self, resolved: Resolved, step: int | None) -> StepLoss:
+    def expect(self, writer: Compiled, resolved: Resolved, step: int | None) -> StepLoss:
         """`step` counts from 1. It is None for a batch that only adds to the gradients."""
+        self._writer = writer
         self._unread.append((loss := StepLoss(self), resolved, step))
         return loss
 
     def read(self) -> None:
         """Waits for the device, and hands out the losses. Raises for a bad index or too many skipped steps."""
         with turn:
-            if self._unread:
-                self._read()
+            if self._writer:
+                self._read(self._writer)
 
-    def _read(self) -> None:
-        count = len(self._unread)
-        rings = [ring.numpy()[:count].tolist() for ring in (self._losses, self._norms, self._statuses)]
-        unread, self._unread = self._unread, []
+    def _read(self, writer: Compiled) -> None:
+        flat = writer.executable.read_floats([ring._variable for ring in (self._losses, self._norms, self._statuses)])
+        unread, self._unread, self._writer = self._unread, [], None
+        rings = flat.reshape(3, -1)[:, : len(unread)].tolist()
         errors: list[Exception] = []
         for i, ((loss, resolved, step), value, norm, status) in enumerate(zip(unread, *rings)):
             loss._log, loss._value, loss._norm, loss._skipped = None, value, norm, status != _APPLIED
             if status > 0 and not errors:
-                errors.append(resolved.error(status, self._offenders.numpy()[i]))
+                errors.append(resolved.error(int(status), self._offenders.numpy()[i]))
             if step is not None:
                 self.in_a_row = self.in_a_row + 1 if status else 0
                 self.skipped += status != _APPLIED

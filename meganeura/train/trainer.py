@@ -195,7 +195,7 @@ class Trainer(Inspectable):
         inputs = self._inputs(call)
         call.compiled.executable.run([*inputs, rate, self._log.position()])
         self._ran, self._last = call, call.compiled
-        return self._count(call, [(call, inputs)])
+        return self._count(call.compiled, call, [(call, inputs)])
 
     def _inputs(self, call: Call) -> list[Any]:
         part = len(self._parts) * self._ranks.size + self._ranks.rank
@@ -208,7 +208,7 @@ class Trainer(Inspectable):
         call.compiled.executable.run([*inputs, self._log.position(), not self._parts, share])
         self._ran, self._last = call, call.compiled
         self._parts.append((call, [np.copy(x) for x in inputs] if self._debug_nans else []))
-        return self._log.expect(call.variant.resolved, None)
+        return self._log.expect(call.compiled, call.variant.resolved, None)
 
     def _applying(self, call: Call) -> Compiled:
         if (key := tuple(call.parameters)) not in self._updates:
@@ -227,11 +227,11 @@ class Trainer(Inspectable):
             for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
                 total.write(values.reshape(total.shape))
         update.executable.run([rate, position])
-        return self._count(call, parts)
+        return self._count(update, call, parts)
 
-    def _count(self, call: Call, parts: Sequence[tuple[Call, list[Any]]]) -> StepLoss:
+    def _count(self, ran: Compiled, call: Call, parts: Sequence[tuple[Call, list[Any]]]) -> StepLoss:
         self.steps += 1
-        loss = self._log.expect(call.variant.resolved, self.steps)
+        loss = self._log.expect(ran, call.variant.resolved, self.steps)
         if self._debug_nans:
             self._log.read()
             if loss._skipped:
