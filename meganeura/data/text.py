@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE, BOM_UTF32_LE
 from collections.abc import Iterable, Sized
 from typing import Any
 
@@ -15,20 +14,12 @@ from ..formats.files import as_path, reading
 from ..ir.types import as_array, as_numeric
 from ..ops.core import integer
 
-# UTF-32's come first, because one of them starts like UTF-16's.
-_MARKS = {BOM_UTF32_LE: "utf-32", BOM_UTF32_BE: "utf-32", BOM_UTF16_LE: "utf-16", BOM_UTF16_BE: "utf-16"}
 
-
-def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
-    """A text file's content, without a byte-order mark and with \\n for every kind of line end.
-
-    The encoding is by default the one that such a mark stands for, or else UTF-8.
-    """
-    with reading(path := as_path(path, "file")):
-        content = path.read_bytes()
-    encoding = encoding or next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
+def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
+    """A text file's content, without a byte-order mark and with \\n for every kind of line end."""
     try:
-        return content.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        with reading(path := as_path(path, "file")):
+            return path.read_text(encoding=encoding).removeprefix("\ufeff")
     except UnicodeError as error:
         raise UsageError(
             f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8, or pass encoding="

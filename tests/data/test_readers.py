@@ -70,12 +70,12 @@ def test_text_as_any_editor_saves_it(file, start, end):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_byte_order_mark_tells_the_encoding_and_is_dropped(file, encoding):
+def test_a_byte_order_mark_is_dropped_in_any_encoding(file, encoding):
     path = file("\ufeffcafé\r\n".encode(encoding))
-    assert read_text(path) == read_text(path, encoding) == "café\n"
+    assert read_text(path, encoding) == "café\n"
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_must_be_named(file, encoding):
     path = file("café".encode(encoding))
     with pytest.raises(mn.Error, match="save it as UTF-8, or pass encoding="):
