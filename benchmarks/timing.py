@@ -45,10 +45,11 @@ def loop_times(loops, seconds, runs=5):
     A difference of a few percent drowns in a machine's drift, so each loop has a thread, and they take turns of a few
     hundredths of a second. A run is whole hundreds of steps. The first hundred are not timed, so all is compiled.
     """
-    marks = []
-    loops[0](20, lambda _, loss: marks.append((float(loss), time.perf_counter())))
-    step_seconds = np.median(np.diff([at for _, at in marks]))
-    turn = next((n for n in (100, 20, 5) if n * step_seconds < 0.06), 1)
+    marks = {}
+    # Waiting for every loss would make a GPU's steps look several times as long, and so the turns too short.
+    loops[0](30, lambda step, loss: step % 10 or marks.update({step: (float(loss), time.perf_counter())}))
+    step_seconds = (marks[30][1] - marks[20][1]) / 10
+    turn = next((n for n in (100, 20, 5) if n * step_seconds < 0.1), 1)
     count = 100 * max(1, round(seconds / step_seconds / 100))
     gates, times = [threading.Semaphore(0) for _ in loops], np.zeros((len(loops), runs))
 
