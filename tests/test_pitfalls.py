@@ -113,7 +113,9 @@ def test_memory_is_flat_over_ten_thousand_steps(where):
     trainer, batch = mn.Trainer(nn.Linear(16, 16), mn.mse_loss, **where), np.ones((2, 64, 16), np.float32)
     marks = []
     for count in 2000, 10_000:
-        float([trainer.step(*batch) for _ in range(count)][-1])
+        for _ in range(count):
+            loss = trainer.step(*batch)
+        float(loss)
         marks.append((resident_bytes(), gpu_objects()))
     assert marks[1][0] - marks[0][0] < 2**22 and marks[1][1] == marks[0][1]
 

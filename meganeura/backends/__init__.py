@@ -43,6 +43,8 @@ def _numpy() -> Interpreter:
 def open_device(name: str | Device[Any], threads: int | None = None, adapter: int = 0) -> Device[Any] | Interpreter:
     if isinstance(name, Device):
         return name
+    if not isinstance(name, str):
+        raise UsageError(f'device must be a name such as "cpu", not {type(name).__name__}')
     if name == "reference":
         return Interpreter("reference", "float64")
     if name not in ("auto", "cpu", "gpu"):

@@ -25,7 +25,8 @@ _FLOATS, _INTEGERS = ("F32", "F16", "BF16", "F64"), ("I32", "I64")
 
 def as_path(given: str | os.PathLike[str], kind: str = "folder") -> Path:
     if not isinstance(given, str | os.PathLike) or given == "" or "\0" in str(given):
-        raise UsageError(f"expected the name of a {kind}, not {given!r:.80}")
+        shown = repr(given) if isinstance(given, str | os.PathLike | None) else type(given).__name__
+        raise UsageError(f"expected the name of a {kind}, not {shown}")
     return Path(os.path.expanduser(given))
 
 

@@ -7,9 +7,9 @@ tensors are trained, and `model` traces the list with the functions in `operator
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from ..errors import UsageError
+from ..formats.files import as_path
 from ..nn import Module
 from ..resources import extra
 
@@ -28,12 +28,9 @@ def load_onnx(path: str | os.PathLike[str]) -> Module:
     from .steps import flatten
     from .weights import separate
 
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"load_onnx takes the path of a file, not {type(path).__name__}")
-    if "\0" in str(path):
-        raise UsageError(f"cannot load {path!r}: a path cannot hold a null character")
+    file = as_path(path, "file")
     try:
-        model = read_model(Path(path))
-        return OnnxModel(*separate(flatten(model, Path(path)), model))
+        model = read_model(file)
+        return OnnxModel(*separate(flatten(model, file), model))
     except UsageError as error:
         raise UsageError(f"cannot load {os.fspath(path)!r}: {error}") from None

@@ -77,9 +77,11 @@ def _with_bias(op: str, y: Tensor, bias: Operand) -> Tensor:
 
 def _convolve(op: str, x: Tensor, w: Tensor, bias: Operand, form: Conv) -> Tensor:
     """Of one spatial axis or two. One becomes two inside the transposes, where a reshape does not keep them apart."""
-    if x.shape[1] != w.shape[1] * form.groups or w.shape[0] % form.groups:
-        problem = f"with groups={form.groups} the weight must be (a multiple of groups, {x.shape[1]} / groups, …)"
+    if x.shape[1] != (channels := w.shape[1] * form.groups):
+        problem = f"the weight takes {channels} channels, but the input has {x.shape[1]} on axis 1, where they must be"
         raise shape_error(op, problem, x, w)
+    if w.shape[0] % form.groups:
+        raise shape_error(op, f"groups={form.groups} must divide the weight's {w.shape[0]} filters", x, w)
     if x.ndim == 4:
         _check_window(op, x, w.shape[2:], form, x, w)
         return _with_bias(op, apply("conv", [channels_last(x), w], form), bias)

@@ -40,8 +40,6 @@ class Settings:
         threads: Any,
         adapter: int = 0,
     ) -> Settings:
-        if not isinstance(device, str | Device):
-            raise UsageError(f'device must be a name such as "cpu", not {type(device).__name__}')
         if threads is not None and (threads := integer("compile", "threads", threads, 1)) > _MOST_THREADS:
             raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}")
         parts, opened = asked_parts(on_cpu), open_device(device, threads, adapter)

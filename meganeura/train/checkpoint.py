@@ -58,7 +58,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
-    path = as_path(path, "file")
+    if (path := as_path(path, "file")).is_dir():
+        raise UsageError(f"{path} is a folder; name one checkpoint in it, or continue its run with fit's resume=True")
     try:
         with open(path, "rb") as raw:  # `open` names the cause better
             if raw.read(4) == b"PK\3\4":

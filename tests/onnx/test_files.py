@@ -63,7 +63,7 @@ def test_what_is_no_file(tmp_path):
     for name, cause in [("absent", "No such file"), ("pipe", "regular"), ("", "regular"), ("huge", "2 GiB")]:
         with pytest.raises(mn.Error, match=f"{name}'.*{cause}"):
             mn.load_onnx(tmp_path / name)
-    with pytest.raises(mn.Error, match="path of a file, not ModelProto"):
+    with pytest.raises(mn.Error, match="name of a file, not ModelProto"):
         mn.load_onnx(linear())
 
 

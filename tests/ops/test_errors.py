@@ -80,6 +80,8 @@ MISTAKES = [
     (lambda: mn.attention(HEADS, HEADS, HEADS, mask=t(5, 5)), "pass floats as bias"),
     (lambda: mn.attention(HEADS, HEADS, HEADS, window=0), "attention: window must be at least 1"),
     (lambda: mn.conv2d(IMAGE, t(4, 2, 3, 3)), "conv2d(float32 (2, 3, 5, 5), float32 (4, 2, 3, 3))"),
+    (lambda: mn.conv2d(t(2, 5, 5, 3), t(4, 3, 3, 3)), "takes 3 channels, but the input has 5 on axis 1"),
+    (lambda: mn.conv2d(IMAGE, t(4, 1, 3, 3), groups=3), "groups=3 must divide the weight's 4 filters"),
     (lambda: mn.conv2d(IMAGE, t(4, 3, 3, 3), dilation=3), "the window is larger"),
     (lambda: mn.conv2d(IMAGE, t(4, 3, 3, 3), t(3)), "the bias must have shape (4,)"),
     (lambda: mn.conv1d(t(2, 3, 5), t(4, 2, 3)), "conv1d(float32 (2, 3, 5), float32 (4, 2, 3))"),

@@ -155,7 +155,7 @@ def with_header(**changes):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "cannot read"),
-        (lambda path: (path.unlink(), path.mkdir()), "cannot read"),
+        (lambda path: (path.unlink(), path.mkdir()), "is a folder"),
         (lambda path: path.write_bytes(b""), "cannot read"),
         (lambda path: path.write_bytes(path.read_bytes()[:-4]), "cannot read"),
         (lambda path: path.write_text("not a checkpoint"), "cannot read"),
