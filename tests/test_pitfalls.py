@@ -112,8 +112,8 @@ def gpu_objects():
 def test_memory_is_flat_over_ten_thousand_steps(where):
     trainer, batch = mn.Trainer(nn.Linear(16, 16), mn.mse_loss, **where), np.ones((2, 64, 16), np.float32)
     marks = []
-    for count in 2000, 10_000:
-        for _ in range(count):
+    for _ in range(2):  # a driver's pools grow during the first
+        for _ in range(10_000):
             loss = trainer.step(*batch)
         float(loss)
         marks.append((resident_bytes(), gpu_objects()))

@@ -159,7 +159,7 @@ def test_other_mistakes(tmp_path):
     save_file({"w": X}, tmp_path / "exported", {"meganeura": "1"})  # as by save_pretrained
     for attempt, message in [
         (lambda: train(tmp_path / "file"), "cannot use .*file as a run's folder"),
-        (lambda: train(7), "name of a run's folder, not 7"),
+        (lambda: train(7), "name of a run's folder, not int"),
         (lambda: train(None, resume=True), "pass run_dir="),
         (lambda: train(tmp_path / "a", callbacks=[lambda run: run.state.update(x={1})]), "run.state must be JSON"),
         (lambda: mn.load_weights(Model(), tmp_path), "holds no checkpoint"),
