@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from ..train.log import StepLoss
@@ -12,15 +13,20 @@ from .events import EventFile, line, step_line
 
 _PERIOD = 0.25  # seconds
 _MOST_STEPS = 1000  # between two flushes; fewer than the device keeps
+_HEAD_START = 32  # steps that keep a GPU busy while the lines of earlier ones are written
 
 _PHASES = {"grad": "train", "drift": "train", "tap": "train", "eval": "validation"}
+
+Step = tuple[float, StepLoss, float]  # time, loss and rate
+Others = dict[int, list[tuple[float, list[dict[str, Any]]]]]  # events and their time, by the step that they follow
 
 
 class Journal:
     def __init__(self, history: History, watch: Watch, file: EventFile | None) -> None:
         self._history, self._watch, self.file = history, watch, file
-        self._steps: list[tuple[float, StepLoss, float]] = []  # time, loss and rate
-        self._others: dict[int, list[tuple[float, list[dict[str, Any]]]]] = {}  # by the step that they follow
+        self._steps: list[Step] = []
+        self._others: Others = {}
+        self._unwritten: Iterator[str] | None = None
         self._origin, self._since, self._examples = time.monotonic(), 0.0, 0
         self._due = 0.0
 
@@ -35,6 +41,8 @@ class Journal:
         """True if it is time to flush."""
         self._steps.append((now := time.monotonic() - self._origin, loss, rate))
         self._examples += examples
+        if len(self._steps) == _HEAD_START:
+            self._write()
         return now > self._due or len(self._steps) == _MOST_STEPS
 
     def add(self, events: list[dict[str, Any]], t: float | None = None) -> None:
@@ -46,30 +54,43 @@ class Journal:
     def record(self, kind: str, t: float | None = None, /, **fields: Any) -> None:
         self.add([{"kind": kind, **fields}], t)
 
-    def flush(self) -> None:
+    def flush(self, urgent: bool = True) -> None:
+        """Unless it is urgent, the lines of fast steps wait until the device has work again."""
+        self._write()
         try:
             self._history.trainer._log.read()
         finally:  # the steps that an error is about belong in the log
             if not self._steps or self._steps[-1][1]._log is None:
-                self._write()
+                fast = len(self._steps) > 4 * _HEAD_START
+                self._collect()
+                if urgent or not fast:
+                    self._write()
 
-    def _write(self) -> None:
+    def _collect(self) -> None:
         (steps, self._steps), done = (self._steps, []), len(self._history.loss)
         self._history.loss += [loss._value for _, loss, _ in steps]
         if self.file:
             throughput = f"{self._examples / max(self.now() - self._since, 1e-9):.5g}"
             self._watch.read()
-            lines = self._lines(done)
-            for number, (t, loss, rate) in enumerate(steps, done + 1):
-                lines.append(step_line(t, number, loss._value, rate, loss._norm, throughput, loss._skipped))
-                if number in self._others:
-                    lines += self._lines(number)
-            self.file.append(lines)
+            self._unwritten, self._others = _lines(done, steps, self._others, throughput), {}
         self._examples, self._since = 0, self.now()
         self._due = self._since + _PERIOD
 
-    def _lines(self, step: int) -> list[str]:
-        return [_line(t, step, **event) for t, events in self._others.pop(step, ()) for event in events]
+    def _write(self) -> None:
+        if self.file and self._unwritten:
+            lines, self._unwritten = list(self._unwritten), None
+            self.file.append(lines)
+
+
+def _lines(done: int, steps: list[Step], others: Others, throughput: str) -> Iterator[str]:
+    def after(step: int) -> list[str]:
+        return [_line(t, step, **event) for t, events in others.get(step, ()) for event in events]
+
+    yield from after(done)
+    for number, (t, loss, rate) in enumerate(steps, done + 1):
+        yield step_line(t, number, loss._value, rate, loss._norm, throughput, loss._skipped)
+        if number in others:
+            yield from after(number)
 
 
 def _line(t: float, step: int, /, kind: str, **fields: Any) -> str:

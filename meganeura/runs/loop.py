@@ -99,8 +99,8 @@ class Loop:
             self._restore_best()
         return interrupts.signal
 
-    def _flush(self) -> None:
-        self._journal.flush()
+    def _flush(self, urgent: bool = True) -> None:
+        self._journal.flush(urgent)
         self._bar.show(self.history.loss)
 
     def _end(self, reason: str, t: float | None = None, **details: Any) -> None:
@@ -216,7 +216,7 @@ class Loop:
         if options.checkpoint_every and trainer.steps % options.checkpoint_every == 0:
             self._save_due = True
         if due or trainer._debug_nans:
-            self._flush()
+            self._flush(urgent=False)
         for callback in options.callbacks:
             callback.on_step(self._run)
 

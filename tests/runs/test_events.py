@@ -6,6 +6,7 @@ from numpy.testing import assert_equal
 
 import meganeura as mn
 from meganeura import nn
+from meganeura.runs import journal
 from tests.runs.job import X, Y, assert_alike, events, figures, train
 
 NAME = 'a"b</script>*/ (x)\n'
@@ -65,6 +66,20 @@ def assert_events(run_dir, expected):
 def regress(run_dir, data=(X[:32], TARGETS[:32]), **settings):
     settings = {"device": "reference", "watch_every": 3} | settings
     return mn.fit(regression(), data, optimizer=mn.SGD(0.1), clip_norm=0.5, shuffle=False, run_dir=run_dir, **settings)
+
+
+def test_lines_that_wait_for_a_busy_device_keep_their_order(tmp_path, monkeypatch):
+    for name, value in {"_HEAD_START": 2, "_MOST_STEPS": 9, "_PERIOD": 1e9}.items():
+        monkeypatch.setattr(journal, name, value)
+    written = []
+
+    def count(run):
+        written.append(sum(event["kind"] == "step" for event in events(tmp_path)))
+
+    regress(tmp_path, steps=28, callbacks=[count])
+    assert written == [1] * 11 + [10] * 9 + [19] * 8
+    assert [x["step"] for x in figures(tmp_path)] == [x["step"] for x in in_numpy(28, 8, [*range(3, 28, 3), 28])]
+    assert_events(tmp_path, in_numpy(28, 8, [*range(3, 28, 3), 28]))
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
