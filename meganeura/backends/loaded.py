@@ -53,10 +53,12 @@ class Loaded:
         return next(side for side in self.sides if name in side.side.outputs).read(name)
 
     def read_floats(self, variables: Sequence[Variable]) -> np.ndarray:
-        """Variables that the last run wrote, end to end. It waits for each device once."""
+        """Variables that the program writes, end to end. It waits for each device once."""
         found: dict[Variable, np.ndarray] = {}
         for side in self.sides:
             own = [variable for variable in variables if side.side.variables.get(variable)]
+            for variable in own:
+                variable.bring_to(side.device.store, writing=False)
             found.update(zip(own, side.device.read_all([side.locate(variable) for variable in own])))
         return np.concatenate([found[variable] for variable in variables]).view(np.float32)
 
