@@ -5,6 +5,7 @@ Those of gradients are in autodiff/test_edges.py, and those of kernels in backen
 
 import ctypes
 import gc
+import itertools
 import json
 import re
 from pathlib import Path
@@ -111,13 +112,16 @@ def gpu_objects():
 @pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps(where):
     trainer, batch = mn.Trainer(nn.Linear(16, 16), mn.mse_loss, **where), np.ones((2, 64, 16), np.float32)
-    marks = []
-    for _ in range(2):  # a driver's pools grow during the first
-        for _ in range(10_000):
+
+    def after(count):
+        for _ in range(count):
             loss = trainer.step(*batch)
         float(loss)
-        marks.append((resident_bytes(), gpu_objects()))
-    assert marks[1][0] - marks[0][0] < 2**22 and marks[1][1] == marks[0][1]
+        return resident_bytes(), gpu_objects()
+
+    # A driver's pools of commands grow for a while, and longer on a shared GPU. A leak would show in every stretch.
+    stretches = itertools.pairwise(map(after, [2000, *[10_000] * 8]))
+    assert any(late[0] - early[0] < 2**20 and late[1] == early[1] for early, late in stretches)
 
 
 @pytest.mark.slow
