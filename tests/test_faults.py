@@ -194,6 +194,29 @@ def test_ctrl_c_while_compiling_or_running_leaves_all_in_order(device):
     assert "survived 45" in run_python("-c", CTRL_C, device)
 
 
+EVERY_MOMENT = """
+import random, signal, sys, time, numpy as np, meganeura as mn
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+x, chance = np.ones((8, 8)), random.Random(0)
+program = mn.compile(lambda x: x @ x, sys.argv[1], optimize=False)
+for _ in range(20):
+    program(x)
+for _ in range(500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 3e-3))
+        end = time.monotonic() + 10
+        while time.monotonic() < end:
+            program(x)
+        sys.exit("an interrupt was lost")
+    except KeyboardInterrupt:
+        assert (program(2 * x) == 32).all()
+"""
+
+
+def test_ctrl_c_at_any_moment_of_a_call_arrives_and_breaks_nothing(device):
+    assert "Error" not in run_python("-c", EVERY_MOMENT, device)
+
+
 @pytest.mark.slow
 def test_a_chain_of_a_hundred_thousand_ops():
     def chain(x, library):

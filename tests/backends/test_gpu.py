@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 
@@ -92,6 +94,9 @@ def test_a_loop_is_recorded_ahead_if_there_is_a_compiler(compiler, monkeypatch):
     program = mn.compile(lambda x: total.assign(total + x), "gpu")
     for i in range(100):
         program(float(i))
+        if compiler:  # a call does not wait for the thread
+            commands._helper()[1].put((idle := threading.Event()).set)
+            idle.wait()
     assert total.numpy() == 4950 and len(recorded) == (8 if compiler else 100)
 
 

@@ -69,11 +69,12 @@ class Gpu(Device[GpuMemory]):
             parallel_results=2**22,
         )
         self.identity = repr((self.name, self.target, self.shared_bytes))
+        self.reader = native.Reader(self.device)
         self.submissions: deque[int] = deque()
         self.pipeline = lru_cache(maxsize=512)(self._pipeline)
 
     def allocate(self, nbytes: int) -> GpuMemory:
-        return GpuMemory(self.device, nbytes)
+        return GpuMemory(self.device, self.reader, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
         code = emit(kernel, self.shared_bytes, variant)
@@ -95,16 +96,7 @@ class Gpu(Device[GpuMemory]):
         starts = [0, *accumulate(nbytes for *_, nbytes in ranges)]
         if len(ranges) < 2 or starts[-1] > self.target.max_bytes:
             return super().read_all(ranges)
-        staging, encoder = (
-            self.device.create_buffer(size=starts[-1], usage="COPY_DST|MAP_READ"),
-            self.device.create_command_encoder(),
-        )
-        for (memory, offset, nbytes), start in zip(ranges, starts):
-            encoder.copy_buffer_to_buffer(memory.buffer, offset, staging, start, nbytes)
-        self.device.queue.submit([encoder.finish()])
-        staging.map_sync("READ")
-        data = np.frombuffer(staging.read_mapped(), np.uint8)
-        staging.destroy()
+        data = self.reader([(memory.buffer, offset, nbytes) for memory, offset, nbytes in ranges])
         return np.split(data, starts[1:-1])
 
     def _pipeline(self, code: str, buffers: int, tables: int) -> tuple[Any, Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from ...errors import CompileError
@@ -25,13 +28,28 @@ class Dispatch(NamedTuple):
     grid: tuple[int, int]
 
 
+Job = Callable[[], None]
+
+
+def _serve(jobs: SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # or its program would stay on the device
+
+
 @cache
-def _helper() -> tuple[ctypes.CDLL, ThreadPoolExecutor] | None:
+def _helper() -> tuple[ctypes.CDLL, SimpleQueue[Job | None]] | None:
     """A GPU program needs no C compiler, and only gains from one."""
     with contextlib.suppress(CompileError):
         if compiler := find_compiler():
-            source = (resource("kernels") / "c" / "recorder.c").read_text(encoding="utf-8")
-            return compiler.library(source), ThreadPoolExecutor(1, "meganeura-recorder")
+            library = compiler.library((resource("kernels") / "c" / "recorder.c").read_text(encoding="utf-8"))
+            # Not an executor: Ctrl-C can leave its locks held.
+            jobs: SimpleQueue[Job | None] = SimpleQueue()
+            thread = threading.Thread(target=_serve, args=[jobs], name="meganeura-recorder", daemon=True)
+            thread.start()
+            atexit.register(thread.join)  # after the next, so that the driver is not torn down under it
+            atexit.register(jobs.put, None)
+            return library, jobs
     return None
 
 
@@ -41,20 +59,22 @@ class Commands:
     def __init__(self, device: Any, dispatches: Sequence[Dispatch]) -> None:
         self._device, self._dispatches = device, dispatches
         self._handles = [native.dispatch(*dispatch[1:]) for dispatch in dispatches]
-        self._calls = 0
-        self._copies: Callable[[int], list[Any]] | None = None
-        self._coming: Future[list[Any]] | None = None
-        self._ready: list[Any] = []
+        self._calls, self._batch = 0, max(1, min(16, _BATCH // max(1, len(dispatches))))
+        self._job: Job | None = None
+        self._ready: deque[Any] = deque()
 
     def __call__(self) -> Any:
+        commands = self._ready.popleft() if self._ready else None
         self._calls += 1
-        if not self._ready and self._calls >= _PATIENCE and (helper := _helper()):
-            self._ready = self._coming.result() if self._coming else []
-            self._copies = self._copies or native.recorder(helper[0], self._device, self._handles)
-            self._coming = helper[1].submit(_ahead, self._copies, self._dispatches)
-        return self._ready.pop() if self._ready else native.record(self._device, self._handles)
+        if self._calls >= _PATIENCE and (self._calls - _PATIENCE) % self._batch == 0 and (helper := _helper()):
+            if self._job is None:
+                copies = native.recorder(helper[0], self._device, self._handles)
+                self._job = partial(_ahead, self._ready, copies, self._batch, self._dispatches)
+            helper[1].put(self._job)
+        return native.record(self._device, self._handles) if commands is None else commands
 
 
-def _ahead(copies: Callable[[int], list[Any]], dispatches: Sequence[Dispatch]) -> list[Any]:
+def _ahead(ready: deque[Any], copies: Callable[[int], list[Any]], count: int, dispatches: Sequence[Dispatch]) -> None:
     """Holding the dispatches keeps their handles valid, even if the program is dropped meanwhile."""
-    return copies(max(1, min(16, _BATCH // max(1, len(dispatches)))))
+    if len(ready) < 2 * count:
+        ready.extend(copies(count))

@@ -141,5 +141,5 @@ class GpuExecutable(Executable):
         while time.perf_counter() < warm and not self._gpu.is_software:
             self._submit(native.record(device, [native.dispatch(*dispatch[1:]) for dispatch in dispatches]))
         device.queue.submit([commands])
-        ticks = np.frombuffer(device.queue.read_buffer(results), np.int64)
+        ticks = self._gpu.reader([(results, 0, 8 * count)]).view(np.int64)
         return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())

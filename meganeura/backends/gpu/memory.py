@@ -13,8 +13,8 @@ from .driver import explained, guarded
 
 
 class GpuMemory(Memory):
-    def __init__(self, device: Any, nbytes: int) -> None:
-        self._device = device
+    def __init__(self, device: Any, reader: native.Reader, nbytes: int) -> None:
+        self._device, self._reader = device, reader
         try:
             self.buffer = device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
@@ -23,7 +23,7 @@ class GpuMemory(Memory):
 
     @guarded
     def read(self, offset: int, nbytes: int) -> np.ndarray:
-        return np.frombuffer(self._device.queue.read_buffer(self.buffer, offset, nbytes), np.uint8)
+        return self._reader([(self.buffer, offset, nbytes)])
 
     @guarded
     def write(self, offset: int, data: np.ndarray) -> None:

@@ -1,7 +1,8 @@
 """The only use of wgpu's private handles, for what its Python interface does too slowly or not at all.
 
-Recording a dispatch through the handles takes a third of the time. pyproject.toml pins the versions that this is
-tested with.
+Recording a dispatch through the handles takes a third of the time. Reading through them needs no second thread, and no
+object with a finalizer in Python, which would swallow Ctrl-C. pyproject.toml pins the versions that this is tested
+with.
 """
 
 from __future__ import annotations
@@ -11,10 +12,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import wgpu
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from ...process import turn
+
 Dispatch = tuple[Any, Any, int, int]
+Range = tuple[Any, int, int]  # a buffer, an offset and a length
+_KEPT_BYTES = 2**20  # of the staging buffer that serves all small reads
 _RECORDING = [
     "DeviceCreateCommandEncoder",
     "CommandEncoderBeginComputePass",
@@ -97,3 +103,61 @@ def seconds_a_tick(device: Any) -> float:
 
 def wait_for(device: Any, submission: int) -> None:
     _api.libf.wgpuDevicePoll(device._internal, True, [submission])
+
+
+class Reader:
+    """Brings bytes to the host through a staging buffer."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._spare: list[Any] = []  # taken out while in use, since an interrupted read may leave it mapped
+
+    def __call__(self, ranges: Sequence[Range]) -> np.ndarray:
+        """The ranges end to end, once the device has done all that was submitted."""
+        with turn:
+            return self._read(ranges)
+
+    def _read(self, ranges: Sequence[Range]) -> np.ndarray:
+        checked, total = _api.libf, sum(nbytes for *_, nbytes in ranges)
+        staging = self._spare.pop() if self._spare and total <= _KEPT_BYTES else self._staging(max(total, _KEPT_BYTES))
+        submission = submit(self._device, self._copying(ranges, staging))
+        _outcomes.clear()
+        checked.wgpuBufferMapAsync(staging, lib.WGPUMapMode_Read, 0, total, _ON_MAPPED[0])
+        wait_for(self._device, submission)
+        for interrupt in (x for x in _outcomes if isinstance(x, BaseException)):
+            raise interrupt
+        if lib.WGPUMapAsyncStatus_Success not in _outcomes:
+            raise wgpu.GPUError("a buffer could not be read")
+        data = np.frombuffer(ffi.buffer(lib.wgpuBufferGetMappedRange(staging, 0, total), total), np.uint8).copy()
+        checked.wgpuBufferUnmap(staging)
+        if total <= _KEPT_BYTES:
+            self._spare.append(staging)
+        return data
+
+    def _staging(self, nbytes: int) -> Any:
+        usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
+        descriptor = ffi.new("WGPUBufferDescriptor *", {"size": nbytes, "usage": usage})
+        return ffi.gc(_api.libf.wgpuDeviceCreateBuffer(self._device._internal, descriptor), lib.wgpuBufferRelease)
+
+    def _copying(self, ranges: Sequence[Range], staging: Any) -> Any:
+        checked, start = _api.libf, 0
+        encoder = checked.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
+        try:
+            for buffer, offset, nbytes in ranges:
+                checked.wgpuCommandEncoderCopyBufferToBuffer(encoder, buffer._internal, offset, staging, start, nbytes)
+                start += nbytes
+            return ffi.gc(checked.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
+        finally:
+            lib.wgpuCommandEncoderRelease(encoder)
+
+
+# The statuses of mappings. Ctrl-C during the wait is raised inside the callback, from where it cannot reach the caller.
+_outcomes: list[int | BaseException] = []
+_mapped = ffi.callback(
+    "WGPUBufferMapCallback",
+    lambda status, *_: _outcomes.append(status),
+    onerror=lambda _, error, __: _outcomes.append(error),
+)
+_ON_MAPPED = ffi.new(
+    "WGPUBufferMapCallbackInfo *", {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _mapped}
+)
