@@ -18,7 +18,7 @@ from tests.support import assert_close
 COMPOSITES = {
     "mlp": {"normalize": 1, "gelu": 1, "gelu_tanh": 1, "silu": 1},
     "cnn": {"normalize": 1},
-    "decoder": {"normalize": 1},
+    "decoder": {},
     "encoder": {"attention": 2, "normalize": 4, "gelu": 2},
     "sdpa": {"attention": 1, "normalize": 1},
     "bert": {"attention": 2, "normalize": 5, "gelu": 2},

@@ -65,6 +65,8 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5)
 
 @op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    if x.ndim == 3:  # how exporters spell a group norm: its few "channels" are groups, which would not fill a vector
+        return norms.layer_norm(x, eps=epsilon) * scale[:, None] + bias[:, None]
     return norms.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
