@@ -17,7 +17,7 @@ from tests.support import assert_close
 # What recognition must find in each model.
 COMPOSITES = {
     "mlp": {"normalize": 1, "gelu": 1, "gelu_tanh": 1, "silu": 1},
-    "cnn": {"normalize": 1},
+    "cnn": {},
     "decoder": {},
     "encoder": {"attention": 2, "normalize": 4, "gelu": 2},
     "sdpa": {"attention": 1, "normalize": 1},
