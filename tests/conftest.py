@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ def pytest_collection_modifyitems(items):
 def _private_cache(tmp_path_factory):
     """Tests neither use nor fill the user's cache, unless they are told of one."""
     os.environ.setdefault("MEGANEURA_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell starts background jobs with Ctrl-C ignored, which the tests of signals would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
