@@ -262,16 +262,18 @@ def evaluate(
     leaf: Callable[[Node], Array],
     precision: str = "float64",
     look: Callable[[Node, Array], None] | None = None,
+    integers: str = "int32",
 ) -> list[Array]:
     """The values of `roots`. `leaf` supplies those of inputs and variables, and `look` is shown each node's."""
     order = toposort(roots)
     readers = Counter([*roots, *(child for node in order for child in node.inputs)])
     values: dict[Node, Array] = {}
+    types = {"float32": precision, "int32": integers, "bool": "bool"}
     with np.errstate(all="ignore"):
         for node in order:
             operands = [values[child] for child in node.inputs]
             value = leaf(node) if node.op in ("input", "state") else REFERENCE[node.op](*operands, *node.attrs)
-            values[node] = np.asarray(value).astype(precision if node.dtype == "float32" else node.dtype, copy=False)
+            values[node] = np.asarray(value).astype(types[node.dtype], copy=False)
             if look:
                 look(node, values[node])
             for child in node.inputs:

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ...errors import ShapeError
-from ...ir import Node, toposort
+from ...ir import toposort
 from ...ir.shapes import replaced
 from ...ir.types import INT_MAX
 from ...ops import Tensor, elementwise, layout, reductions
 from ...ops.core import expand, tensor
-from ...ops.reference import REFERENCE
+from ...ops.reference import REFERENCE, evaluate
 
 # table.py says how these differ.
 Value = Any
@@ -54,24 +54,13 @@ def on_device(x: Value) -> Tensor:
     return expand(tensor(bits.view(x.dtype)), x.shape)
 
 
-def _folded(nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
-    """Unlike the reference device, it gives integers 64 bits, so that they do not wrap around unseen."""
-    values: dict[Node, np.ndarray] = {}
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            operands = [values[child] for child in node.inputs]
-            value = node.attrs[0].read() if node.op == "state" else REFERENCE[node.op](*operands, *node.attrs)
-            values[node] = np.asarray(value).astype("int64" if node.dtype == "int32" else node.dtype, copy=False)
-    return values
-
-
 def on_host(x: Value) -> Value:
     """A function of constants as an array, unless it draws random numbers."""
     if not is_known(x):
-        nodes = toposort([x._node])
-        if any(node.op not in REFERENCE and node.op != "state" for node in nodes):
+        if any(node.op not in REFERENCE and node.op != "state" for node in toposort([x._node])):
             return x
-        x = _folded(nodes)[x._node]
+        # With 64 bits, so that integers do not wrap around unseen.
+        (x,) = evaluate([x._node], lambda node: node.attrs[0].read(), "float32", integers="int64")
     x = np.asarray(x)
     return x.astype(np.int64, copy=False) if x.dtype.kind in "iu" else x
 
