@@ -20,6 +20,10 @@ class DTypeError(Error, TypeError):
     """A value of the wrong type."""
 
 
+class NoValueError(DTypeError):
+    """A tensor where a number or an array is needed."""
+
+
 class RangeError(Error, IndexError):
     """An index or a label outside its range."""
 

@@ -1,10 +1,14 @@
-"""Threads, forks and memory: what must be minded of the process that we run in."""
+"""Threads, signals, forks and memory: what must be minded of the process that we run in."""
 
 import gc
 import os
+import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from .errors import Error
 
@@ -12,6 +16,82 @@ from .errors import Error
 turn = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release)
+
+ECHO = 1.0  # seconds within which a second Ctrl-C is the first again, as a launcher passes it on
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
+_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_raw = signal._signal  # type: ignore[attr-defined]  # without the enums, which take as long as a small model's step
+
+
+class _Undivided:
+    """A block that changes state which belongs together. No other thread and no signal's handler sees half of it.
+
+    Handlers, and so Ctrl-C, wait for its end. A second Ctrl-C does not, in case it hangs.
+    """
+
+    def __init__(self) -> None:
+        self._depth = self._users = 0  # on the main thread, which alone runs handlers
+        self._relays: dict[int, partial[None]] = {}
+        self._held: dict[int, tuple[Callable[[], None], float]] = {}
+
+    def __enter__(self) -> None:
+        if threading.get_ident() != threading.main_thread().ident:
+            turn.acquire()
+            return
+        self._attach()
+        self._depth += 1
+        try:
+            turn.acquire()
+        except BaseException:
+            self._leave()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        turn.release()
+        if threading.get_ident() == threading.main_thread().ident:
+            self._leave()
+
+    @contextmanager
+    def often(self) -> Iterator[None]:
+        """Around many such blocks, so that the handlers are exchanged only once."""
+        if main := threading.current_thread() is threading.main_thread():
+            self._attach()
+        try:
+            yield
+        finally:
+            if main:
+                self._detach()
+
+    def _attach(self) -> None:
+        for number in () if self._users else _SIGNALS:
+            if callable(handler := _raw.getsignal(number)):
+                _raw.signal(number, relay := partial(self._relay, handler))
+                self._relays[number] = relay
+        self._users += 1
+
+    def _detach(self) -> None:
+        self._users -= 1
+        while self._relays and not self._users:
+            number, relay = self._relays.popitem()
+            if _raw.getsignal(number) is relay:
+                _raw.signal(number, relay.args[0])
+
+    def _leave(self) -> None:
+        self._detach()
+        self._depth -= 1
+        while self._held and not self._depth:
+            self._held.pop(next(iter(self._held)))[0]()
+
+    def _relay(self, handler: Callable[[int, Any], None], number: int, frame: Any) -> None:
+        if self._depth:
+            since = self._held.setdefault(number, (partial(handler, number, frame), time.monotonic()))[1]
+            if number != signal.SIGINT or time.monotonic() < since + ECHO:
+                return
+            del self._held[number]
+        handler(number, frame)
+
+
+undivided = _Undivided()
 
 
 class Unforkable:

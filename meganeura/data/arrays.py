@@ -68,22 +68,33 @@ class Examples(Dataset):
         return len(self._source)
 
     def __getitem__(self, numbers: np.ndarray) -> Any:
-        examples = {number: self._source[number] for number in numbers.tolist()}
+        examples = [self._example(number) for number in numbers.tolist()]
 
-        def stacked(*key: Any) -> np.ndarray:
-            names = {number: self._what + "".join(f"[{x!r}]" for x in (number, *key)) for number in examples}
-            rows = {number: as_numeric(x[key[0]] if key else x, names[number]) for number, x in examples.items()}
-            for number, row in rows.items():
-                if row.shape != (shape := rows[numbers[0]].shape):
+        def stacked(key: Any) -> np.ndarray:
+            rows = [example[key] for example in examples]
+            for name, row in rows:
+                if row.shape != rows[0][1].shape:
                     raise UsageError(
-                        f"the examples of a batch must have one shape, but {names[numbers[0]]} is {shape} and "
-                        f"{names[number]} is {row.shape}"
+                        f"the examples of a batch must have one shape, but {rows[0][0]} is {rows[0][1].shape} and "
+                        f"{name} is {row.shape}"
                     )
-            return np.stack([rows[number] for number in numbers])
+            return np.stack([row for _, row in rows])
 
-        if isinstance(first := examples[numbers[0]], Mapping):
-            return {key: stacked(key) for key in first}
-        return tuple(map(stacked, range(len(first)))) if isinstance(first, tuple | list) else (stacked(),)
+        first = examples[0]
+        return (
+            {key: stacked(key) for key in first} if isinstance(first, dict) else tuple(map(stacked, range(len(first))))
+        )
+
+    def _example(self, number: int) -> Any:
+        """Its arrays with their names. They are copies, since the source may fill the same ones for the next."""
+
+        def named(value: Any, *key: Any) -> tuple[str, np.ndarray]:
+            name = self._what + "".join(f"[{x!r}]" for x in (number, *key))
+            return name, as_numeric(value, name).copy()
+
+        if isinstance(example := self._source[number], Mapping):
+            return {key: named(x, key) for key, x in example.items()}
+        return [named(x, i) for i, x in enumerate(example)] if isinstance(example, tuple | list) else [named(example)]
 
 
 @contextmanager

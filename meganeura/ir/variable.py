@@ -36,6 +36,7 @@ class Variable:
         self.kind = kind
         self.decay = decay
         self.frozen = False
+        self.writes = 0  # by the host
         self.places: dict[Hashable, Place] = {}
         self._host: np.ndarray | None = value.copy()
         self._current: list[Hashable] = []
@@ -65,6 +66,7 @@ class Variable:
     def write(self, value: np.ndarray) -> None:
         with turn:
             self._host, self._current, self._blank = value.copy(), [], False
+            self.writes += 1
             Variable.version += 1
 
     def bring_to(self, device: Hashable, writing: bool) -> None:

@@ -12,7 +12,6 @@ from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.indexing import pick
 from ..program import compile
-from ..program.tracing import Traces
 from .sampling import Sampler
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def continuation(
     while len(ids) < end:  # again when the cache is outgrown or the model is rebuilt
         # A large count is often only a limit, and attention over a large cache is slow.
         capacity = _capacity(context, min(end, len(ids) + _SMALLEST) - 1)
-        idle, version = _decoders(model), Traces.version
+        idle = _decoders(model)
         decoder = idle.pop((device, capacity), None) or Decoder(model, capacity, device)
         try:
             decoder.reset()
@@ -89,7 +88,8 @@ def continuation(
             while (token := sample(logits)) not in stops:
                 ids.append(token)
                 yield token
-                if len(ids) == end or version != Traces.version or (context and capacity < min(len(ids), context)):
+                outgrown = context and capacity < min(len(ids), context)
+                if len(ids) == end or outgrown or not decoder.program._is_current():
                     break
                 # Past the context every token moves to another position, so nothing in the cache holds.
                 slides = context and len(ids) > context

@@ -17,7 +17,6 @@ from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.core import Operand, integer, integers, shape_error, tensor
 from ..ops.indexing import Bounds
-from ..program.tracing import Traces
 from .decoding import continuation
 from .sampling import Sampler
 from .saving import Savable
@@ -128,5 +127,4 @@ class LanguageModel(Savable, ABC):
                 layer.load_state_dict({name: np.zeros_like(value) for name, value in layer.state_dict().items()})
             stack.insert(place + inserted, block)
         self._extended |= bool(new and self._source)
-        Traces.version += 1
         return [block for block, _ in new]

@@ -12,15 +12,19 @@ from ..ir import Variable
 from ..ops.core import integer, integers
 from ..ops.habits import OF_INIT, refuse
 from ..ops.state import Parameter, State
+from ..program.seeds import seeds
 
 _generator = np.random.default_rng(0)
 _skipping = ContextVar("skipping", default=False)
 
 
 def seed(n: int) -> None:
-    """Seeds the initial values of the layers that are built from now on. A program starts with seed 0."""
+    """Seeds what is made from now on: the initial values of layers, and the shuffles and draws of trainers and
+    programs that are given no `seed`. A process starts with seed 0.
+    """
     global _generator
-    _generator = np.random.default_rng(integer("seed", "n", n) % 2**64)
+    _generator = np.random.default_rng((n := integer("seed", "n", n)) % 2**64)
+    seeds.reset(n % 2**63)
 
 
 def generator() -> np.random.Generator:

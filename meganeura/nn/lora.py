@@ -15,8 +15,8 @@ from ..errors import UsageError
 from ..ops import Tensor
 from ..ops.core import integer
 from ..ops.random import dropout
-from ..ops.state import Parameter
-from ..program.tracing import Traces
+from ..ops.state import Parameter, State
+from ..process import turn, undivided
 from . import init
 from .layers import Linear, TransposedLinear
 from .module import Module
@@ -27,9 +27,9 @@ MOST_RANK = 2**14  # none that is of use exceeds this, and a wrong one must not 
 
 @dataclass
 class _Frozen:
-    """The parameters that adapting froze. In a plain list they would be found as the adapter's own."""
+    """What adapting froze. In a plain list they would be found as the adapter's own."""
 
-    parameters: list[Parameter]
+    states: list[State]
 
 
 class Adapter(Module):
@@ -63,19 +63,18 @@ def adapters(model: Module) -> dict[str, Adapter]:
 def attach(model: Module, new: Mapping[str, Adapter]) -> None:
     """Freezes the model, and puts the adapters on the layers of those names in place of any that it has."""
     earlier = detach(model)
-    frozen = _Frozen([*earlier, *(x for x in model.parameters() if not x.frozen)])
+    frozen = _Frozen([*earlier, *(x for x in model._named_state().values() if not x._variable.frozen)])
     model.freeze()
     layers = linear_layers(model)
     for name, adapter in new.items():
         layers[name].lora, adapter.frozen = adapter, frozen
 
 
-def detach(model: Module) -> list[Parameter]:
-    """Removes all adapters, and gives the parameters that they had frozen."""
-    frozen = {id(x): x for adapter in adapters(model).values() for x in adapter.frozen.parameters}
+def detach(model: Module) -> list[State]:
+    """Removes all adapters, and gives what they had frozen."""
+    frozen = {id(x): x for adapter in adapters(model).values() for x in adapter.frozen.states}
     for layer in linear_layers(model).values():
         vars(layer).pop("lora", None)
-    Traces.version += 1
     return list(frozen.values())
 
 
@@ -130,23 +129,25 @@ def merge_lora(model: M) -> M:
     if not (layers := [layer for layer in linear_layers(model).values() if layer.lora is not None]):
         raise UsageError("merge_lora: the model has no adapters")
     tied = _tied(model)
-    for layer in layers:
-        if id(layer.weight) in tied:  # the other holders must not change
-            layer.weight = Parameter(_merged(layer))
-        else:
-            layer.weight._variable.write(_merged(layer))
-    for parameter in detach(model):
-        parameter.unfreeze()
+    with undivided:
+        for layer in layers:
+            if id(layer.weight) in tied:  # the other holders must not change
+                layer.weight = Parameter(_merged(layer))
+            else:
+                layer.weight._variable.write(_merged(layer))
+        for state in detach(model):
+            state._variable.frozen = False
     return model
 
 
 def merged_weights(model: Module) -> dict[str, np.ndarray]:
     """What the model would hold after `merge_lora`, with a tied weight under its first name only."""
     layers = {name: layer for name, layer in linear_layers(model).items() if layer.lora is not None}
-    weights = {f"{name}.weight": _merged(layer) for name, layer in layers.items()}
     seen = {id(x) for adapter in adapters(model).values() for x in adapter.parameters()}
-    for name, state in model._named_state().items():
-        if name not in weights and id(state) not in seen:
-            weights[name] = state.numpy()
-            seen.add(id(state))
+    with turn:
+        weights = {f"{name}.weight": _merged(layer) for name, layer in layers.items()}
+        for name, state in model._named_state().items():
+            if name not in weights and id(state) not in seen:
+                weights[name] = state.numpy()
+                seen.add(id(state))
     return weights

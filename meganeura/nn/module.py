@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,7 +12,10 @@ import numpy as np
 from ..errors import UsageError
 from ..ops.core import argument_error
 from ..ops.habits import OF_MODULES, missing
-from ..ops.state import Buffer, Parameter, State, load_values
+from ..ops.modes import evaluating
+from ..ops.state import Buffer, Parameter, State, load_values, tracing
+from ..process import turn
+from ..program.reads import reading
 
 
 def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State | Module]]:
@@ -38,6 +43,7 @@ class Module:
     """
 
     _unadapted: tuple[str, ...] = ()  # the attributes that `add_lora` passes over, unless they are its targets
+    _evaluating: bool | None = None  # until `eval` or `train` is called, it does as the module that calls it
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(f"{type(self).__name__} has no forward method")
@@ -47,12 +53,20 @@ class Module:
 
     if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
+        def __getattribute__(self, name: str) -> Any:
+            own = object.__getattribute__(self, "__dict__")
+            if reads := reading.get():
+                reads.attribute(self, own, name)
+            value = object.__getattribute__(self, name)
+            return Module._in_its_mode(self, value) if type(value) is MethodType and value.__self__ is self else value
+
         def __getattr__(self, name: str) -> Any:
             return missing(self, name, OF_MODULES)
 
         def __setattr__(self, name: str, value: Any) -> None:
+            own = object.__getattribute__(self, "__dict__")
             # Anything else in its place would be neither trained nor saved.
-            if isinstance(old := vars(self).get(name), State) and not isinstance(value, State | Module | None):
+            if isinstance(old := own.get(name), State) and not isinstance(value, State | Module | None):
                 kind = type(old).__name__
                 advice = "in forward write .assign(value), and elsewhere " * isinstance(old, Buffer)
                 raise argument_error(
@@ -60,7 +74,23 @@ class Module:
                     f"{type(value).__name__} cannot replace a {kind}; {advice}assign nn.{kind}(array). "
                     "Its .numpy() is the present value",
                 )
+            if reads := reading.get():
+                reads.assignment(own, name)
             super().__setattr__(name, value)
+
+    def _in_its_mode(self, method: MethodType) -> MethodType:
+        if self._evaluating is None:
+            return method
+
+        @wraps(method.__func__)
+        def in_mode(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            token = evaluating.set(bool(module._evaluating))
+            try:
+                return method.__func__(module, *args, **kwargs)
+            finally:
+                evaluating.reset(token)
+
+        return MethodType(in_mode, self)
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
         return vars(self).items()
@@ -84,22 +114,45 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the current values of all parameters and buffers. A tied weight stands under each of its names."""
-        return {name: state.numpy() for name, state in self._named_state().items()}
+        with turn:
+            return {name: state.numpy() for name, state in self._named_state().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
         """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
         load_values({name: state._variable for name, state in self._named_state().items()}, values, strict)
 
     def freeze(self) -> Self:
-        """Keeps training from changing the parameters."""
-        for parameter in self.parameters():
-            parameter.freeze()
+        """Keeps training from changing the parameters. Batch norms hold their statistics, and normalise by those."""
+        for state in self._named_state().values():
+            state._variable.frozen = True
         return self
 
     def unfreeze(self) -> Self:
-        for parameter in self.parameters():
-            parameter.unfreeze()
+        for state in self._named_state().values():
+            state._variable.frozen = False
         return self
+
+    def eval(self) -> Self:
+        """Keeps it in evaluation mode during training: no dropout, and no new statistics. Parameters still train."""
+        return self.train(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """Ends `eval`."""
+        if not isinstance(mode, bool | np.bool_):
+            raise argument_error("train", f"it takes True or False, not {type(mode).__name__}; mn.fit trains a model")
+        for module in self._named_modules().values():
+            module._evaluating = not mode
+        return self
+
+    @property
+    def training(self) -> bool:
+        """In `forward`, whether it is traced for training. Elsewhere, whether it would be. Assigning calls `train`."""
+        graph = tracing.get()
+        return not (self._evaluating or evaluating.get()) and (graph is None or graph._training)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        Module.train(self, mode)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({sum(parameter.size for parameter in self.parameters()):,} parameters)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..ops import Tensor, norms
 from ..ops.conv import channels_first, channels_last
 from ..ops.core import Operand, floats, integer, integers, shape_error
 from ..ops.elementwise import rsqrt
-from ..ops.random import if_training
+from ..ops.modes import if_gathering
 from ..ops.state import Buffer, Parameter
 from .module import Module
 
@@ -85,18 +86,18 @@ class _BatchNorm(Module):
             raise shape_error(type(self).__name__, f"needs {shapes}", x)
         x = channels_last(x)
         count, mean = x.size // x.shape[-1], x.mean(range(x.ndim - 1))
-        centered = x - mean
+        centered, choose = x - mean, partial(if_gathering, self.running_mean, count)
         variance = (centered * centered).mean(range(x.ndim - 1))
         # A layer that is applied twice in one call takes in both batches, in turn.
         batches = self.num_batches_tracked._pending(x)
-        self.num_batches_tracked._assign(if_training(batches + 1, batches), x)
+        self.num_batches_tracked._assign(choose(batches + 1, batches), x)
         momentum = 1 / (batches + 1) if self.momentum is None else self.momentum
         for buffer, seen in ((self.running_mean, mean), (self.running_var, variance * (count / max(count - 1, 1)))):
             old = buffer._pending(x)
-            buffer._assign(if_training(old + (seen - old) * momentum, old), x)
+            buffer._assign(choose(old + (seen - old) * momentum, old), x)
 
-        scale = rsqrt(if_training(variance, self.running_var) + self.eps)
-        y = if_training(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
+        scale = rsqrt(choose(variance, self.running_var) + self.eps)
+        y = choose(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
         return channels_first(y if self.bias is None else y + self.bias)
 
 
@@ -109,7 +110,7 @@ class BatchNorm1d(_BatchNorm):
 class BatchNorm2d(_BatchNorm):
     """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics.
 
-    With `momentum=None` those are the plain average of all batches so far.
+    With `momentum=None` those are the plain average of all batches so far. A frozen layer acts as in evaluation.
     """
 
     _further_axes: ClassVar = {4: ", height, width"}

@@ -27,6 +27,7 @@ from .core import (
     tensor,
     type_error,
 )
+from .modes import if_training
 from .tensor import Tensor
 
 
@@ -87,7 +88,7 @@ def attention(
     keep, factor = random.kept("attention", scores, dropout)
     form = form._replace(dropped=True)
     dropped = apply("attention", form.ordered(**operands, keep=elementwise.where(keep, factor, 0.0)), form)
-    return random.if_training(dropped, plain)
+    return if_training(dropped, plain)
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:

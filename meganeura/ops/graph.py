@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..ir import Computation, Node, Variable, make, toposort
+from ..process import turn
 from .core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
+from .modes import evaluating
 from .state import Buffer, Parameter, load_values, tracing
 from .tensor import Tensor
 
@@ -23,6 +25,7 @@ class Graph:
         self._variables: dict[str, Variable] = {}
         self._assigned: dict[Variable, Node] = {}
         self._taps: dict[str, Node] = {}
+        self._looked_at: list[Variable] = []  # those whose values the traced code read
         self._training = False
         self._edits = 0  # lets a program see that the graph has grown since it was compiled
 
@@ -56,7 +59,8 @@ class Graph:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the current values of the parameters and buffers."""
-        return {name: variable.read() for name, variable in self._named().items()}
+        with turn:
+            return {name: variable.read() for name, variable in self._named().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
         """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
@@ -104,9 +108,9 @@ class Graph:
 
 
 def is_training() -> bool:
-    """Whether the function being traced is traced for training."""
+    """Whether the function being traced is traced for training, and outside any module that `eval` was called on."""
     graph = tracing.get()
-    return graph is not None and graph._training
+    return graph is not None and graph._training and not evaluating.get()
 
 
 def tap(x: Operand, name: str) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
-from ..errors import DTypeError, Error
+from ..errors import DTypeError, Error, NoValueError
 from ..ir.node import user_line
 
 P = ParamSpec("P")
@@ -65,8 +65,6 @@ OF_TENSORS = _by_name(
 )
 OF_MODULES = _by_name(
     {
-        "train eval training": "dropout and batch statistics are on in mn.fit, mn.Trainer and "
-        "mn.compile(training=True), and off elsewhere; mn.is_training() tells which",
         "to cuda cpu": _DEVICE,
         "register_buffer": "write self.name = nn.Buffer(value)",
         "register_parameter add_module": "assign it to an attribute",
@@ -86,7 +84,7 @@ OF_FUNCTIONS = _by_name(
         "randn randn_like": "write mn.random.normal(shape)",
         "randint": "write mn.random.integers(low, high, shape)",
         "flatten swapaxes": "write x.NAME(...)",
-        "manual_seed": "mn.seed(n) seeds initial weights, and seed= of fit, Trainer or compile the rest",
+        "manual_seed": "write mn.seed(n)",
         "no_grad inference_mode": "mn.compile(model) computes no gradients; inside a model use mn.stop_gradient",
         "save load": _SAVE,
     }
@@ -179,7 +177,7 @@ class TensorHabits:
             raise DTypeError(f"an array cannot hold a tensor: write a = a + x for a += x (at {user_line()})")
         if name in _REFLECTED and method == "__call__" and not options and operands[1] is self:
             return getattr(self, _REFLECTED[name])(operands[0])
-        raise DTypeError(
+        raise NoValueError(
             f"np.{name} needs values, and a tensor has none while the graph is built (at {user_line()}). "
             "Use the operators and mn's functions, which have NumPy's names: mn.exp(x) for np.exp(x)"
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import elementwise, reductions
-from .core import Operand, arange, argument_error, floats, full, shape_error, tensor, type_error
+from .core import Operand, arange, argument_error, floats, shape_error, tensor, type_error
 from .indexing import Bounds, checked
 from .tensor import Tensor
 
@@ -11,16 +11,6 @@ from .tensor import Tensor
 def mean_over(losses: Tensor, counted: Tensor) -> Tensor:
     """The sum of the losses over the number of labels that count, or 0 if none does."""
     return losses.sum() / elementwise.maximum(counted.sum(), 1)
-
-
-def weight_of(loss: Tensor, examples: int) -> Tensor:
-    """What a batch's loss is a mean over: the labels that count if `mean_over` made it, or else the examples."""
-    node = loss._node
-    if node.op == "div" and node.inputs[1].op == "to_float32" and (divisor := node.inputs[1].inputs[0]).op == "max":
-        count, least = divisor.inputs
-        if least.op == "const" and least.attrs[0] == 1:
-            return floats(Tensor(count))
-    return full((), examples)
 
 
 def _reduced(op: str, losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from . import core, elementwise
 from .core import Operand, apply, arange, argument_error, cast, expand, floats, integer
+from .modes import if_training
 from .tensor import Tensor
 
 __all__ = ["integers", "normal", "uniform"]
@@ -50,11 +51,6 @@ def integers(low: int, high: int | None = None, shape: int | Iterable[int] = ())
     if not 0 < high - low <= 2**24 or low < -(2**31) or high > 2**31:
         raise argument_error(op, f"from low={low} up to high={high} there must be 1 to 2**24 values of int32")
     return _bits(op, shape, 31) % (high - low) + low
-
-
-def if_training(training: Tensor, otherwise: Tensor) -> Tensor:
-    """Chosen when a program is built, so that one hand-built graph serves training and evaluation."""
-    return apply("if_training", [training, otherwise])
 
 
 def kept(op: str, shape: Iterable[int], p: float) -> tuple[Tensor, float]:

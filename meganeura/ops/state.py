@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import UsageError
 from ..ir import Variable, make
 from ..ir.types import as_array
+from ..process import undivided
 from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
 from .habits import OF_TENSORS, refuse
 from .tensor import Tensor
@@ -39,6 +40,8 @@ class State(Tensor):
 
     def numpy(self) -> np.ndarray:
         """A copy of the current value."""
+        if graph := tracing.get():
+            graph._looked_at.append(self._variable)
         return self._variable.read()
 
 
@@ -113,5 +116,6 @@ def load_values(variables: Mapping[str, Variable], values: Mapping[str, Any], st
         problems += [f"{name!r} is unexpected" for name in values if name not in variables]
     if problems:
         raise UsageError("cannot load the weights: " + "; ".join(problems))
-    for variable, name in given.items():
-        variable.write(arrays[name])
+    with undivided:
+        for variable, name in given.items():
+            variable.write(arrays[name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from ..errors import DTypeError, UsageError
+from ..errors import DTypeError, NoValueError, UsageError
 from ..ir import DType, Node, Shape
 from ..ir.node import user_line
 from .habits import TensorHabits, numpy_keywords
@@ -185,13 +185,13 @@ class Tensor(TensorHabits):
         return elementwise.bitwise("not", self)
 
     def __bool__(self) -> NoReturn:
-        raise DTypeError(
+        raise NoValueError(
             f"a tensor has no value while the graph is built, so `if`, `while`, `and`, `or` and `not` cannot test it "
             f"(at {user_line()}). Choose with mn.where(condition, a, b), and combine conditions with &, | and ~"
         )
 
     def __array__(self, *_: Any, **__: Any) -> Any:
-        raise DTypeError(
+        raise NoValueError(
             f"a tensor has no value while the graph is built, so it cannot become a number or an array "
             f"(at {user_line()}). Use the mn functions on it (mn.stack for a list of tensors, "
             "mn.take(array, tensor, axis=0) for array[tensor]), and get numbers by running it: mn.compile(model)(x)"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from ..ops import Tensor
 from ..ops.elementwise import maximum, sqrt
-from .optimizers import AdamW, Rate, flushed, setting
+from .optimizers import AdamW, Checks, Numbers, Rate, flag, flushed, setting
 
 # Of the odd polynomial that each Newton–Schulz iteration applies to the singular values.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -33,7 +34,12 @@ class Muon(AdamW):
     AdamW, and so do those in `exclude`: names, patterns such as "head.*", modules or parameters.
     """
 
-    _moments = ("m", "v", "momentum")
+    _checks: ClassVar[Checks] = {
+        **AdamW._checks,
+        "momentum": partial(setting, below=1),
+        "nesterov": flag,
+        "exclude": lambda _, x: tuple(x) if isinstance(x, list | tuple | set) else (x,),
+    }
 
     def __init__(
         self,
@@ -46,18 +52,28 @@ class Muon(AdamW):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(lr, betas, eps, weight_decay)
-        self.momentum, self.nesterov = setting("momentum", momentum, 1), nesterov
-        self._excluded = tuple(exclude) if isinstance(exclude, list | tuple | set) else (exclude,)
+        self.momentum, self.nesterov, self.exclude = momentum, nesterov, exclude
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return "m", "v", "momentum"
+
+    @property
+    def _excluded(self) -> tuple[object, ...]:
+        return self.exclude
+
+    def _own_numbers(self) -> dict[str, Any]:
+        return {**super()._own_numbers(), "momentum": self.momentum, "nesterov": self.nesterov}
 
     def _moments_for(self, matrix: bool) -> tuple[str, ...]:
         return ("momentum",) if matrix else ("m", "v")
 
     def _update(
-        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, numbers: Numbers
     ) -> list[Tensor]:
         if "momentum" not in moments:
-            return super()._update(x, g, moments, rate, count, decay)
-        kept = flushed(moments["momentum"] * self.momentum + g)
-        direction = (g + kept * self.momentum if self.nesterov else kept).reshape(x.shape[0], -1)
+            return super()._update(x, g, moments, rate, count, numbers)
+        kept = flushed(moments["momentum"] * (momentum := numbers.get("momentum", 0)) + g)
+        direction = (g + kept * momentum if "nesterov" in numbers else kept).reshape(x.shape[0], -1)
         step = _orthogonalised(direction).reshape(x.shape) * (rate * (_ADAM_SIZE * max(direction.shape) ** 0.5))
-        return [(x * (1 - rate * decay) if decay else x) - step, kept]
+        return [(x * (1 - rate * numbers["decay"]) if "decay" in numbers else x) - step, kept]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ..ops.elementwise import expm1, rsqrt, sqrt, where
 from ..ops.habits import OF_STEPS, missing
 
 Rate = float | Callable[[int], float]
+Checks = dict[str, Callable[[str, Any], Any]]  # of each setting; they give the value to keep
+Numbers = Mapping[str, Any]  # each a float, or a tensor if it keeps changing
 
 
 def setting(name: str, value: float, below: float = math.inf) -> float:
@@ -32,11 +35,22 @@ def flushed(moment: Tensor) -> Tensor:
     return where(abs(moment) <= 2.0**-126, 0.0, moment)
 
 
-class Optimizer(ABC):
-    """`lr` is a number, or a function of the steps already taken. It may be replaced between steps."""
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
-    _moments: tuple[str, ...] = ()
-    _excluded: tuple[object, ...] = ()
+
+def _betas(name: str, betas: Any) -> tuple[float, float]:
+    if np.shape(betas) != (2,):
+        raise UsageError(f"{name} must be two numbers, not {betas!r}")
+    return setting(f"{name}[0]", betas[0], 1), setting(f"{name}[1]", betas[1], 1)
+
+
+class Optimizer(ABC):
+    """`lr` is a number, or a function of the steps already taken. Every setting may be replaced between steps."""
+
+    _checks: ClassVar[Checks] = {"lr": lambda name, x: x if callable(x) else setting(name, x), "weight_decay": setting}
     _counts_steps = False
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
@@ -46,13 +60,37 @@ class Optimizer(ABC):
         return super().__new__(cls)
 
     def __init__(self, lr: Rate, weight_decay: float) -> None:
-        self.lr = lr if callable(lr) else setting("lr", lr)
-        self.weight_decay = setting("weight_decay", weight_decay)
+        self.lr, self.weight_decay = lr, weight_decay
 
     if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
         def __getattr__(self, name: str) -> object:
             return missing(self, name, OF_STEPS)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in self._checks:
+                value = self._checks[name](name, value)
+            elif type(self).__module__.startswith(__package__):
+                raise UsageError(f"{type(self).__name__} has no setting {name!r}; it has {', '.join(self._checks)}")
+            super().__setattr__(name, value)
+            if name != "lr":
+                vars(self).pop("_numbers", None)
+
+    @cached_property
+    def _numbers(self) -> dict[str, Any]:
+        """What `_update` computes with. A term that is 0 is left out. After any change this is a new dict."""
+        return {name: x for name, x in {"decay": self.weight_decay, **self._own_numbers()}.items() if x}
+
+    @abstractmethod
+    def _own_numbers(self) -> dict[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def _moments(self) -> tuple[str, ...]: ...
+
+    @property
+    def _excluded(self) -> tuple[object, ...]:
+        return ()
 
     def _rate(self, step: int) -> float:
         return setting(f"the learning rate at step {step}", self.lr(step) if callable(self.lr) else self.lr)
@@ -63,7 +101,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _update(
-        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, numbers: Numbers
     ) -> list[Tensor]:
         """The new parameter, then its new moments. `count` is the updates applied, this one included."""
 
@@ -71,19 +109,27 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     """v ← momentum · v + g;  x ← x − lr · v. Weight decay is added to the gradient."""
 
+    _checks: ClassVar[Checks] = {**Optimizer._checks, "momentum": setting, "nesterov": flag}
+
     def __init__(self, lr: Rate, momentum: float = 0, weight_decay: float = 0, nesterov: bool = False) -> None:
         super().__init__(lr, weight_decay)
-        self.momentum, self.nesterov = setting("momentum", momentum), nesterov
-        self._moments = ("velocity",) if momentum else ()
+        self.momentum, self.nesterov = momentum, nesterov
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def _own_numbers(self) -> dict[str, Any]:
+        return {"momentum": self.momentum, "nesterov": self.nesterov}
 
     def _update(
-        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, numbers: Numbers
     ) -> list[Tensor]:
-        g = g + x * decay if decay else g
+        g = g + x * numbers["decay"] if "decay" in numbers else g
         if not moments:
             return [x - rate * g]
-        velocity = flushed(moments["velocity"] * self.momentum + g)
-        return [x - rate * (g + velocity * self.momentum if self.nesterov else velocity), velocity]
+        velocity = flushed(moments["velocity"] * numbers["momentum"] + g)
+        return [x - rate * (g + velocity * numbers["momentum"] if "nesterov" in numbers else velocity), velocity]
 
 
 class Adam(Optimizer):
@@ -92,7 +138,8 @@ class Adam(Optimizer):
     m̂ and v̂ are m and v divided by 1 − βᵗ, or with `bias_correction=False` m and v themselves.
     """
 
-    _moments: tuple[str, ...] = ("m", "v")
+    _checks: ClassVar[Checks] = {**Optimizer._checks, "betas": _betas, "eps": setting, "bias_correction": flag}
+    _counts_steps = True  # also without the correction, which may be turned on later
     _decoupled = False
 
     def __init__(
@@ -104,25 +151,30 @@ class Adam(Optimizer):
         bias_correction: bool = True,
     ) -> None:
         super().__init__(lr, weight_decay)
-        if np.shape(betas) != (2,):
-            raise UsageError(f"betas must be two numbers, not {betas!r}")
-        self.betas = setting("betas[0]", betas[0], 1), setting("betas[1]", betas[1], 1)
-        self.eps, self.bias_correction = setting("eps", eps), bias_correction
-        self._counts_steps = bias_correction
+        self.betas, self.eps, self.bias_correction = betas, eps, bias_correction
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return "m", "v"
+
+    def _own_numbers(self) -> dict[str, Any]:
+        numbers = {"eps": self.eps}
+        for name, beta in zip(("β₁", "β₂"), self.betas):
+            logarithm = math.log(beta) if beta and self.bias_correction else 0
+            numbers |= {name: beta, f"1 − {name}": 1 - beta, f"log {name}": logarithm}
+        return numbers
 
     def _update(
-        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, decay: float
+        self, x: Tensor, g: Tensor, moments: Mapping[str, Tensor], rate: Tensor, count: Tensor, numbers: Numbers
     ) -> list[Tensor]:
-        if decay:
-            x, g = (x * (1 - rate * decay), g) if self._decoupled else (x, g + x * decay)
-        first, second = self.betas
-        m = flushed(moments["m"] * first + g * (1 - first))
-        v = flushed(moments["v"] * second + g * (1 - second) * g)
-        size = sqrt(v)
-        if self.bias_correction:  # 1 − βᵗ, without the cancellation
-            rate = rate / -expm1(count * math.log(first)) if first else rate
-            size = size * rsqrt(-expm1(count * math.log(second))) if second else size
-        return [x - rate * m / (size + self.eps), m, v]
+        if "decay" in numbers:
+            x, g = (x * (1 - rate * numbers["decay"]), g) if self._decoupled else (x, g + x * numbers["decay"])
+        m = flushed(moments["m"] * numbers.get("β₁", 0) + g * numbers["1 − β₁"])
+        v = flushed(moments["v"] * numbers.get("β₂", 0) + g * numbers["1 − β₂"] * g)
+        # 1 − βᵗ, without the cancellation
+        rate = rate / -expm1(count * numbers["log β₁"]) if "log β₁" in numbers else rate
+        size = sqrt(v) * rsqrt(-expm1(count * numbers["log β₂"])) if "log β₂" in numbers else sqrt(v)
+        return [x - rate * m / (size + numbers.get("eps", 0)), m, v]
 
 
 class AdamW(Adam):

@@ -22,7 +22,7 @@ _FORMAT = 1
 
 
 @cache
-def _build() -> str:
+def build() -> str:
     """Stands for the version. Unlike a version number, it also changes with each edit of a checkout."""
     digest = hashlib.sha256(egglog_version().encode())
     sources = [Path(__file__).parent.parent.rglob("*.py"), *(resource(x).rglob("*.*") for x in ("rewrites", "kernels"))]
@@ -33,7 +33,7 @@ def _build() -> str:
 
 class Record:
     def __init__(self, folder: str, key: Any) -> None:
-        self._path = cache_dir() / folder / hashlib.sha256(ascii((_FORMAT, _build(), key)).encode()).hexdigest()[:32]
+        self._path = cache_dir() / folder / hashlib.sha256(ascii((_FORMAT, build(), key)).encode()).hexdigest()[:32]
 
     def _digest(self, content: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import RangeError
+from ..errors import RangeError, UsageError
 from ..ir import Computation, DType, Node, Variable, make, toposort
 from ..ir.shapes import STRIDED
-from ..ir.types import INT_MIN
+from ..ir.types import INT_MIN, Shape
 from ..ops import Tensor
 from ..ops.constants import generated
 from ..ops.core import apply, full
@@ -23,19 +23,25 @@ from ..ops.reference import evaluate, hash_bits
 
 
 class Feed(Enum):
-    """Scalars that the host supplies at each call. They are inputs that no user's name can collide with."""
+    """Numbers that the host supplies at each call. They are inputs that no user's name can collide with."""
 
     KEY = "random key"
     RATE = "learning rate"
     SLOT = "log position"
     FIRST = "first batch of the step"
-    SHARE = "share of the batch"
+    SLOPES = "slopes of the loss"
+    SETTINGS = "settings of the optimizer"
 
     def __str__(self) -> str:
         return f"<{self.value}>"
 
-    def tensor(self, dtype: DType) -> Tensor:
-        return Tensor(make("input", (), self, (), dtype))
+    def tensor(self, dtype: DType, shape: Shape = ()) -> Tensor:
+        return Tensor(make("input", (), self, shape, dtype))
+
+
+def branch(mark: Node, training: bool) -> Node:
+    """The operand that an `if_training` stands for."""
+    return mark.inputs[not training or any(x.frozen or x.lone for x in mark.attrs)]
 
 
 def _origin(node: Node) -> Node:
@@ -57,9 +63,15 @@ class Resolved:
     """A computation with its marks taken out, and what must be done at each call in their place."""
 
     def __init__(self, traced: Computation, training: bool, optimize: bool = False) -> None:
+        self._lone: str | None = None
+
         def choose(node: Node) -> Node:
+            if node.op != "if_training":
+                return node
+            if training and any(x.lone and not x.frozen for x in node.attrs):
+                self._lone = node.source
             # The result stays a node of its own, because it may be the variable of a gradient.
-            return make("reshape", [node.inputs[not training]], node.shape) if node.op == "if_training" else node
+            return make("reshape", [branch(node, training)], node.shape)
 
         chosen = traced.rebuild(choose)
         # An assignment that is only for training may have become the buffer's own value.
@@ -92,6 +104,13 @@ class Resolved:
 
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
+
+    def refuse_lone(self) -> None:
+        if self._lone is not None:
+            raise UsageError(
+                f"a batch norm (at {self._lone}) gets one value for each channel, which has no variance. Train with "
+                "larger batches, or call .eval() on the layer"
+            )
 
     def feed(self, arrays: Sequence[np.ndarray], seed: int, calls: int, part: int = 0) -> list[np.ndarray]:
         """The computation's inputs for one call, once the indices among the arrays are known to be in range.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,10 @@ from ..ops.state import Buffer, State
 from ..process import turn
 from .marks import Resolved
 from .pipeline import Compiled, Inspectable
+from .seeds import seeds
 from .settings import Settings
-from .tracing import Traces, function_arguments, graph_arguments, map_structure, record, warn_of_recompiling
+from .traces import Recorded, Trace, Traces
+from .tracing import Arguments, function_arguments, graph_arguments, map_structure, record
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:
@@ -39,6 +41,7 @@ class Callee:
         self._resolved, self._seed = Resolved(traced, training, settings.optimize), settings.seed
         if not self._resolved.computation.roots:
             raise UsageError("there is nothing to compute: name a result with Graph.output, or return a tensor")
+        self._resolved.refuse_lone()
         self._fault: Buffer | None = None
         whole = self._resolved.computation
         if fault := self._resolved.fault():
@@ -61,35 +64,42 @@ class Program(Inspectable):
 
     def __init__(self, target: Graph | Callable[..., Any], training: bool, settings: Settings) -> None:
         self._target, self._training, self._settings = target, training, settings
-        self._variants: dict[Hashable, tuple[Callee, Any]] = {}
-        self._calls, self._version = 0, Traces.version
+        self._traces, self._calls = Traces[tuple[Callee, Any]](target), 0
+        self._ran: Trace[tuple[Callee, Any]] | None = None
         if isinstance(target, Graph):
-            self._variant(target._edits, lambda: (target, {name: name for name in target._outputs}))
+            self._trace(Arguments([]))
         elif not callable(target):
             raise UsageError(f"expected a Graph, a module or a function, not {type(target).__name__}")
 
-    def _variant(self, key: Hashable, build: Callable[[], tuple[Graph, Any]]) -> tuple[Callee, Any]:
-        if self._version != Traces.version:
-            self._variants, self._version = {}, Traces.version
-        if key not in self._variants:
-            graph, structure = build()
-            self._variants[key] = Callee(graph._computation(), self._training, self._settings), structure
-            if graph is not self._target:
-                graph._discard()
-        self._last = self._variants[key][0].compiled
-        return self._variants[key]
+    def _trace(self, arguments: Arguments) -> Trace[tuple[Callee, Any]]:
+        key = self._target._edits if isinstance(self._target, Graph) else arguments.signature
+        trace = self._traces.current(key) or self._traces.renew(key, arguments, self._record, self._build)
+        self._ran, self._last = trace, trace.built[0].compiled
+        return trace
+
+    def _record(self, arguments: Arguments) -> Recorded:
+        if isinstance(graph := self._target, Graph):
+            return Recorded(graph._computation(), {}, {name: name for name in graph._outputs})
+        traced, structure = record(graph, arguments, self._training)
+        recorded = Recorded(traced._computation(), {}, structure)
+        traced._discard()
+        return recorded
+
+    def _build(self, recorded: Recorded) -> tuple[Callee, Any]:
+        return Callee(recorded.computation, self._training, self._settings), recorded.about
+
+    def _is_current(self) -> bool:
+        """Whether nothing that the last call's trace read has changed since."""
+        return self._ran is None or self._ran.reads.hold()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(graph := self._target, Graph):
-            arguments = graph_arguments(graph._inputs, args, kwargs)
-            callee, structure = self._variant(graph._edits, lambda: (graph, {name: name for name in graph._outputs}))
+        if isinstance(self._target, Graph):
+            arguments = graph_arguments(self._target._inputs, args, kwargs)
         else:
-            function, arguments = graph, function_arguments(args, kwargs)
-            if (key := arguments.signature) not in self._variants:
-                warn_of_recompiling(len(self._variants), arguments)
-            callee, structure = self._variant(key, lambda: record(function, arguments, self._training))
+            arguments = function_arguments(args, kwargs)
+        callee, structure = (trace := self._trace(arguments)).built
         with turn:
-            outputs = callee(arguments.arrays, self._calls)
+            outputs = callee([*arguments.arrays, *trace.numbers], self._calls)
             self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)
 
@@ -100,7 +110,7 @@ def compile(
     optimize: bool = True,
     on_cpu: Iterable[str] = (),
     training: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     *,
     rules: Iterable[str | os.PathLike[str]] = (),
     memory_limit: int | None = None,
@@ -113,15 +123,16 @@ def compile(
     structure that the function returned. `device` is "gpu", "cpu", "reference" (NumPy in float64) or "auto": a
     hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `on_cpu=["ssm_scan"]`
     runs the scans of a GPU program on the CPU. `training` turns dropout and batch statistics on, and `seed` sets the
-    random draws. `rules` are egglog files with rewrites of your own. To stay within `memory_limit` bytes, values are
-    computed again instead of kept. `tune` times the variants of each costly kernel once, and keeps the fastest.
-    `threads` is the number that the CPU's kernels use, by default one for each core that the process may run on.
+    random draws; by default it is that of `mn.seed`. `rules` are egglog files with rewrites of your own. To stay within
+    `memory_limit` bytes, values are computed again instead of kept. `tune` times the variants of each costly kernel
+    once, and keeps the fastest. `threads` is the number that the CPU's kernels use, by default one for each core that
+    the process may run on.
     """
     settings = Settings.of(
         device,
         optimize=optimize,
         on_cpu=on_cpu,
-        seed=seed,
+        seed=seeds.seed if seed is None else seed,
         rules=rules,
         memory_limit=memory_limit,
         tune=tune,

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import ShapeError, UsageError
 from ..ir import Node, Variable
-from ..ir.node import user_line
-from ..ir.types import as_array
+from ..ir.types import as_array, as_dtype
 from ..ops import Tensor
 from ..ops.graph import Graph
 from ..ops.state import State, tracing
-
-_MANY_SHAPES = 16
+from .reads import reading
 
 
 class Arguments(NamedTuple):
@@ -30,6 +28,20 @@ class Arguments(NamedTuple):
     @property
     def signature(self) -> Hashable:
         return self.keywords, *((array.shape, array.dtype) for array in self.arrays)
+
+    @property
+    def examples(self) -> int:
+        return next((len(array) for array in self.arrays if array.ndim), 1)
+
+    def described(self) -> dict[str, Any]:
+        """For JSON, and from there for `blank`."""
+        return {"shapes": [[list(x.shape), x.dtype.name] for x in self.arrays], "keywords": list(self.keywords)}
+
+
+def blank(shapes: Any, keywords: Sequence[str] = ()) -> Arguments:
+    """A batch that takes no memory, of the given (shape, type) pairs."""
+    arrays = [np.broadcast_to(np.zeros((), as_dtype(dtype)), shape) for shape, dtype in shapes]
+    return Arguments(arrays, tuple(keywords))
 
 
 def _value(x: Any) -> Any:
@@ -72,23 +84,6 @@ def named_state(function: Any) -> dict[str, Variable]:
         raise UsageError(f"{function.__name__} is a class; pass an instance of it, {function.__name__}(...)")
     named: Mapping[str, State] = getattr(getattr(function, "__self__", function), "_named_state", dict)()
     return {name: state._variable for name, state in named.items()}
-
-
-class Traces:
-    """`version` goes up when any model grows. Which traces hold that model is not known, so all are made anew."""
-
-    version = 0
-
-
-def warn_of_recompiling(known: int, arguments: Arguments) -> None:
-    """For a caller that is about to compile for new shapes, and has done so `known` times."""
-    if known == _MANY_SHAPES:
-        shapes = ", ".join(str(array.shape) for array in arguments.arrays)
-        message = (
-            f"this is compiled for the {known + 1}th time, now for the shapes {shapes} (at {user_line()}). Each set of "
-            "shapes takes seconds and memory of its own; pad to a few lengths, as mn.data.Padded does"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -141,6 +136,9 @@ def recording(
     token = tracing.set(graph)
     try:
         yield graph, inputs
+        if reads := reading.get():
+            for variable in graph._looked_at:
+                reads.values(variable)
     finally:
         tracing.reset(token)
 
@@ -148,6 +146,8 @@ def recording(
 def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Sequence[str], hint: str = "") -> Any:
     count = len(inputs) - len(keywords)
     args, kwargs = inputs[:count], dict(zip(keywords, inputs[count:]))
+    if isinstance(function, MethodType) and hasattr(function.__self__, "_in_its_mode"):
+        function = function.__self__._in_its_mode(function)
     try:
         return function(*args, **kwargs)
     except TypeError:

@@ -34,7 +34,7 @@ class Run:
         self.epoch = 0  # the epochs that have ended
         self.loss: StepLoss | None = None  # of the last step; using it as a number waits for the device
         self.state: dict[str, Any] = {}
-        self._offset = 0  # in the epoch
+        self._offset = self._mark = 0  # in the epoch, as of the last `Serving`
         self._stopping = False
 
     @property

@@ -1,70 +1,94 @@
-"""Validation: the loss and metrics over a whole data set, with every example counted once."""
+"""Validation: the loss and metrics of a whole data set, as one batch of all its examples would give them."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
+from ..errors import Error, NoValueError, ShapeError, UsageError
+from ..ir import Node, toposort
 from ..ops import Tensor
-from ..ops.core import full, shape_error, tensor
-from ..ops.layout import stack
-from ..ops.losses import binary_cross_entropy, class_labels, weight_of
+from ..ops.core import floats, shape_error, tensor
+from ..ops.graph import Graph
+from ..ops.layout import concat
+from ..ops.losses import binary_cross_entropy, class_labels, mean_over
 from ..ops.reductions import argmax
-from ..program.program import Callee
+from ..program.program import Callee, Program
 from ..program.settings import Settings
-from ..program.tracing import Arguments, Traces, unused
-from ..train.objective import Objective, compared
+from ..program.traces import Recorded, Traces
+from ..program.tracing import Arguments, unused
+from ..train.objective import Objective, Traced, compared, outputs_of
 from ..train.ranks import Ranks
-from .batches import Batch, Batches, noting_flaw
+from ..train.roles import Coupling
+from ..train.sums import Figures, Formula, Split, Tally, split
+from .batches import Batches, noting_flaw
+from .collected import on_arrays, whole
 
-Metric = str | Callable[[Tensor, Tensor], Any]
+Metric = str | Callable[[Any, Any], Any]
+_MOST_KEPT = 256  # numbers of an example's prediction, if all are to be kept for the loss
 
 
-def _accuracy(logits: Tensor, labels: Tensor, binary: bool) -> tuple[Tensor, Tensor]:
-    """How many are right, and how many count. Labels that name no class are the ignored ones."""
+def _accuracy(logits: Tensor, labels: Tensor, loss: Node, binary: bool) -> Tensor:
+    """Labels do not count if they name no class, or if the loss ignores them."""
     if binary or logits.ndim < 2 or logits.shape[-1] == 1:
         if logits.size != labels.size:
             raise shape_error("accuracy", "there must be one label for each logit", logits, labels)
-        return ((logits > 0) == (labels.reshape(logits.shape) > 0.5)).sum(), full((), labels.size)
+        return ((logits > 0) == (labels.reshape(logits.shape) > 0.5)).mean()
     labels = argmax(labels, -1) if labels.shape == logits.shape else class_labels("accuracy", logits, labels)
-    return (argmax(logits, -1) == labels).sum(), ((labels >= 0) & (labels < logits.shape[-1])).sum()
+    counted = (labels >= 0) & (labels < logits.shape[-1])
+    for ignored in sorted({x.attrs[0].ignored for x in toposort([loss]) if x.op == "checked"} - {None}):
+        counted = counted & (labels != ignored)
+    return mean_over(counted & (argmax(logits, -1) == labels), counted)
+
+
+def _of_metric(metric: Callable[..., Any], name: str, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+    return {name: tensor(compared(metric, prediction, target)).mean()}
+
+
+def _of_loss(loss: Callable[..., Any], prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+    return {name: x for name, x in outputs_of(compared(loss, prediction, target)).items() if not x.shape}
 
 
 class Evaluator:
-    def __init__(self, objective: Objective, metrics: Iterable[Metric], settings: Settings, batches: Batches) -> None:
-        self._objective, self._settings, self._batches = objective, settings, batches
+    def __init__(
+        self, objective: Objective, metrics: Iterable[Metric], settings: Settings, batches: Batches, ranks: Ranks
+    ) -> None:
+        self._objective, self._settings, self._batches, self._ranks = objective, settings, batches, ranks
         self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-        self._variants: dict[Hashable, tuple[Callee, list[str]]] = {}
-        self._version, self._warned = Traces.version, False
-        if (first := next(batches.in_order(), None)) is None:
+        self._traces = Traces[tuple[Callee, Mapping[str, Formula]]](objective.model, objective.loss, *self._metrics)
+        self._warned = False
+        # The first batch decides these: the figures, and what is computed of all predictions at once.
+        self.names: list[str] = []
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._untraced: dict[str, Exception] = {}  # the functions that need values, with what they said of tensors
+        self._programs: dict[str, Program] = {}
+        if (first := batches.first()) is None:
             raise UsageError("validation has no batches")
-        self.names = self._prepare(first)[2]  # a mistake shows now, not after the first epoch
+        self._prepare(*first)  # a mistake shows now, not after the first epoch
+        if self._untraced:
+            with warnings.catch_warnings(action="ignore"):  # a new model's predictions mean nothing
+                self._evaluate(lambda: None)
 
-    def _prepare(self, batch: Batch) -> tuple[Arguments, Callee, list[str]]:
-        arguments, key = self._objective.arguments(*batch)
-        if self._version != Traces.version:
-            self._variants, self._version = {}, Traces.version
-        if key not in self._variants:
-            self._variants[key] = self._build(arguments)
-        return arguments, *self._variants[key]
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Arguments, list[np.ndarray], Callee, Mapping[str, Formula]]:
+        arguments, key = self._objective.arguments(args, kwargs)
+        trace = self._traces.current(key) or self._traces.renew(key, arguments, self._record, self._build)
+        return arguments, arguments.arrays + trace.numbers, *trace.built
 
-    def _build(self, arguments: Arguments) -> tuple[Callee, list[str]]:
-        """A program with one output, which holds a (total, weight) pair for each figure."""
-        computation, prediction, target, count, _ = self._objective.trace(arguments, training=False)
-        examples = full((), count)
-        scalars = {name: Tensor(node) for name, node in computation.outputs.items() if node.shape == ()}
-        figures = {name: (value * examples, examples) for name, value in scalars.items()}
-        weight = weight_of(scalars["loss"], count)
-        figures["loss"] = scalars["loss"] * weight, weight
+    def _figures(self, arguments: Arguments) -> Figures:
+        """A function that needs values has no node."""
+        traced = self._objective.trace(arguments, training=False)
+        prediction, target = traced.prediction, traced.target
+        figures = {name: node for name, node in traced.computation.outputs.items() if node.shape == ()}
+        names = list(figures)
         for metric in self._metrics:
             if not isinstance(metric, str) and not callable(metric):
                 raise UsageError(f"a metric is a name, or a function of prediction and target, not {metric!r}")
-            if isinstance(metric, str) and metric in figures:
+            if isinstance(metric, str) and metric in names:
                 continue
             if isinstance(metric, str) and metric != "accuracy":
                 raise UsageError(f'unknown metric {metric!r}: give "accuracy", a scalar output\'s name, or a function')
@@ -73,27 +97,87 @@ class Evaluator:
                     'a metric compares a prediction with the last input: pass loss=, or add an output "logits"'
                 )
             if isinstance(metric, str):
-                figures[metric] = _accuracy(prediction, target, self._objective.loss is binary_cross_entropy)
-            else:
-                name = unused(getattr(metric, "__name__", "metric"), [*figures, "step"])
-                figures[name] = tensor(compared(metric, prediction, target)).mean() * examples, examples
-        output = stack([stack(pair) for pair in figures.values()])
-        # Validation leaves no trace: what the model assigns to buffers is dropped.
-        computation = replace(computation, outputs={"figures": output._node}, updates=())
-        return Callee(computation, False, self._settings), list(figures)
+                binary = self._objective.loss is binary_cross_entropy
+                figures[metric] = _accuracy(prediction, target, figures["loss"], binary)._node
+                names.append(metric)
+                continue
+            names.append(name := unused(getattr(metric, "__name__", "metric"), [*names, "step"]))
+            self._functions[name] = metric
+            if name not in self._untraced and name not in self._programs:
+                try:
+                    figures[name] = _of_metric(metric, name, prediction, target)[name]._node
+                except Exception as error:
+                    if self.names or isinstance(error, ShapeError | UsageError):
+                        raise
+                    self._untraced[name] = error
+        if self.names and names != self.names:
+            raise UsageError(f"one validation batch gives the figures {self.names}, but another gives {names}")
+        self.names = names
+        return traced, figures
 
-    def __call__(self, ranks: Ranks, pause: Callable[[], None]) -> dict[str, float]:
-        """Each rank takes its share of the batches. `pause` is called before each."""
-        sums = np.zeros((len(self.names), 2))
-        for number, batch in enumerate(self._batches.in_order(ranks.rank, ranks.size)):
+    def _choose_programs(self, traced: Traced, splits: Mapping[str, Split], examples: int) -> None:
+        for name, each in splits.items():
+            if name in self._functions and each.coupling:
+                self._programs[name] = Program(partial(_of_metric, self._functions[name], name), False, self._settings)
+        # A loss that compares each example with each is another loss for another size of batch.
+        small = traced.prediction is not None and traced.prediction.size <= _MOST_KEPT * examples
+        if (loss := self._objective.loss) and traced.bare and small and splits["loss"].coupling is Coupling.SOME:
+            self._programs["loss"] = Program(partial(_of_loss, loss), False, self._settings)
+
+    def _record(self, arguments: Arguments) -> Recorded:
+        """With the terms of all figures in one output."""
+        first = not self.names
+        traced, _ = figures = self._figures(arguments)
+        again = None if isinstance(self._objective.model, Graph) else self._figures
+        splits = split(figures, arguments, again, training=False)
+        if first:
+            self._choose_programs(traced, splits, arguments.examples)
+            splits = {name: x for name, x in splits.items() if name == "loss" or name not in self._programs}
+        terms = [floats(Tensor(term)).reshape(-1) for each in splits.values() for term in each.terms]
+        outputs = {"terms": concat(terms)._node}
+        if (self._programs or self._untraced) and traced.prediction is not None:
+            outputs["prediction"] = traced.prediction._node
+        # Validation leaves no trace: what the model assigns to buffers is dropped.
+        computation = replace(traced.computation, outputs=outputs, updates=())
+        return Recorded(computation, {}, {name: each.formula for name, each in splits.items()})
+
+    def _build(self, recorded: Recorded) -> tuple[Callee, Mapping[str, Formula]]:
+        return Callee(recorded.computation, False, self._settings), recorded.about
+
+    def _evaluate(self, pause: Callable[[], None]) -> dict[str, float]:
+        tallies, pairs = {name: Tally() for name in self.names}, {}
+        for number, batch in self._batches.in_order():
             pause()
-            arguments, callee, names = self._prepare(batch)
-            if names != self.names:
-                raise UsageError(f"one validation batch gives the figures {self.names}, but another gives {names}")
-            sums += callee(arguments.arrays, number * ranks.size + ranks.rank)["figures"]
-        ranks.add(sums.reshape(-1))
-        if not np.isfinite(sums[self.names.index("loss")]).all() and not self._warned and ranks.rank == 0:
+            arguments, arrays, callee, formulas = self._prepare(*batch)
+            outputs, start = callee(arrays, number), 0
+            for name, formula in formulas.items():
+                terms = outputs["terms"][start : (start := start + len(formula.degrees))]
+                tallies[name].add(formula, arguments.examples, terms)
+            if "prediction" in outputs:
+                pairs[number] = outputs["prediction"], arguments.arrays[-1].copy()
+        for tally in tallies.values():
+            tally.exchange(self._ranks)
+        self._ranks.add(values := np.array([tally.own_share() for tally in tallies.values()], np.float64))
+        figures = dict(zip(self.names, values.tolist()))
+        return figures | self._of_all(*whole(pairs, self._ranks)) if self._programs or self._untraced else figures
+
+    def _of_all(self, prediction: np.ndarray, target: np.ndarray) -> dict[str, float]:
+        figures = {name: float(x) for each in self._programs.values() for name, x in each(prediction, target).items()}
+        for name, of_tensors in self._untraced.items():
+            try:
+                figures[name] = on_arrays(self._functions[name], prediction, target)
+            except Exception:
+                # One that was written for tensors has a mistake, which its first error names.
+                if isinstance(of_tensors, Error) and not isinstance(of_tensors, NoValueError):
+                    raise of_tensors from None
+                raise
+        return figures
+
+    def __call__(self, pause: Callable[[], None]) -> dict[str, float]:
+        """Each rank takes its share of the batches. `pause` is called before each."""
+        figures = self._evaluate(pause)
+        if not np.isfinite(figures["loss"]) and not self._warned and self._ranks.rank == 0:
             self._warned = True
             message = f"the validation loss is not finite, and so is never the best{noting_flaw(self._batches)}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return {name: total / (weight or 1) for name, (total, weight) in zip(self.names, sums.tolist())}
+        return figures

@@ -9,7 +9,7 @@ import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 from ..data import Dataset
 from ..errors import DTypeError, TrainingError, UsageError, nearest
@@ -17,11 +17,12 @@ from ..ops.core import integer
 from ..ops.graph import Graph
 from ..train import Trainer
 from ..train.objective import Model
-from .batches import Batch, Batches, GivenBatches, as_batches, noting_flaw
+from .batches import Batches, noting_flaw
 from .callbacks import Callback, History, Run, as_callbacks
 from .evaluation import Evaluator, Metric
 from .folder import Folder
 from .loop import Loop, Options
+from .sources import as_batches
 from .stopping import EarlyStopping
 
 
@@ -40,32 +41,25 @@ def _batch_size(model: Model, asked: int | None, data: Iterable[Any]) -> int:
     return size
 
 
-def _batches(trainer: Trainer, data: Any, what: str, size: int) -> Batches:
-    model = trainer.model
-    several = trainer._objective.loss is not None or (isinstance(model, Graph) and len(model._inputs) > 1)
-    batches = as_batches(data, what, size, isinstance(model, Graph), several)
-    most, negated_least = trainer._ranks.greatest(count := batches.examples or 0, -count)
-    if most != -negated_least:
-        raise UsageError(
-            f"{what} has {most:,} examples on one rank and {-negated_least:,} on another; every rank must pass all "
-            "of it, and fit gives each its share"
-        )
-    return batches
-
-
-def _evaluator(trainer: Trainer, batches: Batches, metrics: Iterable[Metric], monitor: str, size: int) -> Evaluator:
-    if isinstance(batches, GivenBatches) and batches.once:
-        batches = GivenBatches([batch.kwargs or batch.args for batch in map(Batch.copy, batches.in_order())])
+def _evaluator(
+    trainer: Trainer, batches: Batches, metrics: Iterable[Metric], rule: EarlyStopping, size: int
+) -> Evaluator:
     if isinstance(trainer.model, Graph) and batches.examples and batches.examples % size:
         raise UsageError(
             f"validation has {batches.examples} examples, but the graph's batch is fixed at {size} and its loss "
             f"is one number, so the last {batches.examples % size} cannot be counted exactly once. Pass a "
             f"multiple of {size}, or write the model as a function or module, which takes a short last batch"
         )
-    evaluator = Evaluator(trainer._objective, metrics, trainer._settings, batches)
+    evaluator = Evaluator(trainer._objective, metrics, trainer._settings, batches, trainer._ranks)
     names = [*evaluator.names, *(f"ema_{name}" for name in evaluator.names if trainer._recipe.ema is not None)]
-    if monitor not in names:
-        raise UsageError(f"early stopping monitors {monitor!r}, but validation gives {', '.join(map(repr, names))}")
+    if rule.monitor not in names:
+        raise UsageError(
+            f"early stopping monitors {rule.monitor!r}, but validation gives {', '.join(map(repr, names))}"
+        )
+    if rule.maximize is None:
+        raise UsageError(
+            f"is a higher {rule.monitor!r} better, or a lower? Say so with EarlyStopping's maximize=True or False"
+        )
     return evaluator
 
 
@@ -108,7 +102,7 @@ def fit(
     early_stopping: EarlyStopping | int | None = None,
     callbacks: Iterable[Callback | Callable[[Run], object]] = (),
     run_dir: str | os.PathLike[str] | None = None,
-    resume: bool = False,
+    resume: bool | Literal["anyway"] = False,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
     watch_every: int | None = None,
@@ -127,8 +121,9 @@ def fit(
 
     `run_dir` gets a log of events, with `config` in its first, and checkpoints: every `checkpoint_every` steps or by
     default every ten minutes, at each best validation, on Ctrl-C or SIGTERM, and at the end. The best and the last
-    `keep_checkpoints` stay. `resume` continues from the newest, with the same bits. Every `watch_every` steps the log
-    gets statistics of each parameter and each `mn.tap`.
+    `keep_checkpoints` stay. `resume` continues from the newest, with the same bits. Other data or another
+    model is an error, unless it is "anyway". Every `watch_every` steps the log gets statistics of each parameter and
+    each `mn.tap`.
     """
     counts = {"batch_size": batch_size, "epochs": epochs, "steps": steps, "validate_every": validate_every}
     counts |= {"checkpoint_every": checkpoint_every, "watch_every": watch_every}
@@ -139,6 +134,8 @@ def fit(
     for name in sorted(trainer_arguments.keys() - set(known)):
         rate = "; it is the optimizer's, as in optimizer=mn.AdamW(lr=1e-3)" * (name in ("lr", "learning_rate"))
         raise UsageError(f"fit has no argument {name!r}{rate or nearest(name, known)}")
+    if isinstance(resume, str | os.PathLike) and resume != "anyway":
+        raise UsageError(f'resume is True, False or "anyway", not {resume!r}; the folder is run_dir=')
     if run_dir is None and (resume or checkpoint_every or watch_every):
         raise UsageError("resume, checkpoint_every and watch_every are for a run with a folder; pass run_dir= too")
     if validation is None and (metrics or validate_every or early_stopping is not None):
@@ -152,9 +149,9 @@ def fit(
     suspects: list[Batches] = []
     with _naming_flaws(suspects), trainer._ranks.together():
         size = _batch_size(model, batch_size, [data, validation])
-        training = _batches(trainer, data, "data", size)
+        training = as_batches(trainer, data, "data", size, saved=run_dir is not None)
         suspects.append(training)
-        if isinstance(training, GivenBatches) and training.once and (epochs or 1) > 1:
+        if training.once and (epochs or 1) > 1:
             raise UsageError(
                 "data is an iterator, which runs only once; for several epochs pass a list or a re-iterable object"
             )
@@ -164,6 +161,7 @@ def fit(
             steps=steps,
             accumulate=integer("fit", "accumulate", accumulate, 1),
             shuffle=shuffle,
+            anyway=resume == "anyway",
             validate_every=validate_every,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=integer("fit", "keep_checkpoints", keep_checkpoints, 1),
@@ -174,11 +172,11 @@ def fit(
             config=_described(trainer, settings, config),
         )
         folder = None if run_dir is None else Folder(run_dir)
-        with folder.held(resume) if folder and trainer.rank == 0 else nullcontext():
+        with folder.held(bool(resume)) if folder and trainer.rank == 0 else nullcontext():
             evaluator = None
             if validation is not None:
-                held_out = _batches(trainer, validation, "validation", size)
-                evaluator = _evaluator(trainer, held_out, metrics or (), early_stopping.monitor, size)
+                held_out = as_batches(trainer, validation, "validation", size)
+                evaluator = _evaluator(trainer, held_out, metrics or (), early_stopping, size)
             interruption = (loop := Loop(trainer, training, evaluator, folder, options)).run()
     if interruption:
         signal.raise_signal(interruption)  # now that the run is saved, it does what it would have done

@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,19 @@ class Folder:
             raise UsageError(f"{self.path} has no whole checkpoint: {errors[0]}")
         return None
 
+    def best(self, ranking: Sequence[int]) -> Saved | None:
+        """The first of those steps whose checkpoint is there and whole."""
+        found, present = None, self.steps()
+        for step in (x for x in ranking if x in present):
+            with suppress(DamagedError):
+                found = checkpoint.read(self.checkpoint(step))
+                break
+        if ranking and (not found or step != ranking[0]):
+            instead = f"the best that is left is of step {step}" if found else "no other was validated"
+            message = f"the best checkpoint, {self.checkpoint(ranking[0])}, is damaged or gone; {instead}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return found
+
     def tidy(self, step: int, best: int | None, keep: int) -> None:
         """`step` is the newest whole checkpoint. Any newer one is damaged, and is set aside."""
         try:
@@ -80,6 +93,9 @@ class Folder:
                 newer.replace(newer.with_suffix(".damaged"))
             for old in set(self.steps()[keep:]) - {best}:
                 self.checkpoint(old).unlink()
+            if stored := set(self.path.glob(checkpoint.FROZEN.format("?" * 16))):
+                for unused in stored - {checkpoint.frozen_file(self.checkpoint(x)) for x in self.steps()}:
+                    unused.unlink()
         except OSError as error:
             raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
 
@@ -91,8 +107,8 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Saved:
     if (saved := (folder := Folder(path)).newest()) is None:
         hint = "; models.from_pretrained reads a pretrained model" * (folder.path / "config.json").exists()
         raise UsageError(f"{path} holds no checkpoint{hint}")
-    best = saved.header["run"]["best"]
-    return saved if best in (None, saved.header["progress"]["steps"]) else checkpoint.read(folder.checkpoint(best))
+    ranking = saved.header["run"]["ranking"]
+    return saved if ranking[:1] == [saved.header["progress"]["steps"]] else folder.best(ranking) or saved
 
 
 def load_weights(model: Any, path: str | os.PathLike[str], averaged: bool = False) -> None:

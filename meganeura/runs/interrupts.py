@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any, Self
 
-_ECHO = 1.0  # seconds within which a second Ctrl-C is the first again, as a launcher passes it on
+from ..process import ECHO
 
 
 class Interrupted(BaseException):
@@ -40,7 +40,7 @@ class Interrupts:
             return
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > self._since + _ECHO:
+        elif number == signal.SIGINT and time.monotonic() > self._since + ECHO:
             self.forced = True
             raise KeyboardInterrupt
         if self.waiting:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 from ..errors import UsageError
 from ..ir import Variable
 from ..ops.state import load_values
+from ..process import undivided
 from ..train import Trainer
 from ..train.log import stuck
-from ..train.trainer import Call
+from ..train.steps import Call
 from ..train.watch import Watch
 from .batches import Batches, Serving
 from .callbacks import Callback, History, Run
@@ -39,6 +40,7 @@ class Options:
     steps: int | None
     accumulate: int
     shuffle: bool
+    anyway: bool
     validate_every: int | None
     checkpoint_every: int | None
     keep_checkpoints: int
@@ -62,11 +64,11 @@ class Loop:
         self._saver: Saver | None = None
         if folder:
             state = self._run, self.history, self._standing, self._journal
-            self._saver = Saver(folder, *state, data.examples, options.keep_checkpoints, options.config)
+            self._saver = Saver(folder, *state, data, options.keep_checkpoints, options.config, options.shuffle)
             trainer._state.copies["initial"] = {}
         self._unwatched: Call | None = None  # the last step's first batch, unless that step was watched
         self._ran_out = self._save_due = self._epoch_ending = False
-        self._variables = 0  # how many the model had when that was last looked at
+        self._variables: set[Variable] = set()  # those that the model had when it was last looked at
         self._best_weights: dict[str, np.ndarray] = {}  # only for a run without a folder
 
     def run(self) -> int:
@@ -87,7 +89,6 @@ class Loop:
                         with suppress(Exception):
                             self._end("interrupted" if asked else "error", error=str(error))
                         raise
-                    self._trainer._parts.clear()
                     if self._trainer.steps:
                         self._save()
                     self._end("interrupted")
@@ -130,8 +131,7 @@ class Loop:
         )
         for callback in options.callbacks:
             callback.on_start(self._run)
-        servings = self._servings()
-        try:
+        with undivided.often(), closing(self._servings()) as servings:
             while True:
                 if options.validate_every and trainer.steps % options.validate_every == 0:
                     self._validate()
@@ -147,16 +147,17 @@ class Loop:
                     self._step(serving)
                 else:
                     self._end_epoch()
-        finally:
-            servings.close()
         self._finish()
 
     def _servings(self) -> Any:
         """Those of each epoch, and None after each."""
-        options, seed = self._options, self._trainer._seed if self._options.shuffle else None
+        options, run = self._options, self._run
         while True:
-            peek = bool(options.watch_every) and self._run.epoch + 1 == options.epochs
-            yield from self._data.epoch(self._run.epoch, seed, self._run._offset, self._parts, self._ranks, peek)
+            shuffled = self._saver.shuffling(options.shuffle) if self._saver else options.shuffle
+            peek = bool(options.watch_every) and run.epoch + 1 == options.epochs
+            yield from self._data.epoch(
+                run.epoch, self._trainer._seed if shuffled else None, run._offset, self._parts, peek
+            )
             yield None
 
     def _fetch(self, servings: Iterator[Serving | None]) -> Serving | None:
@@ -192,24 +193,22 @@ class Loop:
         return step % options.watch_every == 0 or last or (validated and self._standing.stops_within(1))
 
     def _step(self, serving: Serving) -> None:
-        trainer, options, summed = self._trainer, self._options, self._parts > 1
-        rate, watched = trainer.optimizer._rate(trainer.steps), self._is_watched(trainer.steps + 1, serving.final)
-        # All is compiled before anything changes: Ctrl-C ends the compiler too, and half a step cannot be saved.
-        calls = [trainer._call("summing" if summed else "whole", *batch) for batch in serving.batches]
-        if not trainer.steps and trainer._objective.loss and not calls[0].arguments.arrays[-1].ndim:
-            message = (
-                "the target of the first batch is one number, so data seems to give single examples where batches "
-                "are expected; pass a tuple of arrays, which fit shuffles and cuts into batches"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-        if summed:
-            trainer._applying(calls[-1])
-        add_watched = self._watching(calls[0]) if watched else None
-        if summed:
-            for call in calls:
-                trainer._add(call, serving.share)
-        self._run.loss = loss = trainer._apply(rate) if summed else trainer._take(calls[0], rate)
-        self._run._offset, self._epoch_ending = serving.offset, serving.final
+        trainer, options = self._trainer, self._options
+        summed = self._parts > 1 or bool(trainer._parts.waiting)
+        with trainer._lock:
+            rate, watched = trainer.optimizer._rate(trainer.steps), self._is_watched(trainer.steps + 1, serving.final)
+            calls = [trainer._call(summed, *batch) for batch in serving.batches]
+            if not self._run._offset:
+                self._check_first(calls[0])
+            if self._saver and trainer._ran is None:
+                self._saver.models.append(calls[0].variant.described)
+            if summed:
+                trainer._applying(calls[-1])
+            # All is compiled before anything changes: Ctrl-C ends the compiler too, and half a step cannot be saved.
+            add_watched = self._watching(calls[0]) if watched else None
+            loss = trainer._apply(calls, rate, serving.counted) if summed else trainer._take(calls[0], rate)
+        self._run.loss = loss
+        self._run._offset, self._run._mark, self._epoch_ending = serving.offset, serving.mark, serving.final
         due, self._unwatched = self._journal.step(loss, rate, serving.examples), calls[0]
         if add_watched:
             add_watched()
@@ -219,6 +218,18 @@ class Loop:
             self._flush(urgent=False)
         for callback in options.callbacks:
             callback.on_step(self._run)
+
+    def _check_first(self, call: Call) -> None:
+        """Of an epoch. A later batch of one example is what was left over, and a batch norm lets it pass."""
+        trainer = self._trainer
+        if not trainer.steps and trainer._objective.loss and not call.arguments.arrays[-1].ndim:
+            message = (
+                "the target of the first batch is one number, so data seems to give single examples where batches "
+                "are expected; pass a tuple of arrays, which fit shuffles and cuts into batches"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
+        if trainer.rank == 0:
+            call.variant.resolved.refuse_lone()
 
     def _watching(self, call: Call) -> Callable[[], None]:
         """Measures a batch that is about to be taken, and gives what logs it, with the weights, after the step."""
@@ -241,7 +252,7 @@ class Loop:
             self._ran_out = True
         elif not self._options.validate_every:
             self._validate()
-        run.epoch, run._offset, self._epoch_ending = run.epoch + bool(run._offset), 0, False
+        run.epoch, run._offset, run._mark, self._epoch_ending = run.epoch + bool(run._offset), 0, 0, False
 
     def _validate(self) -> None:
         trainer, validations = self._trainer, self.history.validation
@@ -249,10 +260,10 @@ class Loop:
             return
         self._flush()
         self._notice_growth()
-        figures = self._evaluator(self._ranks, self._pause)
+        figures = self._evaluator(self._pause)
         if "average" in trainer._state.copies:
             with trainer.averaged():
-                figures |= {f"ema_{name}": value for name, value in self._evaluator(self._ranks, self._pause).items()}
+                figures |= {f"ema_{name}": value for name, value in self._evaluator(self._pause).items()}
         validations.append({**figures, "step": trainer.steps})
         own = {name: value for name, value in figures.items() if name not in ("kind", "t", "phase", "step")}
         self._journal.record("eval", **own)
@@ -267,10 +278,10 @@ class Loop:
         self._flush()
 
     def _notice_growth(self) -> None:
-        """Earlier weights do not fit a model that has grown, so the search for the best starts anew."""
+        """Earlier weights do not fit a model with new layers, so the search for the best starts anew."""
         self._trainer._names.refresh()
-        if (count := len(self._trainer._names.first())) != self._variables:
-            self._variables = count
+        if (variables := set(self._trainer._names.first())) != self._variables:
+            self._variables = variables
             self._standing.start(self.history.validation, len(self.history.validation), None)
 
     def _finish(self) -> None:
@@ -303,22 +314,31 @@ class Loop:
             for callback in self._options.callbacks:
                 callback.on_resume(self._run)
 
-        finished = self._saver.resume(prepare) if self._saver else ""
-        self._variables = len(self._trainer._names.first())
+        finished = self._saver.resume(prepare, self._options.anyway) if self._saver else ""
+        self._variables = set(self._trainer._names.first())
         self.history.reason = finished if self._reason() else ""
+        if self._saver and not self.history.reason:
+            self._saver.seek(self._options.anyway)
         return bool(self.history.reason)
 
     def _weights(self) -> dict[str, Variable]:
         """The model's variables and their averages, by their names in a checkpoint."""
         names, averages = self._trainer._names.first(), self._trainer._state.copies.get("average", {})
         own = {f"model/{name}": x for x, name in names.items()}
-        return own | {f"average/{names[x]}": average for x, average in averages.items()}
+        return own | {f"average/{names[x]}": average for x, average in averages.items() if x in names}
 
     def _restore_best(self) -> None:
         if (best := self._standing.best_step) is None:
             return
+        restore, weights = self._options.early_stopping.restore_best and best != self._trainer.steps, self._best_weights
         if self._saver:
+            if (
+                restore
+                or self._ranks.greatest(bool(self._events) and not self._saver.folder.checkpoint(best).exists())[0]
+            ):
+                if (saved := self._saver.read_best()) is None:
+                    return
+                best, weights = saved.header["progress"]["steps"], saved.arrays
             self.history.best_checkpoint = self._saver.folder.checkpoint(best)
-        if self._options.early_stopping.restore_best and best != self._trainer.steps:
-            saved = self._saver.read(best) if self._saver else None
-            load_values(self._weights(), saved.arrays if saved else self._best_weights, strict=False)
+        if restore:
+            load_values(self._weights(), weights, strict=False)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import re
 import tempfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +21,8 @@ from ..errors import UsageError
 from ..formats.files import as_path, sync, write_tensors
 from .ranks import Ranks
 
-_VERSION = 1
+_VERSION = 2
+FROZEN = "frozen-{}.safetensors"  # the weights that the checkpoints beside it share, named after their content
 PARTIAL = ".partial-"  # starts the name of a folder in which a file is being written
 
 
@@ -41,9 +45,25 @@ def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
     return f"{total:08x}"
 
 
-def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    """Whole or not at all, and on the disk when it returns."""
+def _share(folder: Path, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.shape}".encode())
+        digest.update(array.reshape(-1).data)
+    path = folder / FROZEN.format(digest.hexdigest()[:16])
+    try:
+        _read(path)
+    except UsageError:
+        write(path, Saved(arrays, {}))
+    return path.name
+
+
+def write(path: str | os.PathLike[str], saved: Saved, frozen: Collection[str] = ()) -> None:
+    """Whole or not at all, and on the disk when it returns. The `frozen` arrays go to a file of their own, once."""
     path = as_path(path, "file")
+    if shared := {name: saved.arrays[name] for name in frozen}:
+        own = {name: array for name, array in saved.arrays.items() if name not in shared}
+        saved = Saved(own, {**saved.header, "frozen": _share(path.parent, shared)})
     header, home = json.dumps({"version": _VERSION, **saved.header}), path.parent
     try:
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home) as folder:
@@ -57,9 +77,39 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         raise UsageError(f"cannot write the checkpoint {path}: {getattr(error, 'strerror', error)}") from None
 
 
+def frozen_file(path: Path) -> Path | None:
+    """The one that a checkpoint needs, unless it is damaged."""
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(path, "numpy") as file:
+        return path.with_name(json.loads(file.metadata()["meganeura"])["frozen"])
+    return None
+
+
+def _from_version_1(header: dict[str, Any]) -> None:
+    header["changing"] = {"model": {}, "optimizer": []}
+    if run := header.get("run"):
+        best, position, config = run.pop("best"), run["position"], run["config"]
+        run |= {"ranking": [] if best is None else [best], "data": {}, "models": []}
+        position |= {"mark": 0, "shuffled": bool(config.get("shuffle", True))}
+        if position["examples"] is None:  # its offset counted those
+            position["batches"] = position["offset"]
+
+
 def read(path: str | os.PathLike[str]) -> Saved:
     if (path := as_path(path, "file")).is_dir():
         raise UsageError(f"{path} is a folder; name one checkpoint in it, or continue its run with fit's resume=True")
+    arrays, header = _read(path)
+    if "progress" not in header:
+        raise UsageError(f"{path} has only the frozen weights of a run; name a checkpoint beside it, or the folder")
+    if name := header.pop("frozen", None):
+        if not re.fullmatch(FROZEN.format("[0-9a-f]{16}"), str(name)) or not path.with_name(name).is_file():
+            raise DamagedError(f"the checkpoint {path} needs its run's frozen weights beside it, in {name}")
+        arrays |= _read(path.with_name(name)).arrays
+    if header.pop("version") == 1:
+        _from_version_1(header)
+    return Saved(arrays, header)
+
+
+def _read(path: Path) -> Saved:
     try:
         with open(path, "rb") as raw:  # `open` names the cause better
             if raw.read(4) == b"PK\3\4":
@@ -73,9 +123,9 @@ def read(path: str | os.PathLike[str]) -> Saved:
                     f"{path} is not a checkpoint; for plain weights write "
                     "model.load_state_dict(safetensors.numpy.load_file(path))"
                 )
-            if (version := header["version"]) != _VERSION:
+            if (version := header["version"]) not in range(1, _VERSION + 1):
                 raise UsageError(
-                    f"{path} has format version {version}, but this meganeura reads version {_VERSION}; upgrade it"
+                    f"{path} has format version {version}, but this meganeura reads up to {_VERSION}; upgrade it"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if header.pop("crc32") != _checksum(json.dumps(header), arrays):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -15,7 +15,7 @@ from ..ops.core import arange, full
 from ..ops.elementwise import where
 from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
-from ..process import turn
+from ..process import undivided
 from ..program.marks import Feed, Resolved
 from ..program.pipeline import Compiled
 from ..program.program import only_if
@@ -24,11 +24,16 @@ _LENGTH = 1024  # steps between two reads, at most
 _APPLIED, _NOT_FINITE = 0, -1  # any other status is the number of an index check that failed
 
 
+class Source(Protocol):
+    def read(self) -> None:
+        """Gives the losses that wait for it their values."""
+
+
 class StepLoss(NDArrayOperatorsMixin):
     """The loss of one step. Using it as a number waits for the device."""
 
-    def __init__(self, log: StepLog) -> None:
-        self._log: StepLog | None = log
+    def __init__(self, log: Source) -> None:
+        self._log: Source | None = log
         self._value = self._norm = 0.0
         self._skipped = False
 
@@ -101,15 +106,14 @@ class StepLog:
             self.read()
         return len(self._unread)
 
-    def expect(self, writer: Compiled, resolved: Resolved, step: int | None) -> StepLoss:
+    def expect(self, writer: Compiled, resolved: Resolved, step: int | None, loss: StepLoss) -> None:
         """`step` counts from 1. It is None for a batch that only adds to the gradients."""
-        self._writer = writer
-        self._unread.append((loss := StepLoss(self), resolved, step))
-        return loss
+        self._writer, loss._log = writer, self
+        self._unread.append((loss, resolved, step))
 
     def read(self) -> None:
         """Waits for the device, and hands out the losses. Raises for a bad index or too many skipped steps."""
-        with turn:
+        with undivided:
             if self._writer:
                 self._read(self._writer)
 

@@ -13,7 +13,7 @@ from ..ir import Computation, Node, toposort
 from ..ir.shapes import STRIDED
 from ..ir.types import not_finite
 from ..ops.reference import evaluate
-from .steps import Parameters, gradients_of
+from .steps import Parameters, carried_over, gradients_of
 
 
 class _Blame(NamedTuple):
@@ -39,8 +39,9 @@ def _named(node: Node, computation: Computation, forward: set[Node]) -> str:
 
 
 def first_nan(computation: Computation, parameters: Parameters, inputs: Sequence[np.ndarray]) -> str | None:
-    """The origin of what reached the loss or a gradient. A NaN that `where` drops, or a mask's −inf, is none."""
+    """The origin of what reached the loss, a gradient or a buffer. What `where` drops, or a mask's −inf, is none."""
     roots = [computation.outputs["loss"], *(g._node for g in gradients_of(computation, parameters).values())]
+    roots += carried_over(computation).values()
     roots = differentiate(replace(computation, outputs={str(i): x for i, x in enumerate(roots)}, updates=())).roots
     given, blames = dict(zip(computation.inputs, inputs)), dict[Node, _Blame]()
 

@@ -28,12 +28,12 @@ Loss = Callable[[Any, Tensor], Any]
 class Traced(NamedTuple):
     computation: Computation  # with a scalar output "loss"
     prediction: Tensor | None
+    bare: bool  # the prediction is the model's whole result
     target: Tensor | None
-    examples: int
     taps: Mapping[str, Node]
 
 
-def _outputs(result: Any) -> dict[str, Tensor]:
+def outputs_of(result: Any) -> dict[str, Tensor]:
     """The loss, and whatever a dict holds beside it."""
     outputs: dict[str, Tensor] = {}
     if isinstance(result, Mapping):
@@ -107,14 +107,14 @@ class Objective:
             if self.loss:
                 hint = ". With loss=, the last array of a batch is the target, and the others go to the model"
                 prediction = call(self.model, inputs[:-1], arguments.keywords[:-1], hint)
-                outputs = _outputs(compared(self.loss, prediction, inputs[-1]))
+                outputs = outputs_of(compared(self.loss, prediction, inputs[-1]))
             else:
                 hint = ". If the last array of a batch is a target, pass loss="
-                outputs = _outputs(call(self.model, inputs, arguments.keywords, hint))
+                outputs = outputs_of(call(self.model, inputs, arguments.keywords, hint))
                 prediction = outputs
             for name, value in outputs.items():
                 graph.output(name, value)
-        traced = self._traced(graph._computation(), prediction, graph, arguments)
+        traced = self._traced(graph._computation(), prediction, graph)
         graph._discard()
         return traced
 
@@ -128,17 +128,17 @@ class Objective:
             target = make("input", (), name, array.shape, array.dtype.name, owner=graph)
             computation = replace(computation, inputs=(*computation.inputs, target))
             result = compared(self.loss, prediction, Tensor(target))
-        outputs = {name: x._node for name, x in _outputs(result).items()}
+        outputs = {name: x._node for name, x in outputs_of(result).items()}
         names = dict(computation.names)
         for node in toposort(outputs.values()):  # the loss may have parameters of its own
             if node.op == "state" and (variable := node.attrs[0]) not in names and variable.kind != "constant":
                 names[variable] = unused(f"loss.{variable.kind}.{len(names)}", names.values())
-        return self._traced(replace(computation, outputs=outputs, names=names), prediction, graph, arguments)
+        return self._traced(replace(computation, outputs=outputs, names=names), prediction, graph)
 
-    def _traced(self, computation: Computation, prediction: Any, graph: Graph, arguments: Arguments) -> Traced:
+    def _traced(self, computation: Computation, prediction: Any, graph: Graph) -> Traced:
         """For metrics, the prediction is the model's result or its entry "logits", and the target the last input."""
+        bare = isinstance(prediction, Tensor)
         prediction = prediction.get("logits") if isinstance(prediction, Mapping) else prediction
         prediction = prediction if isinstance(prediction, Tensor) else None
         target = Tensor(computation.inputs[-1]) if computation.inputs else None
-        examples = next((len(array) for array in arguments.arrays if array.ndim), 1)
-        return Traced(computation, prediction, target, examples, dict(graph._taps))
+        return Traced(computation, prediction, bare, target, dict(graph._taps))

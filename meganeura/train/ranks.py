@@ -12,12 +12,13 @@ import math
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import load, save
 
 from ..errors import TrainingError, UsageError
 from ..process import usable_cores
@@ -44,6 +45,10 @@ class Ranks:
     def share(self, data: bytes, sender: int = 0) -> bytes:
         """What the sender gave."""
         return data
+
+    def gather(self, arrays: Mapping[str, np.ndarray]) -> list[Mapping[str, np.ndarray]]:
+        """What each rank gave."""
+        return [arrays]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -121,6 +126,14 @@ class _World(Ranks):
         for start in range(0, size, _PIECE):
             self._comm.Bcast(room[start : start + _PIECE], sender)
         return data if self.rank == sender else room.tobytes()
+
+    def gather(self, arrays: Mapping[str, np.ndarray]) -> list[Mapping[str, np.ndarray]]:
+        data = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+        sizes = self._call_roll(-4, len(data))[:, 0]
+        if sizes.sum() > _PIECE:
+            return [load(self.share(data, sender)) for sender in range(self.size)]
+        self._comm.Allgatherv(data, [room := np.empty(sizes.sum(), np.uint8), sizes.tolist()])
+        return [load(piece.tobytes()) for piece in np.split(room, sizes.cumsum()[:-1])]
 
     @contextmanager
     def together(self) -> Iterator[None]:

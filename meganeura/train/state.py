@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError
 from ..ir import Computation, Variable
-from ..ir.types import as_dtype
 from ..ops.graph import Graph
 from ..ops.state import load_values
 from ..optim import Optimizer
-from ..program.tracing import Arguments, named_state, unused
+from ..process import undivided
+from ..program.tracing import Arguments, blank, named_state, unused
 from .checkpoint import Saved, shared
 from .objective import Model, Objective
 from .ranks import Ranks
 from .update import OptimizerState
-
-
-def blank(shapes: Any, keywords: Sequence[str] = ()) -> Arguments:
-    """A batch that takes no memory, of the given (shape, type) pairs."""
-    arrays = [np.broadcast_to(np.zeros((), as_dtype(dtype)), shape) for shape, dtype in shapes]
-    return Arguments(arrays, tuple(keywords))
 
 
 class Names:
@@ -37,10 +31,11 @@ class Names:
 
     def refresh(self) -> None:
         """Takes the names afresh from the module, in which growth may have moved them, or merging removed them."""
-        others = [(name, variable) for name, variable in self.variables.items() if variable not in self._modules]
-        self.variables = named_state(self._model)
-        self._modules = set(self.variables.values())
-        self._add(others)
+        own = named_state(self._model)
+        with undivided:
+            others = [(name, variable) for name, variable in self.variables.items() if variable not in self._modules]
+            self.variables, self._modules = own, set(own.values())
+            self._add(others)
 
     def _add(self, pairs: Iterable[tuple[str, Variable]]) -> bool:
         known, before = set(self.variables.values()), len(self.variables)
@@ -50,10 +45,10 @@ class Names:
         return len(self.variables) > before
 
     def learn(self, computation: Computation, arguments: Arguments) -> None:
-        self.refresh()
-        if self._add((name, variable) for variable, name in computation.names.items()):
-            shapes = [(array.shape, array.dtype.name) for array in arguments.arrays]
-            self.batches.append({"shapes": shapes, "keywords": arguments.keywords})
+        with undivided:
+            self.refresh()
+            if self._add((name, variable) for variable, name in computation.names.items()):
+                self.batches.append(arguments.described())
 
     def like(self, saved: Saved, objective: Objective) -> Names:
         """These names, and those that the checkpoint's trainer had found by tracing."""
@@ -61,9 +56,7 @@ class Names:
         names.variables, names.batches, names._modules = dict(self.variables), list(self.batches), self._modules
         names.refresh()
         for batch in saved.header["batches"]:
-            arrays, keywords = blank(**batch)
-            count = len(arrays) - len(keywords)
-            arguments, _ = objective.arguments(arrays[:count], dict(zip(keywords, arrays[count:])))
+            arguments = blank(**batch)
             names.learn(objective.trace(arguments, training=True).computation, arguments)
         return names
 
@@ -75,12 +68,21 @@ class Names:
         return first
 
 
-def gather(names: Names, state: OptimizerState, optimizer: Optimizer, ranks: Ranks) -> Saved:
-    """Whole only on rank 0."""
+def has_shapes(saved: Saved, names: Names) -> bool:
+    """Whether its weights fit those that the model shows. If not, loading says better what differs."""
+    names.refresh()
+    weights = saved.under("model")
+    return all(name in weights and weights[name].shape == x.shape for x, name in names.first().items())
+
+
+def gather(
+    names: Names, state: OptimizerState, optimizer: Optimizer, ranks: Ranks, set_aside: Mapping[Variable, np.ndarray]
+) -> Saved:
+    """Whole only on rank 0. `set_aside` has the trained values of weights that hold their average for now."""
     first, arrays, updates = names.first(), {}, {}
     counts = {count: int(count.read()) for count in set(state.counts.values())}
     for variable, name in first.items() if ranks.rank == 0 else ():
-        arrays[f"model/{name}"] = variable.read()
+        arrays[f"model/{name}"] = set_aside[variable] if variable in set_aside else variable.read()
         if variable in state.moments:
             kept = state.moments[variable] | {kind: copies[variable] for kind, copies in state.copies.items()}
             arrays |= {f"{kind}/{name}": value.read() for kind, value in kept.items()}

@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import Computation, Node, Variable
+from ..ir import Computation, Node, Variable, toposort
 from ..ops import Tensor
 from ..ops.core import full
-from ..ops.elementwise import isfinite, maximum, where
+from ..ops.elementwise import isfinite, where
 from ..ops.graph import grad
 from ..ops.layout import stack
-from ..ops.losses import weight_of
 from ..ops.state import State
-from ..program.marks import Feed, Resolved
+from ..program.marks import Feed
+from ..program.pipeline import Compiled
+from ..program.tracing import Arguments
 from .log import StepLog
-from .objective import Traced
 from .update import OptimizerState, Recipe
+from .variant import Variant
 
 Parameters = Mapping[Variable, Node]
 
 
-@dataclass
-class Variant:
-    """The model at one set of shapes."""
+class Call(NamedTuple):
+    """A batch, and the program that takes it."""
 
-    traced: Traced
-    resolved: Resolved
-    reached: Parameters
-    # By their kind and by which parameters are frozen, so that freezing back and forth compiles nothing.
-    programs: dict[tuple[str, tuple[bool, ...]], Any] = field(default_factory=dict)
+    arguments: Arguments
+    arrays: list[np.ndarray]  # those, and the numbers in the model that keep changing
+    variant: Variant
+    parameters: Parameters
+    compiled: Compiled
+    weighing: Any  # of a batch that is only a part of its step
 
 
 class Sums:
-    """The weighted gradients of a step's batches so far, and in `totals` their weighted loss and their weight."""
+    """The loss and the gradients of a step, as far as its batches have been taken."""
 
     def __init__(self) -> None:
-        self.totals = Variable.zeros((2,))
+        self.loss = Variable.zeros(())
         self._gradients: dict[Variable, Variable] = {}
 
     def of(self, parameter: Variable) -> Variable:
@@ -47,37 +48,57 @@ class Sums:
             self._gradients[parameter] = Variable.zeros(parameter.shape)
         return self._gradients[parameter]
 
-    def mean(self, total: Tensor) -> Tensor:
-        return total / maximum(State(self.totals)[1], 1.0)
-
 
 def gradients_of(computation: Computation, parameters: Parameters) -> dict[Variable, Tensor]:
     return dict(zip(parameters, grad(Tensor(computation.outputs["loss"]), map(Tensor, parameters.values()))))
 
 
+def carried_over(computation: Computation) -> dict[Variable, Node]:
+    """The new values of the float buffers that are made of their old ones, such as running statistics."""
+    return {
+        variable: new
+        for group in computation.updates
+        for variable, new in group.items()
+        if new.dtype == "float32" and any(x.op == "state" and x.attrs[0] is variable for x in toposort([new]))
+    }
+
+
+def _and_buffers(finite: Tensor, computation: Computation) -> Tensor:
+    """A buffer that is carried over would stay infinite for good. One may start so, as a running minimum does."""
+    spoiled = [(isfinite(State(x)) & ~isfinite(Tensor(new))).max() for x, new in carried_over(computation).items()]
+    return finite & ~stack(spoiled).max() if spoiled else finite
+
+
 def whole_step(
     variant: Variant, parameters: Parameters, recipe: Recipe, state: OptimizerState, log: StepLog
 ) -> Computation:
-    """Its last inputs are the rate and the log's position."""
-    own = variant.resolved.computation
-    return log.attach(*recipe.apply(own, gradients_of(own, parameters), parameters, state), variant.resolved.fault())
+    """Its last inputs are the rate, the recipe's values and the log's position."""
+    own = variant.computation
+    step, finite, norm = recipe.apply(own, gradients_of(own, parameters), parameters, state)
+    return log.attach(step, _and_buffers(finite, own), norm, variant.resolved.fault())
 
 
-def summing_step(variant: Variant, parameters: Parameters, sums: Sums, log: StepLog) -> Computation:
-    """Its last inputs are the log's position, whether the batch is its step's first, and its share: 1, or else 0."""
-    own, fault = variant.resolved.computation, variant.resolved.fault()
-    loss, first, share = Tensor(own.outputs["loss"]), Feed.FIRST.tensor("bool"), Feed.SHARE.tensor("float32")
-    weight = weight_of(loss, variant.traced.examples) * share
+def summing_step(
+    variant: Variant, parameters: Parameters, terms: Sequence[int], sums: Sums, log: StepLog
+) -> Computation:
+    """Adds the batch's share of the step's loss, which is linear in those terms, and its gradients.
+
+    Its last inputs are the log's position, whether the batch is its step's first, and the slopes with the offset.
+    """
+    own, fault, spans = variant.computation, variant.resolved.fault(), variant.formula.spans
+    first, slopes = Feed.FIRST.tensor("bool"), Feed.SLOPES.tensor("float32", (spans[-1].stop + 1,))
+    share = slopes[-1]
+    for i in terms:
+        share = share + (slopes[spans[i]].reshape(variant.terms[i].shape) * Tensor(variant.terms[i])).sum()
+    added = dict(zip(map(sums.of, parameters), grad(share, map(Tensor, parameters.values()))))
+    finite = _and_buffers(isfinite(share), own)
     # The NaN makes every rank skip the update.
-    counted = where(fault[0] == 0, loss * weight, np.nan) if fault else loss * weight
-    terms = {sums.of(x): g * weight for x, g in gradients_of(own, parameters).items()}
-    terms[sums.totals] = stack([counted, weight])
-    updates = [{total: (where(first, 0.0, State(total)) + term)._node} for total, term in terms.items()]
-    step = log.attach(own, isfinite(loss), full((), 0), fault)
-    names = {**step.names, sums.totals: "totals", **{sums.of(x): f"gradient of {own.names[x]}" for x in parameters}}
-    return replace(
-        step, inputs=(*step.inputs, first._node, share._node), updates=(*step.updates, *updates), names=names
-    )
+    added[sums.loss] = where(finite & (fault[0] == 0) if fault else finite, share, np.nan)
+    updates = [{total: (where(first, 0.0, State(total)) + term)._node} for total, term in added.items()]
+    step = log.attach(own, finite, full((), 0), fault)
+    names = {**step.names, sums.loss: "summed loss", **{sums.of(x): f"gradient of {own.names[x]}" for x in parameters}}
+    inputs = (*step.inputs, first._node, slopes._node)
+    return replace(step, inputs=inputs, updates=(*step.updates, *updates), names=names)
 
 
 def applying_step(
@@ -88,7 +109,7 @@ def applying_step(
     state: OptimizerState,
     log: StepLog,
 ) -> Computation:
-    """Its inputs are the rate and the log's position."""
-    start = Computation((), {"loss": sums.mean(State(sums.totals)[0])._node}, (), names)
-    gradients = {x: sums.mean(State(sums.of(x))) for x in parameters}
+    """Its inputs are the rate, the recipe's values and the log's position."""
+    start = Computation((), {"loss": State(sums.loss)._node}, (), names)
+    gradients: dict[Variable, Tensor] = {x: State(sums.of(x)) for x in parameters}
     return log.attach(*recipe.apply(start, gradients, {x: State(x)._node for x in parameters}, state), None)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,29 +19,37 @@ from ..ops.core import integer
 from ..ops.graph import Graph
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
-from ..process import collector_paused, turn
+from ..process import collector_paused, turn, undivided
 from ..program.marks import Resolved
 from ..program.pipeline import Compiled, Inspectable
+from ..program.seeds import seeds
 from ..program.settings import Settings
-from ..program.tracing import Arguments, Traces, warn_of_recompiling
+from ..program.traces import Recorded, Traces
+from ..program.tracing import Arguments, blank
 from . import checkpoint, state
 from .checkpoint import Saved
 from .log import StepLog, StepLoss
 from .nans import first_nan
 from .objective import Loss, Model, Objective
+from .parts import Parts, Weighing
 from .ranks import Ranks, world
 from .selection import chosen_parameters, reached_parameters, warn_of_strays
-from .steps import Parameters, Sums, Variant, applying_step, summing_step, whole_step
+from .steps import Call, Parameters, Sums, applying_step, summing_step, whole_step
 from .update import OptimizerState, Recipe
+from .variant import Variant, record
 
 
-class Call(NamedTuple):
-    """A batch, and the program that takes it."""
+class _Fixed:
+    """An argument of `Trainer`. Nothing would read it if it were assigned later."""
 
-    arguments: Arguments
-    variant: Variant
-    parameters: Parameters
-    compiled: Compiled
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: object, owner: type) -> Any:
+        raise AttributeError(f"Trainer has no attribute {self._name!r}")
+
+    def __set__(self, trainer: object, value: object) -> None:
+        raise UsageError(f"a trainer's {self._name} is fixed; make a new Trainer, and load what this one saves")
 
 
 class Trainer(Inspectable):
@@ -53,10 +63,14 @@ class Trainer(Inspectable):
     A step whose loss or gradients are not finite changes nothing and counts in `skipped`. More than `max_skipped` in a
     row are an error. With `debug_nans` the first is one, which names the op and the line that made the NaN.
 
-    With `distributed`, each rank under `mpiexec` gives `step` its own batch, and all apply the mean gradient.
+    With `distributed`, each rank under `mpiexec` gives `step` its own batch, and all take one step on them all.
     On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit`,
-    `tune` and `threads` are as in `compile`.
+    `tune` and `threads` are as in `compile`. Without a `seed` it takes that of `mn.seed`, and each further trainer of
+    the model another.
     """
+
+    loss, device, optimize, on_cpu, params, clip_norm, seed, rules = (_Fixed() for _ in range(8))
+    memory_limit, tune, threads, lr_scale, ema, max_skipped, debug_nans, distributed = (_Fixed() for _ in range(8))
 
     def __init__(
         self,
@@ -68,7 +82,7 @@ class Trainer(Inspectable):
         on_cpu: Iterable[str] = (),
         params: Iterable[Parameter] | None = None,
         clip_norm: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         rules: Iterable[str | os.PathLike[str]] = (),
         memory_limit: int | None = None,
@@ -80,54 +94,81 @@ class Trainer(Inspectable):
         debug_nans: bool = False,
         distributed: bool = False,
     ) -> None:
-        self.model, self.steps, self.optimizer = model, 0, AdamW() if optimizer is None else optimizer
+        self.steps = 0
         self._objective, self._chosen = Objective(model, loss), chosen_parameters(params)
+        self._names, self._sums = state.Names(model), Sums()
         self._ranks = ranks = world() if distributed else Ranks()
         threads = ranks.threads if threads is None else threads
         self._settings = Settings.of(
             device,
             optimize=optimize,
             on_cpu=on_cpu,
-            seed=seed,
+            seed=seeds.of_trainer(self._names.variables.values()) if seed is None else seed,
             rules=rules,
             memory_limit=memory_limit,
             tune=tune,
             threads=threads,
             adapter=ranks.local_rank,
         )
-        self._recipe = Recipe(self.optimizer, clip_norm, lr_scale, ema, "optimizer" in self._settings.on_cpu)
+        self._recipe = Recipe(clip_norm, lr_scale, ema, "optimizer" in self._settings.on_cpu)
+        self.optimizer = AdamW() if optimizer is None else optimizer
         self._state = OptimizerState(copies={} if ema is None else {"average": {}})
         self._log = StepLog(None if max_skipped is None else integer("Trainer", "max_skipped", max_skipped, 0))
         self._seed, self._debug_nans = int(ranks.share(b"%d" % self._settings.seed)), debug_nans
-        self._names, self._sums = state.Names(model), Sums()
-        self._variants: dict[Hashable, Variant] = {}
-        self._updates: dict[tuple[Variable, ...], Compiled] = {}
-        self._version = Traces.version
+        self._traces = Traces[Variant](model, loss)
+        self._updates: dict[Hashable, Compiled] = {}
         self._ran: Call | None = None
-        self._parts: list[tuple[Call, list[Any]]] = []  # the batches summed so far; with `debug_nans`, their inputs
+        self._parts = Parts(self._settings)
         self._agreed: set[Variable] = set()  # what the ranks have taken from rank 0
+        self._lock = threading.RLock()  # held for a step, and while the model holds its average
+        self._set_aside: dict[Variable, np.ndarray] | None = None  # the trained weights meanwhile
+
+    @property
+    def model(self) -> Model:
+        return self._objective.model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        raise UsageError("a trainer's model is fixed, though its attributes may change; make a new Trainer")
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """It may be replaced. Moments stay if the new one has the same kinds, and otherwise start anew."""
+        return self._recipe.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise UsageError(f"optimizer must be one such as mn.AdamW(lr=1e-3), not {optimizer!r}")
+        self._recipe.optimizer = optimizer
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
-        with turn:
+        with self._lock:
             rate = self.optimizer._rate(self.steps)
-            if self._parts or self._ranks.size > 1:
-                self._add(self._call("summing", args, kwargs))
-                return self._apply(rate)
-            return self._take(self._call("whole", args, kwargs), rate)
+            summed = bool(self._parts.waiting) or self._ranks.size > 1
+            (call := self._call(summed, args, kwargs)).variant.resolved.refuse_lone()
+            return self._apply([call], rate) if summed else self._take(call, rate)
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> StepLoss:
-        """Adds a batch to the next `step`, and gives its own loss. The step is then that of all its batches as one."""
-        with turn:
-            return self._add(self._call("summing", args, kwargs))
+        """Adds a batch to the next `step`, which is then that of all its batches as one. Gives the batch's own loss.
+
+        The batch is copied and waits for the step. Using its loss before that costs a forward pass.
+        """
+        with self._lock:
+            (call := self._call(True, args, kwargs)).variant.resolved.refuse_lone()
+            return self._parts.add(call, self._inputs(call), more=True)
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
         """The outputs of the last batch, from before its update."""
-        if self._ran is None:
-            raise UsageError("there are no outputs before the first step")
-        self._log.read()
-        return {name: self._ran.compiled.executable.read(name) for name in self._ran.variant.resolved.traced.outputs}
+        if self._parts.waiting:
+            return self._parts.outputs()
+        with turn:
+            if self._ran is None:
+                raise UsageError("there are no outputs before the first step")
+            self._log.read()
+            return {name: self._ran.compiled.executable.read(name) for name in self._ran.variant.computation.outputs}
 
     @property
     def skipped(self) -> int:
@@ -145,14 +186,25 @@ class Trainer(Inspectable):
         """Inside the block the model holds the moving average of its weights, and afterwards the trained ones again."""
         if "average" not in self._state.copies:
             raise UsageError("there is no moving average; pass its decay, as in ema=0.999")
-        trained = {x: x.read() for x in self._state.copies["average"]}
-        try:
-            for x, average in self._state.copies["average"].items():
-                x.write(average.read())
-            yield
-        finally:
-            for x, value in trained.items():
-                x.write(value)
+        with self._lock:
+            outermost, averages = self._set_aside is None, self._state.copies["average"]
+            try:
+                if outermost:
+                    with undivided:
+                        self._set_aside = {x: x.read() for x in averages}
+                        for x, average in averages.items():
+                            x.write(average.read())
+                yield
+            finally:
+                if outermost:
+                    with undivided:
+                        for x, value in (self._set_aside or {}).items():
+                            x.write(value)
+                        self._set_aside = None
+
+    def _refuse_averaged(self, what: str) -> None:
+        if self._set_aside is not None:
+            raise UsageError(f"{what} inside `with trainer.averaged():` would be undone at its end; do it outside")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
@@ -167,130 +219,152 @@ class Trainer(Inspectable):
             self._restore(saved, path)
 
     def _gather(self) -> Saved:
-        if self._parts:
-            raise UsageError("batches have been accumulated but not applied; save after the next step")
-        progress = {"steps": self.steps, "skipped": self.skipped, "in_a_row": self._log.in_a_row, "seed": self._seed}
-        self._names.refresh()
-        if not self._names.variables:
-            raise UsageError("a function's parameters are found at its first step; there is nothing to save before it")
-        saved = state.gather(self._names, self._state, self.optimizer, self._ranks)
-        saved.header.update(progress=progress, tuned=self._settings.tuned)
+        with turn:
+            progress = {"steps": self.steps, "skipped": self.skipped, "in_a_row": self._log.in_a_row}
+            self._names.refresh()
+            if not self._names.variables:
+                raise UsageError("a function's parameters are found at its first step; there is nothing to save yet")
+            saved = state.gather(self._names, self._state, self.optimizer, self._ranks, self._set_aside or {})
+            changing = {"model": dict(self._traces.changing), "optimizer": sorted(self._recipe.changing)}
+            saved.header.update(
+                progress={**progress, "seed": self._seed}, tuned=self._settings.tuned, changing=changing
+            )
         return saved
 
     def _restore(self, saved: Saved, path: object) -> None:
-        self._log.read()
-        try:
-            names = self._names.like(saved, self._objective)
-            self._state = state.restore(saved, names.variables, self.optimizer, self._state.copies, self.rank)
-        except Error as error:
-            raise UsageError(f"the checkpoint {path} is of another model or optimizer: {error}") from None
-        self._names, self._parts, self._agreed = names, [], set(names.variables.values())
-        progress = saved.header["progress"]
-        self.steps, self._seed = progress["steps"], progress["seed"]
-        self._log.skipped, self._log.in_a_row = progress["skipped"], progress["in_a_row"]
-        self._settings.tuned.update(saved.header["tuned"])
-        self._forget_programs()
+        with self._lock, undivided:
+            self._refuse_averaged("loading")
+            self._log.read()
+            self._parts.read()
+            try:
+                names = self._names.like(saved, self._objective)
+                self._state = state.restore(saved, names.variables, self.optimizer, self._state.copies, self.rank)
+            except Error as error:
+                raise UsageError(f"the checkpoint {path} is of another model or optimizer: {error}") from None
+            self._names, self._parts, self._agreed = names, Parts(self._settings), set(names.variables.values())
+            progress, changing = saved.header["progress"], saved.header["changing"]
+            self.steps, self._seed = progress["steps"], progress["seed"]
+            self._log.skipped, self._log.in_a_row = progress["skipped"], progress["in_a_row"]
+            self._settings.tuned.update(saved.header["tuned"])
+            self._traces.start_from(changing["model"])
+            self._recipe.changing.clear()
+            self._recipe.take_in(changing["optimizer"])
+            self._updates.clear()
 
     def _take(self, call: Call, rate: float) -> StepLoss:
         inputs = self._inputs(call)
-        call.compiled.executable.run([*inputs, rate, self._log.position()])
-        self._ran, self._last = call, call.compiled
-        return self._count(call.compiled, call, [(call, inputs)])
+        with undivided:
+            call.compiled.executable.run([*inputs, rate, *self._recipe.values, self._log.position()])
+            loss = self._count(call.compiled, call)
+        if self._debug_nans:
+            self._explain(loss, [(call, inputs)])
+        return loss
 
     def _inputs(self, call: Call) -> list[Any]:
-        part = len(self._parts) * self._ranks.size + self._ranks.rank
-        return call.variant.resolved.feed(call.arguments.arrays, self._seed, self.steps, part)
+        part = len(self._parts.waiting) * self._ranks.size + self._ranks.rank
+        return call.variant.resolved.feed(call.arrays, self._seed, self.steps, part)
 
-    def _add(self, call: Call, share: float = 1.0) -> StepLoss:
-        if self._parts and self._parts[0][0].parameters.keys() != call.parameters.keys():
-            raise UsageError("the batches of one step must train the same parameters; freeze between steps")
-        inputs = self._inputs(call)
-        call.compiled.executable.run([*inputs, self._log.position(), not self._parts, share])
-        self._ran, self._last = call, call.compiled
-        self._parts.append((call, [np.copy(x) for x in inputs] if self._debug_nans else []))
-        return self._log.expect(call.compiled, call.variant.resolved, None)
+    def _apply(self, calls: Sequence[Call], rate: float, counted: bool = True) -> StepLoss:
+        """The step of these batches and of those that wait."""
+        parts, waited, call = self._parts, len(self._parts.waiting), calls[-1]
+        try:
+            for each in calls:
+                parts.add(each, self._inputs(each), more=False)
+            update, slopes = self._applying(call), parts.slopes(self._ranks, counted)
+        except BaseException:
+            del parts.waiting[waited:]
+            raise
+        with undivided:
+            self._parts = Parts(self._settings)
+            parts.run(slopes, self._log)
+            if self._ranks.size > 1:
+                sums = [self._sums.loss, *map(self._sums.of, call.parameters)]
+                self._ranks.add(flat := call.compiled.executable.read_floats(sums))
+                for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
+                    total.write(values.reshape(total.shape))
+            update.executable.run([rate, *self._recipe.values, self._log.position()])
+            loss = self._count(update, call)
+        if self._debug_nans:
+            self._explain(loss, [(part.call, part.inputs) for part in parts.waiting])
+        return loss
 
     def _applying(self, call: Call) -> Compiled:
-        if (key := tuple(call.parameters)) not in self._updates:
+        if (key := (self._recipe.form(), *call.parameters)) not in self._updates:
             with collector_paused(), originating(user_line()):
-                names = call.variant.resolved.computation.names
+                self._admit(call.variant, call.parameters)
+                names = call.variant.computation.names
                 step = applying_step(names, call.parameters, self._sums, self._recipe, self._state, self._log)
                 self._updates[key] = Compiled(Resolved(step, True), step, self._settings)
         return self._updates[key]
 
-    def _apply(self, rate: float) -> StepLoss:
-        update = self._applying(call := self._parts[-1][0])
-        position, parts, self._parts = self._log.position(), self._parts, []
-        if self._ranks.size > 1:
-            sums = [self._sums.totals, *map(self._sums.of, call.parameters)]
-            self._ranks.add(flat := call.compiled.executable.read_floats(sums))
-            for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
-                total.write(values.reshape(total.shape))
-        update.executable.run([rate, position])
-        return self._count(update, call, parts)
-
-    def _count(self, ran: Compiled, call: Call, parts: Sequence[tuple[Call, list[Any]]]) -> StepLoss:
+    def _count(self, ran: Compiled, call: Call) -> StepLoss:
         self.steps += 1
-        loss = self._log.expect(ran, call.variant.resolved, self.steps)
-        if self._debug_nans:
-            self._log.read()
-            if loss._skipped:
-                causes = (first_nan(x.variant.resolved.computation, x.parameters, inputs) for x, inputs in parts)
-                unknown = "its batch gives no NaN op by op, so a sum of gradients overflowed or another rank made it"
-                raise TrainingError(f"step {self.steps} is not finite: {next(filter(None, causes), unknown)}")
+        self._ran, self._last = call, call.compiled
+        self._log.expect(ran, call.variant.resolved, self.steps, loss := StepLoss(self._log))
         return loss
 
+    def _explain(self, loss: StepLoss, parts: Sequence[tuple[Call, list[Any]]]) -> None:
+        self._log.read()
+        if loss._skipped:
+            causes = (first_nan(x.variant.computation, x.parameters, inputs) for x, inputs in parts)
+            unknown = "its batch gives no NaN op by op, so a sum of gradients overflowed or another rank made it"
+            raise TrainingError(f"step {self.steps} is not finite: {next(filter(None, causes), unknown)}")
+
     def _latest(self) -> Compiled:
+        if self._parts.waiting:
+            return self._parts.waiting[-1].call.compiled
         if self._last is None and isinstance(self.model, Graph) and self._objective.loss is None:
             # A graph knows its shapes before any step.
-            batch = state.blank((node.shape, node.dtype) for node in self.model._inputs.values())
-            return self._call("whole", batch.arrays, {}).compiled
+            batch = blank((node.shape, node.dtype) for node in self.model._inputs.values())
+            return self._call(False, batch.arrays, {}).compiled
         return super()._latest()
 
-    def _forget_programs(self) -> None:
-        """For when moments or counts were replaced: the compiled steps are bound to the old ones."""
-        self._updates.clear()
-        for variant in self._variants.values():
-            variant.programs.clear()
-
-    def _call(self, kind: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        """`kind` is "whole" or "summing"."""
-        arguments, key = self._objective.arguments(args, kwargs)
-        if self._version != Traces.version:
-            self._variants, self._version = {}, Traces.version
-        if (variant := self._variants.get(key)) is None:
-            warn_of_recompiling(len(self._variants), arguments)
-            traced = self._objective.trace(arguments, training=True)
-            resolved = Resolved(traced.computation, True, self._settings.optimize)
-            self._names.learn(resolved.computation, arguments)
-            variant = Variant(traced, resolved, reached_parameters(resolved.computation.outputs["loss"]))
-            self._variants[key] = variant
-        if (which := (kind, tuple([x.frozen for x in variant.reached]))) not in variant.programs:
+    def _call(self, summed: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """For a batch that is a whole step, or is `summed` with others."""
+        self._refuse_averaged("a step")
+        arguments, shapes = self._objective.arguments(args, kwargs)
+        trace = self._traces.current(key := (summed, shapes)) or self._traces.renew(
+            key, arguments, partial(record, self._objective, summed), partial(self._variant, arguments)
+        )
+        variant = trace.built
+        which = None if summed else self._recipe.form(), *[x.frozen for x in variant.reached]
+        if which not in variant.programs:
             with collector_paused(), originating(user_line()):
-                variant.programs[which] = self._build(kind, variant)
-        return Call(arguments, variant, *variant.programs[which])
+                variant.programs[which] = self._build(summed, variant)
+        return Call(arguments, arguments.arrays + trace.numbers, variant, *variant.programs[which])
 
-    def _build(self, kind: str, variant: Variant) -> tuple[Parameters, Compiled]:
+    def _variant(self, arguments: Arguments, recorded: Recorded) -> Variant:
+        variant = Variant(recorded, self._settings.optimize)
+        self._names.learn(variant.computation, arguments)
+        return variant
+
+    def _admit(self, variant: Variant, parameters: Parameters) -> None:
+        self._names.refresh()
+        if self._recipe.admit(parameters, variant.computation.outputs["loss"], self._names.variables, self._state):
+            self._updates.clear()  # these are bound to the old moments and counts
+            for each in (x for x in self._traces if not x.terms):
+                each.programs.clear()
+
+    def _build(self, summed: bool, variant: Variant) -> tuple[Parameters, Compiled, Weighing | None]:
         reached = variant.reached
         allowed = reached.keys() if self._chosen is None else self._chosen
         parameters = {x: node for x, node in reached.items() if x in allowed and not x.frozen}
         if not parameters:
             cause = "frozen or not among params" if reached else "missing: the loss depends on none"
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
-        if isinstance(self.model, Module) and len(self._variants) == 1:
-            result = variant.traced.prediction if self._objective.loss else None  # the loss may have its own
-            own = parameters if result is None else reached_parameters(result._node)
+        if isinstance(self.model, Module) and self._ran is None:
+            # The loss may have its own.
+            own = parameters if variant.prediction is None else reached_parameters(variant.prediction)
             warn_of_strays(self.model, {x: node for x, node in own.items() if x in parameters})
-        if kind == "summing" and self._ranks.size > 1:
-            self._start_alike()
-        if self._state.separate(parameters):
-            self._forget_programs()
-        self._recipe.admit(parameters, variant.resolved.computation.outputs["loss"], self._names.variables, self._state)
-        if kind == "whole":
-            step = whole_step(variant, parameters, self._recipe, self._state, self._log)
+        if summed:
+            if self._ranks.size > 1:
+                self._start_alike()
+            weighing = Weighing(variant, parameters)
+            step = summing_step(variant, parameters, weighing.weighed, self._sums, self._log)
         else:
-            step = summing_step(variant, parameters, self._sums, self._log)
-        return parameters, Compiled(variant.resolved, step, self._settings)
+            self._admit(variant, parameters)
+            weighing, step = None, whole_step(variant, parameters, self._recipe, self._state, self._log)
+        return parameters, Compiled(variant.resolved, step, self._settings), weighing
 
     def _start_alike(self) -> None:
         """Every rank takes rank 0's values of the variables that are new."""

@@ -24,8 +24,8 @@ from ..process import collector_paused
 from ..program.marks import Feed, Resolved
 from ..program.pipeline import Compiled
 from .selection import reached_parameters
-from .steps import gradients_of
-from .trainer import Call, Trainer
+from .steps import Call, gradients_of
+from .trainer import Trainer
 
 _ROWS = 16  # readings between two waits for the device, at most
 _DIGIT = 2**12  # a count goes in two floats, since one is exact only up to 2²⁴
@@ -95,28 +95,28 @@ class Watch:
 
     def batch(self, call: Call, gradients: bool) -> list[dict[str, Any]]:
         """Of the taps, and perhaps the gradients, of a batch that is about to be taken."""
-        traced, trainer = call.variant.traced, self._trainer
+        variant, trainer = call.variant, self._trainer
 
         def build() -> _Probe:
-            taps = {f"tap {name}": node for name, node in traced.taps.items()}
-            marked = replace(traced.computation, outputs={"loss": traced.computation.outputs["loss"], **taps})
+            taps = {f"tap {name}": node for name, node in variant.taps.items()}
+            marked = replace(variant.resolved.traced, outputs={"loss": variant.resolved.traced.outputs["loss"], **taps})
             own = (resolved := Resolved(marked, True, trainer._settings.optimize)).computation
             nodes = reached_parameters(own.outputs["loss"])
             found = gradients_of(own, {x: nodes[x] for x in call.parameters}) if gradients else {}
             subjects = [_sizes("grad", x, g) for x, g in found.items()]
-            subjects += [_sizes("tap", name, Tensor(own.outputs[f"tap {name}"])) for name in traced.taps]
+            subjects += [_sizes("tap", name, Tensor(own.outputs[f"tap {name}"])) for name in variant.taps]
             return _Probe(resolved, subjects, trainer, call.compiled)
 
-        if not gradients and not traced.taps:
+        if not gradients and not variant.taps:
             return []
-        return self._run(self._probe(call.compiled, build), call.arguments.arrays)
+        return self._run(self._probe(call.compiled, build), call.arrays)
 
     def weights(self, parameters: Sequence[Variable], summed: bool) -> Callable[[], list[dict[str, Any]]]:
         """What measures the drift after a step, and if it `summed` the gradients of several batches, those."""
         trainer, sums = self._trainer, self._trainer._sums
 
         def build() -> _Probe:
-            subjects = [_sizes("grad", x, sums.mean(State(sums.of(x)))) for x in parameters if summed]
+            subjects = [_sizes("grad", x, State(sums.of(x))) for x in parameters if summed]
             subjects += [_drift(x, trainer._state.copies["initial"][x]) for x in parameters]
             return _Probe(Resolved(Computation((), {}), True), subjects, trainer, None)
 
@@ -130,6 +130,7 @@ class Watch:
 
     def _run(self, probe: _Probe, arrays: Sequence[np.ndarray]) -> list[dict[str, Any]]:
         trainer, events = self._trainer, list[dict[str, Any]]()
+        trainer._names.refresh()
         probe.run(probe.resolved.feed(arrays, trainer._seed, trainer.steps), events, trainer._names.first())
         return events
 

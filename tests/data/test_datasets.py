@@ -149,4 +149,6 @@ def test_padded_batches_are_of_like_lengths_and_count_only_real_tokens(rng):
     history = mn.fit(model, padded, loss=mn.cross_entropy, batch_size=4, validation=padded, device="reference")
     total = mn.compile(lambda x, y: mn.cross_entropy(model(x), y, reduction="sum"), "reference")
     expected = sum(total(row[None, :-1], row[None, 1:]) for row in rows) / sum(len(row) - 1 for row in rows)
-    assert history.validation[0]["loss"] == pytest.approx(expected, rel=1e-6) and len(history.trainer._variants) <= 4
+    assert (
+        history.validation[0]["loss"] == pytest.approx(expected, rel=1e-6) and len(list(history.trainer._traces)) <= 4
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal
 
 from ...errors import UsageError
@@ -10,6 +11,7 @@ from ...ops import elementwise as e
 from ...ops.conv import channels_first, channels_last
 from ...ops.core import full
 from ...ops.indexing import Bounds, checked, pick
+from ...ops.modes import if_gathering, if_training
 from ...ops.state import Buffer
 from .table import op
 from .values import Fixed, Flag, axis_in
@@ -95,14 +97,14 @@ def batch_norm(
     """A node in training mode uses and gathers the batch's statistics, but only in a program that trains."""
     rows, running = channels_last(x) if x.ndim > 1 else x[:, None], []
     if training_mode:
-        axes = range(rows.ndim - 1)
+        axes, choose = range(rows.ndim - 1), partial(if_gathering, mean, rows.size // rows.shape[-1])
         seen = rows.mean(axes), reductions.var(rows, axes)
         for stored, new in zip((mean, variance), seen):
             old = stored._pending(x) if isinstance(stored, Buffer) else stored
-            running.append(random.if_training(old * momentum + new * (1 - momentum), old))
+            running.append(choose(old * momentum + new * (1 - momentum), old))
             if isinstance(stored, Buffer):
                 stored._assign(running[-1], x)
-        mean, variance = random.if_training(seen[0], mean), random.if_training(seen[1], variance)
+        mean, variance = choose(seen[0], mean), choose(seen[1], variance)
     y = (rows - mean) * (e.rsqrt(variance + epsilon) * scale) + bias
     return [channels_first(y).reshape(x.shape), *running]
 
@@ -133,7 +135,7 @@ def dropout(x: Tensor, ratio: Fixed = None, training_mode: Fixed = None) -> list
     if training_mode is None or not training_mode.item() or (p := 0.5 if ratio is None else ratio.item()) == 0:
         return [x, everything]
     keep, factor = random.kept("Dropout", x.shape, p)
-    return [random.if_training(x * e.where(keep, factor, 0.0), x), random.if_training(keep, everything)]
+    return [if_training(x * e.where(keep, factor, 0.0), x), if_training(keep, everything)]
 
 
 @op("NegativeLogLikelihoodLoss")

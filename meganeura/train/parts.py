@@ -1,0 +1,169 @@
+"""The batches of one step. They wait for it, because how much each counts depends on all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..ir import Node, Variable, toposort
+from ..ops.reference import evaluate
+from ..process import undivided
+from ..program.marks import Feed
+from ..program.pipeline import Compiled
+from ..program.settings import Settings
+from .log import StepLog, StepLoss
+from .ranks import Ranks
+from .steps import Call, Parameters
+from .sums import Tally
+from .variant import Variant
+
+_MOST_ON_HOST = 2**20  # elements of a value
+
+
+class Weighing:
+    """Which terms of a variant's loss are measured before the step, and which its program weighs.
+
+    Counts of labels and sums of weights come from the batch alone, and NumPy finds them. Only a loss that is not linear
+    in the rest, such as Dice's or a root of a mean, takes one more forward pass.
+    """
+
+    def __init__(self, variant: Variant, parameters: Parameters) -> None:
+        trained, on_device = set[Node](), set[Node]()
+        nodes = toposort([*variant.terms, variant.computation.outputs["loss"]])
+        variables = {node: node.attrs[0] for node in nodes if node.op == "state" and node.attrs[0].kind != "constant"}
+        for node in nodes:
+            flows = node.dtype == "float32" and node.op != "stop_gradient" and not trained.isdisjoint(node.inputs)
+            if flows or variables.get(node) in parameters:
+                trained.add(node)
+            drawn = node.op == "input" and node.attrs[0] is Feed.KEY
+            if (
+                node in variables
+                or drawn
+                or node.op == "grad"
+                or node.size > _MOST_ON_HOST
+                or not on_device.isdisjoint(node.inputs)
+            ):
+                on_device.add(node)
+        terms = dict(enumerate(variant.terms))
+        moving, known = [i for i in terms if terms[i] in trained], [i for i in terms if terms[i] not in on_device]
+        self.measured = variant.formula.needed(moving, known)
+        self.weighed = [i for i in terms if i in moving or i not in self.measured]
+        self.on_host = self.measured == known
+        self.buffers = [x for x in variables.values() if x.kind == "buffer"]  # that the loss reads
+
+
+@dataclass
+class Part:
+    call: Call
+    inputs: list[Any]
+    loss: StepLoss
+    written: dict[Variable, np.ndarray]  # what the caller gave buffers just before it
+
+
+class Parts:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.waiting = settings, list[Part]()
+        self._seen: dict[Variable, tuple[int, np.ndarray]] = {}  # of each buffer: its writes, and its first value
+
+    def add(self, call: Call, inputs: list[Any], more: bool) -> StepLoss:
+        """`more` says that the caller goes on before the step, and so may refill arrays or reset buffers."""
+        if self.waiting and self.waiting[0].call.parameters.keys() != call.parameters.keys():
+            raise UsageError("the batches of one step must train the same parameters; freeze between steps")
+        written = {x: x.read() for x, (writes, _) in self._seen.items() if x.writes != writes}
+        for x in written:
+            self.waiting[0].written.setdefault(x, self._seen[x][1])
+            self._seen[x] = x.writes, self._seen[x][1]
+        if more:
+            inputs = [np.copy(x) for x in inputs]
+            self._seen |= {x: (x.writes, x.read()) for x in call.weighing.buffers if x not in self._seen}
+        self.waiting.append(Part(call, inputs, loss := StepLoss(self), written))
+        return loss
+
+    def _in_turn(self, parts: Sequence[Part]) -> Iterator[Part]:
+        for part in parts:
+            for buffer, value in part.written.items():
+                buffer.write(value)
+            yield part
+
+    def _forward(self, call: Call, terms: Sequence[int] | None) -> tuple[Compiled, list[str], Any]:
+        variant, key = call.variant, ("forward", None if terms is None else tuple(terms))
+        if key not in variant.programs:
+            own = variant.computation
+            outputs = own.outputs if terms is None else {str(i): variant.terms[i] for i in terms}
+            updates = tuple(group for group in own.updates if not group.keys().isdisjoint(call.weighing.buffers))
+            whole = replace(own, outputs=outputs, updates=updates)
+            variant.programs[key] = Compiled(variant.resolved, whole, self._settings), list(outputs), updates
+        return variant.programs[key]
+
+    def _rehearse(self, last: int, terms: bool) -> list[dict[str, np.ndarray]]:
+        """The outputs, or the measured terms, of so many of the last parts. Nothing is changed."""
+        programs = [self._forward(x.call, x.call.weighing.measured if terms else None) for x in self.waiting]
+        changed = {x for _, _, updates in programs for group in updates for x in group}
+        changed.update(*(part.written for part in self.waiting))
+        start, results = 0 if changed else -last, []
+        with undivided:
+            kept = {x: (x.read(), x.writes) for x in changed}
+            for part, (compiled, names, _) in zip(self._in_turn(self.waiting[start:]), programs[start:]):
+                compiled.executable.run(part.inputs)
+                results.append({name: compiled.executable.read(name) for name in names})
+            for buffer, (value, writes) in kept.items():
+                buffer.write(value)
+                buffer.writes = writes
+        return results[-last:]
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        return self._rehearse(1, terms=False)[0]
+
+    def read(self) -> None:
+        """For a batch's own loss that is asked for before the step."""
+        unread = [part.loss for part in self.waiting if part.loss._log is self]
+        for loss, outputs in zip(unread, self._rehearse(len(unread), terms=False) if unread else ()):
+            loss._log, loss._value = None, float(outputs["loss"])
+
+    def _measured(self) -> Iterator[np.ndarray]:
+        """The terms of each part, with zeros for those that are not needed."""
+        on_host = all(part.call.weighing.on_host for part in self.waiting)
+        rehearsed = [] if on_host else self._rehearse(len(self.waiting), terms=True)
+        for number, part in enumerate(self.waiting):
+            variant, measured = part.call.variant, part.call.weighing.measured
+            given = dict(zip(variant.computation.inputs, part.inputs))
+
+            def leaf(node: Node, given: Any = given) -> np.ndarray:
+                return given[node] if node.op == "input" else node.attrs[0].read()
+
+            values = (
+                rehearsed[number].values()
+                if rehearsed
+                else evaluate([variant.terms[i] for i in measured], leaf, "float32")
+            )
+            terms = np.zeros(len(variant.formula.degrees))
+            for i, value in zip(measured, values):
+                terms[variant.formula.spans[i]] = value.ravel()
+            yield terms
+
+    def slopes(self, ranks: Ranks, counted: bool) -> list[np.ndarray]:
+        """For each part's program. They are not `counted` on a rank that has no batch of its own."""
+        calls, tally = [part.call for part in self.waiting], Tally()
+        for call, terms in zip(calls, self._measured()) if counted else ():
+            tally.add(call.variant.formula, call.arguments.examples, terms)
+        tally.exchange(ranks)
+        if not counted:
+            return [np.zeros(len(call.variant.formula.degrees) + 1, np.float32) for call in calls]
+        found: dict[tuple[Weighing, int], np.ndarray] = {}
+        for call in calls:
+            if (key := (call.weighing, call.arguments.examples)) not in found:
+                formula = call.variant.formula
+                slopes, offset = formula.tangent(tally.totals(formula), call.weighing.weighed)
+                of_terms, share = tally.shares(formula, call.arguments.examples)
+                with np.errstate(all="ignore"):
+                    found[key] = np.append(slopes * of_terms, offset * share).astype(np.float32)
+        return [found[call.weighing, call.arguments.examples] for call in calls]
+
+    def run(self, slopes: Sequence[np.ndarray], log: StepLog) -> None:
+        for number, (part, own) in enumerate(zip(self._in_turn(self.waiting), slopes)):
+            part.call.compiled.executable.run([*part.inputs, log.position(), not number, own])
+            log.expect(part.call.compiled, part.call.variant.resolved, None, part.loss)

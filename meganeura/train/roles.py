@@ -1,0 +1,237 @@
+"""How each value of a graph depends on the examples of its batch.
+
+A value that has something for each example is followed by its stride: element i belongs to example i // stride, modulo
+their number. A second trace, of twice the batch, shows which plain numbers in the code are really counts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from ..ir import Node, toposort
+from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
+from ..program.marks import branch
+
+_VIEWS = STRIDED | {"if_training", "checked"}
+_IN_PLACE = {*ELEMENTWISE, *UNARY_COMPOSITES, "reshape", "if_training", "checked", "boundary"}
+_ALONG_AN_AXIS = {"reduce", "logsumexp", "first_max", "softmax", "log_softmax", "cumsum", "concat", "windows"}
+# These give twice the result for twice the operands.
+_LINEAR = _VIEWS | {"add", "sub", "max", "min", "neg", "abs", "relu", "where", "reduce", "concat", "pad", "gather"}
+_LINEAR |= {"to_float32", "to_int32", "stop_gradient"}
+
+
+class Kind(Enum):
+    FREE = auto()  # of the batch
+    EACH = auto()  # has something for each example
+    POOLED = auto()  # a function of sums over the examples, and of counts
+    MIXED = auto()  # any other
+
+
+class Coupling(IntEnum):
+    """How much examples have met, other than in sums."""
+
+    NONE = 0
+    SOME = 1
+    PAIRS = 2  # each with each, so the work grows with the square of the batch
+
+
+class Role(NamedTuple):
+    kind: Kind
+    degree: float | None = 0  # it grows as this power of the batch's size
+    coupling: Coupling = Coupling.NONE
+    stride: int = 0
+    total: bool = False  # a sum over the examples, or a count
+    scaled: bool = False  # by a pooled number, which can be taken out of the sum
+
+
+class Batched(NamedTuple):
+    roots: Sequence[Node]
+    batched: Collection[Node]  # the inputs with an example in each row
+    examples: int
+    given: Node | None = None  # counts as each example's own, however it was made
+
+
+def uniform(node: Node) -> float | None:
+    """The value of a constant that has only one."""
+    if node.op == "state" and node.attrs[0].kind == "constant":
+        return values.flat[0].item() if ((values := node.attrs[0].read()) == values.flat[0]).all() else None
+    return node.attrs[0] if node.op == "const" else None
+
+
+def _is_sum(node: Node) -> bool:
+    return node.op == "reduce" and node.attrs[1] == "sum"
+
+
+def _axis_after(node: Node, operand: int, axis: int) -> int | None:
+    """The axis of the result that an operand's becomes, unless the op mixes or moves what lies along it."""
+    op, attrs, shape = node.op, node.attrs, node.inputs[operand].shape
+    if op == "transpose":
+        return attrs[0].index(axis)
+    if op == "broadcast":
+        return axis + len(node.shape) - len(shape)
+    if op in ("slice", "pad"):
+        return axis if attrs[0][axis] in ((0, shape[axis], 1), (0, 0, 1)) else None
+    if op in _ALONG_AN_AXIS:
+        return None if axis == attrs[0] else axis + (op == "windows" and axis > attrs[0])
+    if op == "normalize":
+        return axis if axis < len(shape) - 1 else None
+    if op == "matmul" and axis >= (first := len(shape) - 2):
+        return first + operand if axis == first + (operand ^ attrs[operand]) else None
+    if op == "gather":
+        return axis if operand or axis != 1 else None
+    return axis if op == "matmul" or (axis == 0 and len(shape) > 2 - (op == "scatter")) else None
+
+
+def _degree(node: Node, roles: Sequence[Role]) -> float | None:
+    if node.dtype == "bool":
+        return 0
+    roles = roles[1:] if node.op == "where" else roles[:1] if node.op == "gather" else roles
+    degrees = [role.degree for role in roles if role.degree is not None]
+    if len(degrees) < len(roles):
+        return None
+    if node.op in _LINEAR:  # a free operand, such as an epsilon, takes the other's
+        found = {role.degree for role in roles if role.kind is not Kind.FREE} or {0}
+        return found.pop() if len(found) == 1 else None
+    exponent = uniform(node.inputs[1]) if node.op == "pow" else None
+    powers = {"mul": (1, 1), "matmul": (1, 1), "div": (1, -1), "sqrt": (0.5,), "rsqrt": (-0.5,)}.get(node.op)
+    if powers or exponent is not None:
+        return sum(power * degree for power, degree in zip(powers or [exponent or 0], degrees))
+    return None if any(degrees) else 0
+
+
+class Roles:
+    def __init__(self, traced: Batched, doubled: Batched | None, training: bool) -> None:
+        """The doubled trace is the one that is looked at if it has the same ops: its batch is never an axis of 1."""
+        self._training = training
+        own, other = (
+            [x for x in toposort(each.roots, self.operands) if x.op not in _VIEWS] if each else []
+            for each in (traced, doubled)
+        )
+        labels = [["state" if x.op == "const" else x.op for x in nodes] for nodes in (own, other)]
+        self._halves = dict(zip(other, own)) if labels[0] == labels[1] else {}
+        self._traced = doubled if doubled and self._halves else traced
+        self._roles: dict[Node, Role] = {}
+        for node in toposort(self._traced.roots, self.operands):
+            role = self._of_op(node) if node.inputs else self._of_leaf(node)
+            if node is self._traced.given and role.kind is Kind.EACH:
+                role = role._replace(coupling=Coupling.NONE, scaled=False)
+            self._roles[node] = role
+        self.coupling = [self._roles[root].coupling for root in self._traced.roots]
+        self._found: Mapping[Node, Role] = {self._halves.get(x, x): role for x, role in self._roles.items()}
+
+    def __getitem__(self, node: Node) -> Role:
+        """That of a view is its origin's."""
+        return self._found[self.origin(node)]
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        return [branch(node, self._training)] if node.op == "if_training" else node.inputs
+
+    def origin(self, node: Node) -> Node:
+        while node.op in _VIEWS:
+            node = self.operands(node)[0]
+        return node
+
+    def _of_leaf(self, node: Node) -> Role:
+        if node in self._traced.batched:
+            return Role(Kind.EACH, stride=node.size // self._traced.examples)
+        half = self._halves.get(node, node)
+        value, before = uniform(node), uniform(half)
+        if value is None or before is None:
+            return Role(Kind.FREE, coupling=Coupling(node.shape != half.shape))  # such as the rows' numbers
+        if value == before or math.isnan(value):
+            return Role(Kind.FREE)
+        degree = 1 if math.isclose(value, 2 * before) else -1 if math.isclose(2 * value, before) else None
+        return Role(Kind.POOLED, degree, total=True) if degree else Role(Kind.MIXED, None, Coupling.SOME)
+
+    def _guess_count(self, node: Node) -> None:
+        """Without a second trace: what divides a sum is a count if the batch's size goes into it."""
+        examples = self._traced.examples
+        for total, number in (node.inputs, node.inputs[::-1])[: 1 + (node.op == "mul")]:
+            role, value = self._roles[total], uniform(self.origin(number))
+            if role.kind is not Kind.POOLED or role.degree != 1 or not value or not math.isfinite(value):
+                continue
+            summed = total
+            while _is_sum(self.origin(summed)):
+                summed = self.origin(summed).inputs[0]
+            counts = examples, summed.size // total.size
+            if node.op == "div" and value % examples == 0:
+                guess = Role(Kind.POOLED, 1, total=True)
+            elif node.op == "mul" and any(math.isclose(value * count, 1, rel_tol=1e-6) for count in counts):
+                guess = Role(Kind.POOLED, -1, total=True)
+            elif node.op == "div" and value + 1 in counts:
+                guess = Role(Kind.MIXED, None, Coupling.SOME)
+            else:
+                continue
+            self._roles[number] = self._roles[self.origin(number)] = guess
+
+    def _axis(self, node: Node) -> int | None:
+        """The one along which its examples lie."""
+        stride, inner = self._roles[node].stride, node.size
+        for axis, length in enumerate(node.shape):
+            outer, inner = inner, inner // length
+            if stride % inner == 0 and outer % (stride * self._traced.examples) == 0:
+                return axis
+        return None
+
+    def _stride_after(self, node: Node, place: int, operand: Node) -> int | None:
+        stride = self._roles[operand].stride
+        if node.op in _IN_PLACE:
+            return stride
+        if (axis := self._axis(operand)) is None or (after := _axis_after(node, place, axis)) is None:
+            return None
+        if node.shape[after : after + 1] != (operand.shape[axis],):
+            return None
+        return stride // math.prod(operand.shape[axis + 1 :]) * math.prod(node.shape[after + 1 :])
+
+    def _adds_up(self, node: Node, roles: Sequence[Role], strides: Collection[int]) -> bool:
+        """Whether it sums over the examples."""
+        if not _is_sum(node) and node.op != "matmul":
+            return False
+        if half := self._halves.get(node):
+            axis = node.attrs[0] if _is_sum(node) else -1 - node.attrs[0]
+            return half.shape == node.shape and node.inputs[0].shape[axis] == 2 * half.inputs[0].shape[axis]
+        axes = [self._axis(x) if role.kind is Kind.EACH else None for x, role in zip(node.inputs, roles)]
+        return not strides and None not in axes
+
+    def _is_scaled(self, node: Node, operands: Sequence[Node], roles: Sequence[Role]) -> bool:
+        """Whether it is something of each example's own, times pooled numbers."""
+        if node.op in ("mul", "div"):
+            origins = [self.origin(x) for x, role in zip(operands, roles) if role.kind is Kind.POOLED]
+            numbers = all(x.size == 1 or not x.inputs for x in origins)
+            return numbers and (bool(origins) or any(role.scaled for role in roles))
+        if node.op == "where":
+            return any(roles[i].scaled and uniform(self.origin(operands[3 - i])) == 0 for i in (1, 2))
+        return roles[0].scaled and (node.op in _VIEWS or node.op in ("neg", "stop_gradient") or _is_sum(node))
+
+    def _of_op(self, node: Node) -> Role:
+        if node.op in ("mul", "div") and not self._halves:
+            self._guess_count(node)
+        operands = self.operands(node)
+        roles = [self._roles[x] for x in operands]
+        kinds, coupling = {role.kind for role in roles}, max(role.coupling for role in roles)
+        coupled = max(coupling, Coupling.SOME)
+        if node.op == "grad":
+            y, x = roles[0], roles[1 + node.attrs[0]]
+            if x.kind is Kind.EACH and x.degree == 0 and y.degree is not None:
+                return Role(Kind.EACH, y.degree - 1, coupling if y.total else coupled, x.stride)
+            return Role(Kind.FREE) if kinds == {Kind.FREE} else Role(Kind.MIXED, None, coupled)
+
+        degree = _degree(node, roles)
+        after = [self._stride_after(node, i, x) for i, x in enumerate(operands) if roles[i].kind is Kind.EACH]
+        strides = {stride for stride in after if stride is not None}
+        scaled = bool(after) and node.dtype == "float32" and self._is_scaled(node, operands, roles)
+        shared = Kind.POOLED in kinds or any(role.scaled for role in roles)
+        own = Kind.MIXED not in kinds and (scaled or not shared)
+        if self._adds_up(node, roles, strides) and degree is not None:
+            return Role(Kind.POOLED, degree + 1, coupling if own else coupled, total=True, scaled=scaled)
+        if len(strides) == 1:
+            coupling = coupling if own and None not in after else coupled
+            return Role(Kind.EACH, degree, coupling, strides.pop(), scaled=scaled)
+        if kinds <= {Kind.FREE, Kind.POOLED}:
+            return Role(Kind.POOLED if Kind.POOLED in kinds else Kind.FREE, degree, coupling)
+        if Kind.POOLED in kinds and node.size == 1 and node.op in ("add", "sub"):  # the other term stays exact
+            return Role(Kind.POOLED, degree, coupled)
+        return Role(Kind.MIXED, degree, Coupling.PAIRS if strides else coupled)
