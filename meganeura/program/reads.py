@@ -77,6 +77,7 @@ class Reads:
         self._keys: list[str] = []
         self._values: list[Any] = []
         self._checks: list[Callable[[], bool]] = []
+        self._containers: list[tuple[Any, list[Any]]] = []  # with the items that their checks expect
         # The rest is needed only while tracing. It holds the objects too, so that no other gets their id.
         self._noted: dict[tuple[int, str], Any] = {}
         self._overwritten: list[tuple[dict[str, Any], str, Any]] = []
@@ -90,6 +91,11 @@ class Reads:
             self._values = now
         return all(map(call, self._checks))
 
+    def accept_items(self) -> None:
+        """Takes the containers as they are now, after a trace for other shapes has logged or cached something there."""
+        for container, items in self._containers:
+            items[:] = _items(container)
+
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
         """Notes what the block reads, which calls those functions or modules."""
@@ -99,7 +105,7 @@ class Reads:
         finally:
             reading.reset(token)
         # Only now, so that a trace which appends to a list does not outdate itself.
-        self._follow(list(self._values), roots)
+        self.follow(list(self._values), roots)
         self._noted = {}
 
     def attribute(self, owner: Any, own: dict[str, Any], name: str) -> None:
@@ -151,8 +157,8 @@ class Reads:
                 self._note(base, vars(base).get, name)
                 return vars(base)[name]
 
-    def _follow(self, attributes: list[Any], roots: Iterable[Any]) -> None:
-        """Notes what lies inside the values, and inside those that this finds."""
+    def follow(self, attributes: list[Any], roots: Iterable[Any]) -> Iterable[Any]:
+        """Notes what lies inside the values, and inside those that this finds. Gives all that it has met."""
         names = {"__call__"}
         seen: dict[int, Any] = {}
         objects: list[Any] = []
@@ -167,6 +173,7 @@ class Reads:
             for value in objects:
                 self._attributes(value, names)
             waiting = list(zip(self._values[known:], repeat(False)))
+        return seen.values()
 
     def _inside(self, value: Any, of_module: bool, names: set[str], objects: list[Any]) -> Iterable[Any]:
         if isinstance(value, np.ndarray):
@@ -179,6 +186,7 @@ class Reads:
             items = _items(value)
             if not isinstance(value, tuple):
                 self._checks.append(partial(_holds, value, items))
+                self._containers.append((value, items))
             return items if len(value) <= _MOST_ITEMS else ()
         elif isinstance(value, MethodType):
             return value.__func__, value.__self__

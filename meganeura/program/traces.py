@@ -163,8 +163,11 @@ class Traces(Generic[T]):
         build: Callable[[Recorded], T],
     ) -> Trace[T]:
         """For when there is no current trace."""
+        held = [trace.reads for traces in self._traces.values() for trace in traces if trace.reads.hold()]
         with (reads := Reads()).of(*self._roots):
             recorded = record(arguments)
+        for other in held:
+            other.accept_items()
         outline, traces = _Outline(recorded, reads), self._traces.get(key, [])
         like = next((trace for trace in traces if trace.structure == outline.structure), None)
         known = like.groups if like else self.changing.get(outline.key, [])

@@ -103,7 +103,7 @@ class Trainer(Inspectable):
             device,
             optimize=optimize,
             on_cpu=on_cpu,
-            seed=seeds.of_trainer(self._names.variables.values()) if seed is None else seed,
+            seed=seeds.of_trainer(model) if seed is None else seed,
             rules=rules,
             memory_limit=memory_limit,
             tune=tune,

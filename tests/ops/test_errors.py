@@ -139,7 +139,6 @@ MISTAKES = [
     (lambda: nn.Linear(2, 1)(np.ones(2)).item(), "mn.compile(model)(x) returns NumPy arrays"),
     (lambda: f"{t():.2f}", "mn.compile(model)(x)"),
     (lambda: nn.Linear(2, 1).weight.data, "load_state_dict"),
-    (lambda: nn.Linear(2, 1).eval(), "Linear has no 'eval': dropout and batch statistics"),
     (lambda: nn.Linear(2, 1).to("cuda"), "pass device="),
     (lambda: nn.ModuleList, "plain list"),
     (lambda: mn.arange(3), "use np.arange"),
@@ -184,7 +183,7 @@ def test_advice_leaves_attributes_as_python_has_them():
             return self.misspelt
 
     assert Net().training == "mine"
-    assert not any([hasattr(t(2), "view"), hasattr(Net(), "eval"), hasattr(mn, "cat"), hasattr(nn, "nothing")])
+    assert not any([hasattr(t(2), "view"), hasattr(Net(), "cuda"), hasattr(mn, "cat"), hasattr(nn, "nothing")])
     with pytest.raises(AttributeError, match="misspelt"):
         _ = Net().broken
 

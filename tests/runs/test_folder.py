@@ -44,9 +44,10 @@ def test_the_format(tmp_path):
     trained = [f"{layer}.{name}" for layer in ("first", "last") for name in ("weight", "bias")]
     kinds = "model", "m", "v", "average", "initial"
     assert set(load_file(path)) == {*(f"{kind}/{name}" for kind in kinds for name in trained), "model/seen", "run/loss"}
-    assert (header["version"], header["ties"]) == (1, {"tied": "first.weight"})
+    assert (header["version"], header["ties"]) == (2, {"tied": "first.weight"})
     assert header["progress"] == {"steps": 12, "skipped": 0, "in_a_row": 0, "seed": 5}
-    assert header["run"]["position"] == {"epoch": 2, "offset": 16, "examples": 40}
+    position = {"epoch": 2, "offset": 16, "examples": 40, "step_size": 8, "shuffled": True, "mark": 0}
+    assert header["run"]["position"] == position
     trainer = mn.Trainer(Model(), mn.cross_entropy, device="reference")
     trainer.load(path)
     assert trainer.steps == 12
@@ -54,7 +55,7 @@ def test_the_format(tmp_path):
 
 def newer(folder):
     path = folder / "step-00000012.safetensors"
-    save_file({name: x.copy() for name, x in load_file(path).items()}, path, {"meganeura": '{"version": 2}'})
+    save_file({name: x.copy() for name, x in load_file(path).items()}, path, {"meganeura": '{"version": 3}'})
 
 
 def all_cut_short(folder):
@@ -76,7 +77,7 @@ def of_a_trainer(folder):
         (None, {"optimizer": mn.Muon()}, "another model or optimizer.*Muon"),
         (None, {"ema": 0.9}, "'average/first.weight' is missing"),
         (None, {"data": (X[:30], Y[:30])}, "had 40 examples as its data, but now there is 30"),
-        (newer, {}, "format version 2, but this meganeura reads version 1"),
+        (newer, {}, "format version 3, but this meganeura reads up to 2"),
         (all_cut_short, {}, "no whole checkpoint.*step-00000012"),
         (of_a_trainer, {}, "no place in the data"),
     ],

@@ -142,7 +142,7 @@ class Interrupting(list):
     def __iter__(self):
         self.rounds += 1
         for batch in super().__iter__():
-            if self.rounds == 4:  # two go into checking them
+            if self.rounds == 5:  # three go into checking them
                 signal.raise_signal(signal.SIGINT)
             yield batch
 

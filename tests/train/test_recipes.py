@@ -133,7 +133,7 @@ def test_a_loop_that_keeps_compiling_is_warned_once():
         assert len(seen) == 1
 
 
-def test_mistakes_are_explained(tmp_path):
+def test_mistakes_are_explained():
     def trainer(**settings):
         return mn.Trainer(nn.Linear(2, 2), mn.mse_loss, device="reference", **settings)
 
@@ -146,7 +146,6 @@ def test_mistakes_are_explained(tmp_path):
         (lambda: trainer(lr_scale=0.1), "must be a dict"),
         (lambda: trainer(ema=1), "ema must be at least 0 and below 1"),
         (lambda: trainer().averaged().__enter__(), "no moving average"),
-        (lambda: halfway.save(tmp_path / "saved"), "accumulated but not applied"),
         (lambda: halfway.step(*batch), "freeze between steps"),
     ]:
         with pytest.raises(mn.Error, match=message):
