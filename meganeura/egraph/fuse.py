@@ -40,7 +40,7 @@ class _Fusion:
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
         alone = pinned(graph)
-        fixed = alone | widely_read(graph)
+        fixed = alone | widely_read(graph) | graph.relays()
         self.places = places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         sums = junctions(graph)

@@ -14,6 +14,7 @@ from ..ir.shapes import STRIDED
 GIVEN = ("input", "state")
 GENERATED = ("const", "iota")
 Key = TypeVar("Key")
+_MOST_VIEWS = 12  # in a row, each of which may nest the index one level deeper
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ class FlatGraph:
         self._add(root := Node("together", tuple(nodes), (), first.shape, first.dtype, first.source, None))
         return root
 
+    def relays(self) -> set[Node]:
+        """The views that are stored so that no kernel has to follow a long chain of them."""
+        chain: dict[Node, int] = {}
+        for node in self.nodes:
+            if node.op in STRIDED:
+                chain[node] = chain.get(self.inputs[node][0], 0) % _MOST_VIEWS + 1
+        return {node for node, length in chain.items() if length == _MOST_VIEWS}
+
     def room(self, node: Node, target: Target) -> int:
         """How many tensors the node's kernel may bind beside its own. A sweep that needs more runs on the CPU."""
         room = target.max_buffers - len(self.writes.get(node, [node]))
@@ -105,6 +114,7 @@ def unfused(computation: Computation) -> KernelGraph:
     """A kernel for every op. Views and constants stay index maps and literals of the kernel that reads them."""
     graph = FlatGraph(computation)
     stored = {node for node in graph.nodes if node.op not in STRIDED and node.op not in GENERATED}
+    stored |= graph.relays()
     stored |= {*graph.roots, *(graph.inputs[node][0] for node in graph.nodes if node.op == "gather")}
 
     def kernel(root: Node) -> Fused:

@@ -7,6 +7,7 @@ of C and WGSL is floor division.
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +20,10 @@ class Atom:
     kind: str  # "var", "div", "mod" or "clamp"
     high: int
     name: str = ""
-    of: Index | None = None
+    of: Index | None = field(default=None, compare=False, repr=False)
     by: int = 0
     names: frozenset[str] = field(default=frozenset(), compare=False)  # the variables in it
+    digest: bytes = b""  # stands for `of`, whose atoms share their parts: to compare those takes exponential time
 
 
 class Index:
@@ -107,7 +109,9 @@ class Index:
 
     def _wrapped(self, kind: str, by: int, high: int) -> Index:
         names = frozenset().union(*(atom.names for atom in self.terms))
-        return Index(0, {Atom(kind, high, of=self, by=by, names=names): 1})
+        terms = sorted((x.kind, x.high, x.name, x.by, x.digest, factor) for x, factor in self.terms.items())
+        digest = hashlib.blake2b(repr((self.offset, terms)).encode(), digest_size=16).digest()
+        return Index(0, {Atom(kind, high, of=self, by=by, names=names, digest=digest): 1})
 
     def _only_atom(self) -> Atom | None:
         return next(iter(self.terms)) if self.offset == 0 and list(self.terms.values()) == [1] else None

@@ -38,7 +38,7 @@ class Writer(ABC):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self._lines: list[str] | None = None
-        self._names: dict[object, str] = {}
+        self._names: dict[object, str] = {}  # of the block's expressions and atoms
 
     @abstractmethod
     def type_of(self, dtype: DType) -> str: ...
@@ -75,9 +75,12 @@ class Writer(ABC):
         return self._names[expression]
 
     def index(self, index: Index, lanes: bool = False) -> str:
-        terms = [
-            self.atom(atom, lanes) + (f" * {factor}" if factor != 1 else "") for atom, factor in index.terms.items()
-        ]
+        names = {} if self._lines is None else self._names
+        terms = []
+        for atom, factor in index.terms.items():
+            if (atom, lanes) not in names:
+                names[atom, lanes] = self.atom(atom, lanes)
+            terms.append(names[atom, lanes] + (f" * {factor}" if factor != 1 else ""))
         return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
 
     def arithmetic(self, atom: Atom, operand: str) -> str:

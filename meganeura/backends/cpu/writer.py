@@ -44,7 +44,8 @@ class CWriter(Writer):
         return found if found.index.stride_in(row) is not None and found.index.stride_in(column) == 1 else None
 
     def point(self, pointer: str, address: Address) -> str:
-        return f"{pointer} = b{address.slot} + ({self.index(address.index)});"
+        self.begin()
+        return self.end([f"{pointer} = b{address.slot} + ({self.index(address.index)});"])
 
     def type_of(self, dtype: DType) -> str:
         return "vf" if dtype == "float32" else "vi"
