@@ -7,6 +7,7 @@ from typing import Any
 from ..ir import DType
 from ..ir.types import promote
 from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, full, joint_shape, tensor, type_error
+from .identity import may_be_identity
 from .tensor import Tensor
 
 
@@ -156,6 +157,7 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return _extreme("minimum", "min", a, b)
 
 
+@may_be_identity
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
     """`x` limited to the range. NaN passes, and so does the gradient at the bounds themselves."""
     x = tensor(x)
@@ -182,6 +184,7 @@ def isfinite(x: Operand) -> Tensor:
     return apply("isfinite", [floats(x)])
 
 
+@may_be_identity
 def astype(x: Operand, dtype: Any) -> Tensor:
     """`x` as another type. Floats become integers by rounding toward zero, saturating; NaN becomes 0."""
     return cast(tensor(x), dtype_of("astype", dtype))

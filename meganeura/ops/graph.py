@@ -11,6 +11,7 @@ import numpy as np
 from ..ir import Computation, Node, Variable, make, toposort
 from ..process import turn
 from .core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
+from .identity import may_be_identity
 from .modes import evaluating
 from .state import Buffer, Parameter, load_values, tracing
 from .tensor import Tensor
@@ -113,6 +114,7 @@ def is_training() -> bool:
     return graph is not None and graph._training and not evaluating.get()
 
 
+@may_be_identity
 def tap(x: Operand, name: str) -> Tensor:
     """`x`, marked so that `fit(watch_every=...)` logs its statistics. A repeated name gets .1, .2 and so on."""
     x = tensor(x)

@@ -28,11 +28,13 @@ from .core import (
     tensor,
 )
 from .habits import numpy_keywords
+from .identity import may_be_identity
 from .tensor import Tensor
 
 Span = tuple[int, int, int]
 
 
+@may_be_identity
 def reshape(x: Operand, shape: int | Iterable[int]) -> Tensor:
     """The same elements in row-major order under another shape. One size may be −1."""
     x = tensor(x)
@@ -52,6 +54,7 @@ def flatten(op: str, x: Tensor, start: int, end: int) -> Tensor:
     return reshape(x, (*x.shape[:first], -1, *x.shape[last + 1 :]))
 
 
+@may_be_identity
 @numpy_keywords
 def squeeze(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
     """`x` without those axes of size 1; by default without all of them."""
@@ -62,6 +65,7 @@ def squeeze(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
     return reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
 
 
+@may_be_identity
 @numpy_keywords
 def expand_dims(x: Operand, axis: int | Iterable[int]) -> Tensor:
     """`x` with new axes of size 1, which stand at `axis` in the result."""
@@ -72,6 +76,7 @@ def expand_dims(x: Operand, axis: int | Iterable[int]) -> Tensor:
     return reshape(x, [1 if i in axes else next(sizes) for i in range(ndim)])
 
 
+@may_be_identity
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
     """The axes in the order `axes`; by default reversed."""
     x = tensor(x)
@@ -92,6 +97,7 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, order)
 
 
+@may_be_identity
 def broadcast_to(x: Operand, shape: int | Iterable[int]) -> Tensor:
     """`x` repeated along new leading axes and axes of size 1."""
     x, sizes = tensor(x), integers("broadcast_to", "a size", shape, 0)
@@ -121,6 +127,7 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, step: int = 1, value
     return padded(x, [(before, after, step) if i == axis % x.ndim else (0, 0, 1) for i in range(x.ndim)], value)
 
 
+@may_be_identity
 def pad(x: Operand, widths: Any, value: float = 0) -> Tensor:
     """`x` with `value` around it. `widths` is a number, a (before, after) pair, or a pair for each axis."""
     x = tensor(x)
@@ -133,6 +140,7 @@ def pad(x: Operand, widths: Any, value: float = 0) -> Tensor:
     return padded(x, spans, as_array(value, f"pad's value (at {user_line()})", x.dtype if value else None).item())
 
 
+@may_be_identity
 @numpy_keywords
 def flip(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
     """The elements in reverse order along the axes; by default all of them."""
@@ -147,6 +155,7 @@ def _several(op: str, xs: Iterable[Operand]) -> list[Tensor]:
     return parts
 
 
+@may_be_identity
 @numpy_keywords
 def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     """The tensors end to end along `axis`."""
@@ -173,6 +182,7 @@ def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     return concat([reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
 
 
+@may_be_identity
 @numpy_keywords
 def split(x: Operand, sections_or_indices: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`x` in that many equal parts, or cut at those positions."""

@@ -11,6 +11,7 @@ import numpy as np
 from ..ir.types import promote
 from . import layout, reductions
 from .core import Operand, apply, argument_error, cast, expand, shape_error, tensor
+from .identity import may_be_identity
 from .tensor import Tensor
 
 
@@ -75,6 +76,7 @@ def _only(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
     return x, "".join(c for c in labels if c in needed)
 
 
+@may_be_identity
 def einsum(equation: str, *operands: Operand) -> Tensor:
     """NumPy's `einsum`. Operands are contracted from left to right, each pair as one matrix product."""
     xs = [tensor(x) for x in operands]

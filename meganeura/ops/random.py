@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from . import core, elementwise
 from .core import Operand, apply, arange, argument_error, cast, expand, floats, integer
+from .identity import may_be_identity
 from .modes import if_training
 from .tensor import Tensor
 
@@ -60,6 +61,7 @@ def kept(op: str, shape: Iterable[int], p: float) -> tuple[Tensor, float]:
     return _bits(op, shape) >= round(p * 2**24), 1 / (1 - p) if p < 1 else 0.0
 
 
+@may_be_identity
 def dropout(x: Operand, p: float = 0.5) -> Tensor:
     """In training, zeroes each element with probability `p` and scales the rest by 1 / (1 − p). Otherwise `x`."""
     x = floats(x)

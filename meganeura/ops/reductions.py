@@ -10,6 +10,7 @@ from ..ir.types import promote
 from . import elementwise, layout
 from .core import Operand, apply, arange, axes_of, axis_of, cast, floats, shape_error, tensor
 from .habits import numpy_keywords
+from .identity import may_be_identity
 from .tensor import Tensor
 
 Axes = int | Iterable[int] | None
@@ -45,6 +46,7 @@ def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return cast(_at_once(kind, x, axis, keepdims, lambda x, axis: apply("reduce", [_counted(x)], axis, kind)), x.dtype)
 
 
+@may_be_identity
 @numpy_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools are counted."""
@@ -59,6 +61,7 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return total / (x.size // total.size)
 
 
+@may_be_identity
 @numpy_keywords
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The product."""
@@ -73,12 +76,14 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _along("prod", _counted(x), axis, keepdims, halve)
 
 
+@may_be_identity
 @numpy_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element; NaN if there is one. Ties share the gradient."""
     return _extreme("max", tensor(x), axis, keepdims)
 
 
+@may_be_identity
 @numpy_keywords
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element; NaN if there is one. Ties share the gradient."""
@@ -148,6 +153,7 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     return apply("cumsum", [x], axis_of("cumsum", x, axis))
 
 
+@may_be_identity
 @numpy_keywords
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log Σ eˣ, without overflow."""

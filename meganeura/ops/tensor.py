@@ -9,6 +9,7 @@ from ..errors import DTypeError, NoValueError, UsageError
 from ..ir import DType, Node, Shape
 from ..ir.node import user_line
 from .habits import TensorHabits, numpy_keywords
+from .identity import may_be_identity
 
 
 class Tensor(TensorHabits):
@@ -34,33 +35,41 @@ class Tensor(TensorHabits):
         return self._node.dtype
 
     @property
+    @may_be_identity
     def T(self) -> Tensor:
         """The axes reversed, as in NumPy."""
         return layout.transpose(self)
 
+    @may_be_identity
     def reshape(self, *shape: Any) -> Tensor:
         return layout.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    @may_be_identity
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """The axes from `start_dim` to `end_dim` as one; by default all of them."""
         return layout.flatten("flatten", self, start_dim, end_dim)
 
+    @may_be_identity
     @numpy_keywords
     def squeeze(self, axis: reductions.Axes = None) -> Tensor:
         return layout.squeeze(self, axis)
 
+    @may_be_identity
     def transpose(self, *axes: Any) -> Tensor:
         """The axes in that order, as in NumPy."""
         if self.ndim == 2 and axes in ((0, 1), (-2, -1)):  # PyTorch would exchange them, and NumPy do nothing
             raise UsageError(f"transpose{axes} leaves a matrix as it is; write .T or .swapaxes (at {user_line()})")
         return layout.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
+    @may_be_identity
     def swapaxes(self, first: int, second: int) -> Tensor:
         return layout.swapaxes(self, first, second)
 
+    @may_be_identity
     def astype(self, dtype: Any) -> Tensor:
         return elementwise.astype(self, dtype)
 
+    @may_be_identity
     @numpy_keywords
     def sum(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.sum(self, axis, keepdims)
@@ -69,10 +78,12 @@ class Tensor(TensorHabits):
     def mean(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.mean(self, axis, keepdims)
 
+    @may_be_identity
     @numpy_keywords
     def max(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.max(self, axis, keepdims)
 
+    @may_be_identity
     @numpy_keywords
     def min(self, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
         return reductions.min(self, axis, keepdims)
@@ -81,6 +92,7 @@ class Tensor(TensorHabits):
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         return reductions.argmax(self, axis, keepdims)
 
+    @may_be_identity
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.subscript(self, key)
 
@@ -146,6 +158,7 @@ class Tensor(TensorHabits):
     def __neg__(self) -> Tensor:
         return elementwise.arithmetic("neg", self)
 
+    @may_be_identity
     def __pos__(self) -> Tensor:
         return self
 
