@@ -36,7 +36,6 @@ _BOTH = {
     "pow power square": "write x ** n",
     "mm bmm dot": "write a @ b",
     "argmin": "write mn.argmax(-x, axis)",
-    "norm": "write mn.sqrt((x * x).sum(axis))",
     "repeat tile": "use mn.broadcast_to on a new axis, and reshape",
 }
 OF_TENSORS = _by_name(
@@ -60,7 +59,7 @@ OF_TENSORS = _by_name(
         "requires_grad requires_grad_": _FREEZE,
         "decay": "it is set when a parameter is made, as in nn.Parameter(value, decay=False)",
         "abs exp log sqrt rsqrt sin cos tanh sigmoid relu floor ceil round sign isnan clip softmax log_softmax "
-        "logsumexp var std prod any all cumsum flip split": "write mn.NAME(x, ...)",
+        "logsumexp var std norm prod any all cumsum flip split": "write mn.NAME(x, ...)",
     }
 )
 OF_MODULES = _by_name(
@@ -84,6 +83,8 @@ OF_FUNCTIONS = _by_name(
         "randn randn_like": "write mn.random.normal(shape)",
         "randint": "write mn.random.integers(low, high, shape)",
         "flatten swapaxes": "write x.NAME(...)",
+        "linalg": "for a Euclidean length write mn.norm(x, axis)",
+        "cdist": "write mn.norm(a[:, None] - b, -1)",
         "manual_seed": "write mn.seed(n)",
         "no_grad inference_mode": "mn.compile(model) computes no gradients; inside a model use mn.stop_gradient",
         "save load": _SAVE,

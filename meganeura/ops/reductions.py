@@ -139,9 +139,39 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) ->
 @numpy_keywords
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The square root of `var`. Where that is 0 so is the gradient, as in PyTorch."""
-    variance = var(x, axis, keepdims, ddof)
-    flat = variance == 0
-    return elementwise.where(flat, 0.0, elementwise.sqrt(elementwise.where(flat, 1.0, variance)))
+    return _root(var(x, axis, keepdims, ddof))
+
+
+def _root(squares: Tensor) -> Tensor:
+    """The square root, with a gradient of 0 at 0."""
+    flat = squares == 0
+    return elementwise.where(flat, 0.0, elementwise.sqrt(elementwise.where(flat, 1.0, squares)))
+
+
+def _scaled(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """A unit in which the squares of `x` neither overflow nor vanish, `x` in that unit, and its length."""
+    top = max(abs(elementwise.stop_gradient(x)), axes, keepdims=True)
+    unit = elementwise.where((top > 2.0**-40) & (top < 2.0**40), 1.0, elementwise.clip(top, 2.0**-100, 2.0**100))
+    x = x / unit
+    return unit, x, _root(sum(x * x, axes, keepdims=True))
+
+
+@numpy_keywords
+def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The Euclidean length √Σ x², without overflow. The gradient at 0 is 0."""
+    x = floats(x)
+    axes = axes_of("norm", x, axis)
+    unit, _, length = _scaled(x, axes)
+    return unit * length if keepdims else layout.squeeze(unit * length, axes)
+
+
+@numpy_keywords
+def normalize(x: Operand, axis: Axes = -1) -> Tensor:
+    """`x` over its `norm`. A vector of zeros stays so, and has a gradient of 0."""
+    x = floats(x)
+    _, x, length = _scaled(x, axes_of("normalize", x, axis))
+    flat = length == 0
+    return elementwise.where(flat, 0.0, x / elementwise.where(flat, 1.0, length))
 
 
 @numpy_keywords

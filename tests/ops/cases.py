@@ -159,6 +159,8 @@ REDUCTIONS = [
     reduction("logsumexp", CUBE, (0, 2), True),
     Case("std", [CUBE], lambda x: mn.std(x, -1, True, ddof=1), lambda x: x.std(-1, keepdim=True)),
     Case("std of equals", [np.ones((2, 4), np.float32)], lambda x: mn.std(x, 1), lambda x: x.std(1, False), False),
+    Case("norm", [CUBE], lambda x: mn.norm(x, (0, 2)), lambda x: torch.linalg.vector_norm(x, dim=(0, 2))),
+    Case("normalize", [CUBE], lambda x: mn.normalize(x, 1), torch.nn.functional.normalize),
     Case("var ddof", [CUBE], lambda x: mn.var(x, -1, True, ddof=1), lambda x: x.var(-1, keepdim=True)),
     Case("prod with zeros", [np.float32([[2, 0, 3], [0, 0, 5]])], lambda x: mn.prod(x, 1), lambda x: x.prod(1)),
     Case(

@@ -18,15 +18,9 @@ def _sum(x: Value, axes: Axes, keep: bool) -> Value:
     return library(x).sum(x, axis=axes, keepdims=keep)
 
 
-def _length(x: Value, axes: Axes, keep: bool) -> Tensor:
-    """The Euclidean norm, with a gradient of 0 at 0 as in PyTorch."""
-    squares = _sum(x * x, axes, keep)
-    return e.where(squares == 0, 0.0, e.sqrt(e.where(squares == 0, 1.0, squares)))
-
-
 def _norm(x: Value, axes: Axes, keep: bool) -> Value:
     if is_float(x):
-        return _length(x, axes, keep)
+        return reductions.norm(x, axes, keep)
     # The squares of integers may wrap around, but their distance from the square of a close guess is still exact.
     real, functions = x.astype("float64"), library(x)
     guess = functions.round(functions.sqrt(_sum(real * real, axes, keep))).astype("int64")
@@ -98,7 +92,7 @@ def cumsum(x: Tensor, along: Fixed, *, exclusive: Flag = 0, reverse: Flag = 0) -
 
 @op("LpNormalization")
 def unit(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    length = _sum(abs(x), (axis,), True) if p == 1 else _length(x, (axis,), True)
+    length = _sum(abs(x), (axis,), True) if p == 1 else reductions.norm(x, axis, True)
     return x / e.where(length == 0, 1.0, length)
 
 
