@@ -22,11 +22,8 @@ _NUMPY = {name: np.dtype(name) for name in _WIDTH}  # every step asks, and NumPy
 
 
 def as_dtype(dtype: Any) -> DType:
-    """The element type that stands for a name, a NumPy type or a Python type."""
-    try:
-        return _BY_KIND[np.dtype(dtype).kind]
-    except (KeyError, TypeError):
-        raise DTypeError(f"unsupported type {dtype!r}: the types are float32, int32 and bool") from None
+    """The element type that an array of this NumPy type comes in as."""
+    return _BY_KIND[np.dtype(dtype).kind]
 
 
 def promote(*dtypes: DType) -> DType:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import DTypeError, ShapeError, UsageError
 from ..ir import DType, Shape, Variable, make
 from ..ir.node import user_line
-from ..ir.types import as_array, as_dtype
+from ..ir.types import as_array
 from .tensor import Tensor
 
 Operand = Any  # a Tensor, a number, or anything np.asarray accepts
@@ -82,11 +82,17 @@ def integers(op: str, name: str, values: Any, least: int | None = None) -> tuple
     return tuple(integer(op, name, value, least) for value in (values if is_several(values) else [values]))
 
 
-def dtype_of(op: str, dtype: Any) -> DType:
+def dtype_of(op: str, dtype: Any) -> DType | Literal["int64"]:
+    """The type that is asked for. No other is put in its place, for that would round or wrap differently."""
     try:
-        return as_dtype(dtype)
-    except DTypeError as error:
-        raise DTypeError(f"{op}: {error} (at {user_line()})") from None
+        name: Any = "float32" if dtype is float else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = ""
+    if name in ("float32", "int32", "int64", "bool"):
+        return name
+    hint = "; write float32" if "float" in name else "; write int32, and wrap with % 256 or the like" * ("int" in name)
+    problem = f"unsupported type {name or dtype!r}: the types are float32, int32, int64 and bool{hint}"
+    raise DTypeError(f"{op}: {problem} (at {user_line()})")
 
 
 def axis_of(op: str, x: Tensor, axis: int, ndim: int | None = None) -> int:

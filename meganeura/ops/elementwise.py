@@ -6,6 +6,7 @@ from typing import Any
 
 from ..ir import DType
 from ..ir.types import promote
+from . import wide
 from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, full, joint_shape, tensor, type_error
 from .identity import may_be_identity
 from .tensor import Tensor
@@ -186,8 +187,15 @@ def isfinite(x: Operand) -> Tensor:
 
 @may_be_identity
 def astype(x: Operand, dtype: Any) -> Tensor:
-    """`x` as another type. Floats become integers by rounding toward zero, saturating; NaN becomes 0."""
-    return cast(tensor(x), dtype_of("astype", dtype))
+    """`x` as float32, int32, int64 or bool. Floats become integers by rounding toward zero.
+
+    As int32 they saturate, and NaN becomes 0. An int64 is held as int32, but where it or a result computed from it does
+    not fit, that is an error.
+    """
+    x, name = tensor(x), dtype_of("astype", dtype)
+    if name == "int64":
+        return wide.widened(x)
+    return wide.narrowed(x) if name == "int32" else cast(x, name)
 
 
 def stop_gradient(x: Operand) -> Tensor:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..ir import Computation, Node, Variable, make, toposort
+from ..ir.types import as_dtype
 from ..process import turn
 from .core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
 from .identity import may_be_identity
 from .modes import evaluating
 from .state import Buffer, Parameter, load_values, tracing
 from .tensor import Tensor
+from .wide import widened
 
 
 class Graph:
@@ -33,9 +35,9 @@ class Graph:
     def input(self, name: str, shape: int | Iterable[int], dtype: Any = "float32") -> Tensor:
         """A tensor that each call supplies under `name`."""
         self._claim("input", name, self._inputs, self._variables)
-        sizes = integers("input", "a size", shape, 0)
-        self._inputs[name] = make("input", (), name, sizes, dtype_of("input", dtype), owner=self)
-        return Tensor(self._inputs[name])
+        sizes, declared = integers("input", "a size", shape, 0), dtype_of("input", dtype)
+        self._inputs[name] = node = make("input", (), name, sizes, as_dtype(declared), owner=self)
+        return widened(Tensor(node)) if declared == "int64" else Tensor(node)
 
     def parameter(self, name: str, value: Any, decay: bool = True) -> Parameter:
         """A trained tensor that starts as a copy of `value`."""
