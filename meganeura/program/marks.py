@@ -20,6 +20,7 @@ from ..ops.core import apply, full
 from ..ops.elementwise import where
 from ..ops.indexing import Bounds
 from ..ops.reference import evaluate, hash_bits
+from ..ops.wide import with_overflow_checks
 
 
 class Feed(Enum):
@@ -73,7 +74,7 @@ class Resolved:
             # The result stays a node of its own, because it may be the variable of a gradient.
             return make("reshape", [branch(node, training)], node.shape)
 
-        chosen = traced.rebuild(choose)
+        chosen = with_overflow_checks(traced.rebuild(choose))
         # An assignment that is only for training may have become the buffer's own value.
         chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
         serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
@@ -97,8 +98,8 @@ class Resolved:
             if node.op == "random_key":
                 return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
             if node.op == "checked":
-                checks = self._on_host if _origin(node.inputs[0]).op == "input" else self._on_device
-                checks.append((node.inputs[0], node.attrs[0], node.source))
+                checks = self._on_host if _origin(node.inputs[-1]).op == "input" else self._on_device
+                checks.append((node.inputs[-1], node.attrs[0], node.source))
                 return node.inputs[0]
             return shared(node) if optimize and node.op == "state" and node.attrs[0].kind == "constant" else node
 
