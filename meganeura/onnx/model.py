@@ -14,7 +14,7 @@ from ..ops.core import cast, tensor
 from ..ops.state import State
 from ..program.tracing import by_name
 from .network import Input, Network, Step
-from .operators.values import Value, on_device
+from .operators.values import Value, on_device, wide
 
 
 def _bind_shape(name: str, declared: Input, x: Tensor, bound: dict[str, tuple[int, str]]) -> None:
@@ -37,7 +37,7 @@ def _bind(inputs: Mapping[str, Input], args: Sequence[Any], kwargs: Mapping[str,
         if x.dtype == "float32" != dtype:
             raise DTypeError(f"input {name!r} must be {dtype}, but holds floats, which are never cast to {dtype}")
         _bind_shape(name, declared, x, bound)
-        values[name] = cast(x, dtype)
+        values[name] = wide(cast(x, dtype))
     return values
 
 

@@ -11,19 +11,24 @@ import numpy as np
 from ...ir.types import INT_MAX, INT_MIN
 from ...ops import Tensor
 from ...ops import elementwise as e
+from ...ops.indexing import Bounds, checked
 from .attention import guarded_softmax
 from .table import enter, op
-from .values import Either, Flag, Like, Value, is_float, is_known, library, on_device
+from .values import Either, Flag, Like, Value, converted, is_float, is_known, library, on_device
 
 
 @op("Cast")
 def cast(x: Value, *, to: Literal["float", "double", "int32", "int64", "bool"]) -> Value:
-    return x.astype("float32" if to == "float" else to)
+    if is_known(x):
+        return x.astype("float32" if to == "float" else to)
+    if to == "double" and x.dtype == "int32":  # a double holds any of them, and a float32 only these
+        x = checked(x, Bounds("Cast to double", -(2**24), 2**24 + 1))
+    return converted(x, to)
 
 
 @op("CastLike")
 def cast_like(x: Value, like: Like) -> Value:
-    return x.astype(like.dtype if np.dtype(like.dtype).kind != "i" else "int64")
+    return converted(x, like.dtype)
 
 
 @op("Div")
@@ -37,20 +42,20 @@ def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     if not fmod:
         return a % b
     if not is_float(a):  # the least integer has no absolute value
-        return library(a).where((a % b != 0) & ((a < 0) != (b < 0)), a % b - b, a % b)
+        return a % b - library(a).where((a % b != 0) & ((a < 0) != (b < 0)), b, 0)
     rest = abs(a) % abs(b)
     return library(a).where(a < 0, -rest, rest)
 
 
 @op("Pow")
 def power(x: Value, y: Value) -> Value:
-    result = (x**y).astype(x.dtype)
     if is_float(x) or not is_float(y):
-        return result
+        return converted(x**y, x.dtype)
     # A float has too few digits for the whole powers of an integer.
     functions = library(x, y)
     whole = (functions.floor(y) == y) & (y >= 0) & (y < 64)
-    return functions.where(whole, x ** functions.where(whole, y, 0).astype("int64"), result)
+    rounded = converted(x ** functions.where(whole, 0, y), x.dtype)
+    return functions.where(whole, x ** converted(functions.where(whole, y, 0), x.dtype), rounded)
 
 
 def _compared(xs: Sequence[Either], low: int | None = None, high: int | None = None) -> Sequence[Value]:

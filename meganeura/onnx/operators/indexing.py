@@ -12,7 +12,7 @@ from ...ir import Shape
 from ...ir.node import user_line
 from ...ir.shapes import replaced
 from ...ops import Tensor, elementwise, indexing, layout, reductions
-from ...ops.core import apply, arange
+from ...ops.core import apply, arange, cast
 from .table import op
 from .values import Either, Fixed, Value, axis_in, is_known, on_device, spanned, stretched
 
@@ -103,6 +103,6 @@ def scatter_elements(
 @op("OneHot")
 def one_hot(given: Tensor, depth: Fixed, values: Tensor, *, axis: int = -1) -> Tensor:
     """An index that is out of range gives a row with nothing on."""
-    indices, classes = given.astype("int32"), int(depth.item())
+    indices, classes = cast(given, "int32"), int(depth.item())
     on = elementwise.where(indices < 0, indices + classes, indices)[..., None] == arange(classes)
     return layout.moveaxis(elementwise.where(on, values[1], values[0]), -1, axis_in(axis, on.ndim))

@@ -14,7 +14,7 @@ from ...ops.indexing import Bounds, checked, pick
 from ...ops.modes import if_gathering, if_training
 from ...ops.state import Buffer
 from .table import op
-from .values import Fixed, Flag, axis_in
+from .values import Fixed, Flag, axis_in, converted
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -37,7 +37,7 @@ def gemm(
 ) -> Tensor:
     y = (a.swapaxes(-1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else y * alpha
-    return (y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)).astype(a.dtype)
+    return converted(y if c is None or beta == 0 else y + (c if beta == 1 else c * beta), a.dtype)
 
 
 @op("Einsum")

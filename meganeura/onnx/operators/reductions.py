@@ -9,7 +9,7 @@ from typing import Literal
 from ...ops import Tensor, layout, reductions
 from ...ops import elementwise as e
 from .table import enter, op
-from .values import Fixed, Flag, Value, axes_in, axis_in, ints, is_float, library, spanned
+from .values import Fixed, Flag, Value, axes_in, axis_in, converted, ints, is_float, is_known, library, spanned
 
 Axes = tuple[int, ...]
 
@@ -18,12 +18,23 @@ def _sum(x: Value, axes: Axes, keep: bool) -> Value:
     return library(x).sum(x, axis=axes, keepdims=keep)
 
 
+def _wrapping(x: Value) -> Value:
+    return x if is_known(x) else x.astype("int32")
+
+
+def _product(x: Value, axes: Axes, keep: bool) -> Value:
+    if not is_known(x) and not is_float(x):  # with a zero among the factors, no part of the product may overflow
+        x = e.where(reductions.any(x == 0, axes, True), 0, x)
+    return library(x).prod(x, axis=axes, keepdims=keep)
+
+
 def _norm(x: Value, axes: Axes, keep: bool) -> Value:
     if is_float(x):
         return reductions.norm(x, axes, keep)
     # The squares of integers may wrap around, but their distance from the square of a close guess is still exact.
-    real, functions = x.astype("float64"), library(x)
-    guess = functions.round(functions.sqrt(_sum(real * real, axes, keep))).astype("int64")
+    real, functions = converted(x, "float64"), library(x)
+    guess = converted(functions.round(functions.sqrt(_sum(real * real, axes, keep))), "int64")
+    x, guess = _wrapping(x), _wrapping(guess)
     return guess - (_sum(x * x, axes, keep) - guess * guess < 0)
 
 
@@ -32,21 +43,21 @@ def _mean(x: Value, axes: Axes, keep: bool) -> Value:
         return reductions.mean(x, axes, keep)
     # A sum of integers may wrap around, and one of floats is rounded. That of the distances from a guess is exact.
     count = math.prod(x.shape[axis] for axis in axes)
-    guess = (_sum(x.astype("float64"), axes, True) / count).astype("int64")
-    rest = _sum(x - guess, axes, keep)
+    guess = (_sum(converted(x, "float64"), axes, True) / count).astype("int64" if is_known(x) else "int32")
+    rest = _sum(_wrapping(x) - guess, axes, keep)
     floor = guess.reshape(rest.shape) + rest // count
     return floor + ((floor < 0) & (rest % count != 0))  # toward zero
 
 
 def _log_sum(x: Value, axes: Axes, keep: bool) -> Tensor:
-    return e.log(_sum(x if is_float(x) else x.astype("float64"), axes, keep))
+    return e.log(_sum(x if is_float(x) else converted(x, "float64"), axes, keep))
 
 
 def _reduction(reduce: Callable[[Value, Axes, bool], Value]) -> Callable[..., Value]:
     def function(x: Value, axes: Fixed = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0) -> Value:
         chosen = [] if axes is None else axes_in(axes, x.ndim)
         chosen = chosen if chosen or noop_with_empty_axes else list(range(x.ndim))
-        return reduce(x, tuple(chosen), bool(keepdims)).astype(x.dtype)
+        return converted(reduce(x, tuple(chosen), bool(keepdims)), x.dtype)
 
     return function
 
@@ -110,7 +121,7 @@ enter(
         "ReduceMax": _reduction(lambda x, axes, keep: library(x).max(x, axis=axes, keepdims=keep)),
         "ReduceMean": _reduction(_mean),
         "ReduceMin": _reduction(lambda x, axes, keep: library(x).min(x, axis=axes, keepdims=keep)),
-        "ReduceProd": _reduction(lambda x, axes, keep: library(x).prod(x, axis=axes, keepdims=keep)),
+        "ReduceProd": _reduction(_product),
         "ReduceSum": _reduction(_sum),
         "ReduceSumSquare": _reduction(lambda x, axes, keep: _sum(x * x, axes, keep)),
         "Softmax": _flattened(reductions.softmax),

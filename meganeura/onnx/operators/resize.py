@@ -14,7 +14,7 @@ from ...ops import Tensor
 from ...ops.conv import channels_first, channels_last
 from .indexing import gather
 from .table import op
-from .values import Fixed, Flag, Like, axes_in, check_size, ints, on_device
+from .values import Fixed, Flag, Like, axes_in, check_size, converted, ints, on_device
 
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -100,4 +100,4 @@ def resize(
         weights = weights * ((places >= 0) & (places < old)) if exclude_outside else weights
         weights = (weights / weights.sum(1, keepdims=True)).reshape(*places.shape, *[1] * (x.ndim - 1 - axis))
         x = (gather(x, places.clip(0, old - 1), axis=axis) * on_device(weights)).sum(axis + 1)
-    return (channels_first(x) if image else x).astype(dtype)
+    return converted(channels_first(x) if image else x, dtype)

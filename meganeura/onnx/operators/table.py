@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from .values import Value, is_known, on_device, on_host
+from .values import Value, is_known, on_device, on_host, wide
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,7 +64,7 @@ class Operator:
         results = list(results) if isinstance(results, list | tuple) else [results]
         if len(results) < outputs:
             raise ValueError(f"it gives {len(results)} outputs, not {outputs}")
-        return [on_host(x) if known else x for x in results[:outputs]]
+        return [on_host(x) if known else wide(x) for x in results[:outputs]]
 
 
 OPERATORS: dict[str, list[Operator]] = {}

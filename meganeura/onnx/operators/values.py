@@ -16,6 +16,7 @@ from ...ir.types import INT_MAX
 from ...ops import Tensor, elementwise, layout, reductions
 from ...ops.core import expand, tensor
 from ...ops.reference import REFERENCE, evaluate
+from ...ops.wide import widened
 
 # table.py says how these differ.
 Value = Any
@@ -63,6 +64,21 @@ def on_host(x: Value) -> Value:
         (x,) = evaluate([x._node], lambda node: node.attrs[0].read(), "float32", integers="int64")
     x = np.asarray(x)
     return x.astype(np.int64, copy=False) if x.dtype.kind in "iu" else x
+
+
+def converted(x: Value, dtype: Any) -> Value:
+    """`x` as that type, or a tensor as the one that it is computed in. Integers are int64, as on the host."""
+    kind = np.dtype(dtype).kind
+    if is_known(x):
+        return x.astype(np.int64 if kind == "i" else dtype)
+    if np.dtype(x.dtype).kind == kind:
+        return x
+    return x.astype({"f": "float32", "i": "int64", "b": "bool"}[kind])
+
+
+def wide(x: Value) -> Value:
+    """Integers on the device are checked for overflow, whichever width the file gives them."""
+    return x if x is None or is_known(x) or x.dtype != "int32" else widened(x)
 
 
 def is_float(x: Value) -> bool:
