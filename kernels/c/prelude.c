@@ -92,11 +92,11 @@ INLINE int mod_int(int a, int b) {
 INLINE int floordiv_int(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 OUTLINE float mod_float(float a, float b) {
   const float r = __builtin_fmodf(a, b);
-  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+  return r != 0 && (r < 0) != (b < 0) ? r + b : __builtin_copysignf(r, b);
 }
 OUTLINE float floordiv_float(float a, float b) {
-  const float r = __builtin_fmodf(a, b);
-  return b == 0 ? a / b : __builtin_rint(((double)a - r) / b) - (r != 0 && (r < 0) != (b < 0));
+  const float r = __builtin_fmodf(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), whole = __builtin_floorf(q);
+  return b == 0 ? a / b : __builtin_copysignf(whole + (q - whole > 0.5f), a / b);
 }
 OUTLINE int pow_int(int base, int power) {
   int result = power < 0 && base != 1 && base != -1 ? 0 : 1;

@@ -49,18 +49,8 @@ fn floordiv_i32(a: i32, b: i32) -> i32 {
   return select(q - i32((q * b != a) & ((a < 0) != (b < 0))), 0, b == 0);
 }
 fn mod_i32(a: i32, b: i32) -> i32 { return select(a - floordiv_i32(a, b) * b, 0, b == 0); }
-fn floordiv_f32(a: f32, b: f32) -> f32 {
-  if (!isfinite_f32(a) & to_bool_f32(b)) { return from_bits(0x7fc00000); }
-  if (!isfinite_f32(b) & !isnan_f32(b)) { return select(0.0, -1.0, (a != 0.0) & ((a < 0.0) != (b < 0.0))); }
-  // Division is not exact here, so the remainder settles a near miss.
-  let q = floor(a / b);
-  let r = fma(-q, b, a) * sign(b);
-  return select(q + select(0.0, 1.0, r >= abs(b)) - select(0.0, 1.0, r < 0.0), a / b, b == 0.0);
-}
-fn mod_f32(a: f32, b: f32) -> f32 {
-  let q = floordiv_f32(a, b);
-  return select(fma(-q, b, a), a, q == 0.0);
-}
+{% include "wgsl/remainders.wgsl" %}
+
 fn pow_i32(base: i32, power: i32) -> i32 {
   var result = select(1, 0, (power < 0) & (abs(base) != 1));
   var square = base;
@@ -89,17 +79,6 @@ fn pow_f32(base: f32, power: f32) -> f32 {
 fn exp_f32(x: f32) -> f32 { return exp(x); }
 fn sqrt_f32(x: f32) -> f32 { return sqrt(x); }
 fn rsqrt_f32(x: f32) -> f32 { return inverseSqrt(x); }
-fn sine_after(x: f32, quarters: i32) -> f32 {
-  // The built-in sine is only accurate to 2^-11, and only up to pi. Here pi / 2 is taken off in parts of few bits.
-  let n = round(x * 0.636619772);
-  let r = fma(n, -7.54978995e-08, fma(n, -4.83751297e-04, fma(n, -1.5703125, x)));
-  let z = r * r;
-  let quarter = i32(n) + quarters;
-  let sine = r * {{ math.horner("z", [1.0, -0.166666667, 0.00833333333, -0.000198412698, 2.75573192e-06]) }};
-  let cosine = {{ math.horner("z", [1.0, -0.5, 0.0416666667, -0.00138888889, 2.48015873e-05]) }};
-  let y = select(sine, cosine, (quarter & 1) != 0);
-  return select(select(y, -y, (quarter & 2) != 0), select(cos(x), sin(x), quarters == 0), abs(x) > 1.0e6);
-}
-fn sin_f32(x: f32) -> f32 { return sine_after(x, 0); }
-fn cos_f32(x: f32) -> f32 { return sine_after(x, 1); }
+{% include "wgsl/sines.wgsl" %}
+
 {{ math.functions(fn, "let") }}
