@@ -42,7 +42,7 @@ class _Prices:
         name, size = term[0], math.prod(self._shapes[key])
         if name in _FREE:
             return 1 + round(size * self._word * (name == "Slice" and key in self._finished))
-        if name == "Attend":  # the narrower the band, the more is skipped
+        if name in ("Attend", "AttendFilled"):  # the narrower the band, the more is skipped
             return 1 + (term[3] - term[2]).bit_length()
         if name == "Scan":  # dearer than a gated one, whose kernel gives the last state as well
             return 2
