@@ -86,22 +86,38 @@ for (int v = 0; v < live; v++)
   vf top[{{ V }}], total[{{ V }}];  // each query's running maximum, and its sum of exponentials
   for (int v = 0; v < {{ V }}; v++) top[v] = splat(-__FLT_MAX__), total[v] = splat(0);
 
-  const int end = MIN(own0 + {{ V }} * W + {{ ahead }}, {{ other }});
-  for (int member = 0; member < {{ members }}; member++)
-    for (int t0 = MAX(own0 - {{ behind }}, 0); t0 < end; t0 += {{ tile }}) {
+  // The band, and then for a fill what lies after it and before it.
+  const int begin = clamp_index(own0 - {{ behind }}, {{ other }}), stop = MAX(begin, MIN(own0 + {{ V }} * W + {{ ahead }}, {{ other }}));
+  const int spans[3][2] = { {begin, stop}, {stop, {{ other }}}, {0, begin} };
+  for (int span = 0; span < {{ 3 if fill else 1 }}; span++) for (int member = 0; member < {{ members }}; member++)
+    for (int t0 = spans[span][0], end = spans[span][1]; t0 < end; t0 += {{ tile }}) {
       const int count = MIN({{ tile }}, end - t0);
+      int hidden = {{ "span > 0" if bias is none else 1 }};
 {% if bias is not none %}
-      int hidden = 1;  // by the mask, as the unfilled part of a cache is
-      for (int ov = own0 / W; hidden && ov < own0 / W + live; ov++) {
+      // By the mask, as the unfilled part of a cache is.
+      for (int ov = own0 / W; hidden && !span && ov < own0 / W + live; ov++) {
         {{ mine.setup }}
         for (int t = t0; hidden && t < t0 + count; t++) {
           vf bias;
           {{ assign("bias", bias, score_index(query, key)) | indent(10) }}
-          hidden = !across_min_i32((bias != -__builtin_inff()) & (LANES < n))[0];
+          hidden = !across_min_i32(({{ "abs_f32(bias) != " if filled else "bias != -" }}__builtin_inff()) & (LANES < n))[0];
         }
       }
-      if (hidden) continue;
 {% endif %}
+{% if fill and part == "forward" %}
+      for (int ov = own0 / W; hidden && ov < own0 / W + live; ov++) {
+        {{ mine.setup }}
+        hidden = !across_min_i32((top[ov - own0 / W] <= {{ clear }}) & (LANES < n))[0];
+      }
+{% elif fill %}
+      for (int t = t0; hidden && t < t0 + count; t++) {
+        const int n = W;
+        vf peak;
+        {{ assign("peak", stats, stat_index(0, query)) | indent(8) }}
+        hidden = (peak > {{ clear }})[0];
+      }
+{% endif %}
+      if (hidden) continue;
       {{ load_other("near", other_near) | indent(6) }}
       {{ load_other("far", other_far) | indent(6) }}
       {{ product("count", f.width, "near", "near_row", 1, "x", "scores", 0) | indent(6) }}
@@ -120,10 +136,15 @@ for (int v = 0; v < live; v++)
 {% if bias is not none %}
           vf bias;
           {{ assign("bias", bias, score_index(query, key)) | indent(10) }}
+{% if filled %}
+          seen &= bias != __builtin_inff();
+          s = where_f32(bias == -__builtin_inff(), bias, s + bias);
+{% else %}
           seen &= bias != -__builtin_inff();
           s += bias;
 {% endif %}
-          s = where_f32(seen, s, splat(-__builtin_inff()));
+{% endif %}
+          s = where_f32(seen, s, {{ fill or "splat(-__builtin_inff())" }});
 {% if part == "forward" %}
           scores[at] = s;
           highest = where_f32(s > highest, s, highest);
@@ -151,7 +172,7 @@ for (int v = 0; v < live; v++)
         }
         top[v] = highest, total[v] = sum;
 {% else %}
-          slopes[at] = p * (slopes[at] * keep - delta);
+          slopes[at] = {{ "where_f32(seen, p, splat(0))" if fill else "p" }} * (slopes[at] * keep - delta);
         }
 {% endif %}
       }

@@ -13,7 +13,12 @@
   for (int dv = 0; dv < {{ far.vectors }}; dv++) sums[dv] = splat(0);
   vf top = splat(-__FLT_MAX__), total = splat(0);  // the running maximum, and each lane's sum of exponentials
 
+{% if fill %}
+  for (int turn = 0; turn < {{ keys.vectors }}; turn++) {
+    const int tv = (MAX(o - {{ behind }}, 0) / W + turn) % {{ keys.vectors }};  // the band first
+{% else %}
   for (int tv = MAX(o - {{ behind }}, 0) / W; tv * W < MIN(o + 1 + {{ ahead }}, {{ other }}); tv++) {
+{% endif %}
     {{ keys.setup }}
     const int count = n;
     const vi lead = tv * W + LANES - o;
@@ -21,6 +26,12 @@
     vf bias = splat(0), keep = splat(1), square[W];
 {% if bias is not none %}
     {{ assign("bias", bias, score_index(query, keys.index)) | indent(4) }}
+{% endif %}
+{% if fill %}
+    const vi filled = (~seen | (bias == __builtin_inff())) & (LANES < count);
+    seen &= abs_f32(bias) != __builtin_inff();
+    if (!across_min_i32(seen)[0] && (top > {{ clear }})[0]) continue;
+{% elif bias is not none %}
     seen &= bias != -__builtin_inff();
     if (!across_min_i32(seen)[0]) continue;
 {% endif %}
@@ -39,7 +50,10 @@
     }
     transpose(square);
     UNROLL for (int u = 1; u < W; u++) square[0] += square[u];
-    const vf s = where_f32(seen, square[0] * {{ scale }} + bias, splat(-__builtin_inff()));
+    vf s = where_f32(seen, square[0] * {{ scale }} + bias, splat(-__builtin_inff()));
+{% if fill %}
+    s = where_f32(filled, {{ fill }}, s);
+{% endif %}
     const vf highest = max_f32(top, across_max_f32(s));
     vf both[2] = {s - highest, top - highest};
     exp_each(2, both);

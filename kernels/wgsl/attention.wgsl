@@ -124,7 +124,29 @@ var {{ name }} = spare[y];
 for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * %d + y]" % (Y + 1)) }}; }
 {% endmacro %}
 
+{# Leaves the loop unless some query's top score is near enough to the fill for that to have a weight. #}
+{% macro leave_if_clear() %}
+{% if part == "forward" %}
+let lowest = select(Own(-LOWEST), top, row + vec{{ R }}({{ range(R) | join(", ") }}) < vec{{ R }}({{ own }}));
+{% else %}
+var peaks = Own(-LOWEST);
+for (var i = thread; i < {{ members * other }}; i += {{ threads }}) {
+  peaks = min(peaks, Own(fetch_stats(b, own_head, i / {{ other }}, i % {{ other }}).x));
+}
+{{ across("lowest", "peaks", "min(%s, %s)") }}
+{% endif %}
+if (x == 0) { weights[y] = lowest; }
+workgroupBarrier();
+if (thread == 0) {
+  var least = lowest;
+  for (var i = 1; i < {{ Y }}; i++) { least = min(least, weights[i]); }
+  spare[0] = least;
+}
+if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
+{% endmacro %}
+
 {% block body %}
+{% set beyond = fill and (behind < own - 1 or ahead < other - 1) %}
 {% set totals = [("first", results[0])] + ([("second", results[1])] if part == "keys" else []) %}
   // Under a causal mask the longest blocks start first.
   let own0 = ({{ "%d - " % (blocks - 1) if behind > ahead }}group / {{ f.batch * own_heads }}) * {{ R * Y }};
@@ -139,8 +161,9 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {% endfor %}
 {% endfor %}
   var member = 0;
-  let begin = max(own0 - {{ behind }}, 0);
-  let end = min(own0 + {{ R * Y + ahead }}, {{ other }});
+  let start = clamp(own0 - {{ behind }}, 0, {{ other }});
+  var begin = start;
+  var end = clamp(own0 + {{ R * Y + ahead }}, start, {{ other }});
   {{ fetch(owns, "own0", R * Y, "let ") | indent(2) }}
   {{ fetch(others, "begin", C * X, "var ") | indent(2) }}
   {{ stage(owns, R * Y) | indent(2) }}
@@ -155,9 +178,21 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
   let delta = {{ own_lanes("stats#.z") }};
 {% endif %}
 
-  for (; member < {{ members }}; member++) {
-{% if members > 1 %}
-    if (member > 0) {
+{% if beyond %}
+  // The band, and then what lies after it and before it.
+  for (var span = 0; span < 3; span++) {
+  if (span == 1) {
+    {{ leave_if_clear() | indent(4) }}
+    begin = end;
+    end = {{ other }};
+  } else if (span == 2) {
+    begin = 0;
+    end = start;
+  }
+{% endif %}
+  for (member = 0; member < {{ members }}; member++) {
+{% if members > 1 or beyond %}
+    if (member{{ " + span" if beyond }} > 0) {
       {{ fetch(others, "begin", C * X) | indent(6) }}
     }
 {% endif %}
@@ -175,13 +210,25 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {% for c in range(C) %}
       let t{{ c }}_at = t0 + x + {{ c * X }};
       let lead{{ c }} = t{{ c }}_at - row - vec{{ R }}({{ range(R) | join(", ") }});
-      var seen{{ c }} = (lead{{ c }} >= vec{{ R }}({{ -behind }})) & (lead{{ c }} <= vec{{ R }}({{ ahead }})) & vec{{ R }}(t{{ c }}_at < {{ other }});
+      var seen{{ c }} = (lead{{ c }} >= vec{{ R }}({{ -behind }})) & (lead{{ c }} <= vec{{ R }}({{ ahead }}));
+{% if filled %}
+      var filled{{ c }} = !seen{{ c }};
+{% endif %}
       s{{ c }} *= {{ scale }};
 {% if bias is not none %}
       let bias{{ c }} = {{ own_lanes("fetch_bias(b, own_head, member, row + #, t%d_at)" % c) }};
       seen{{ c }} &= bitcast<vec{{ R }}<i32>>(bias{{ c }}) != vec{{ R }}(-0x800000);
+{% if filled %}
+      filled{{ c }} |= bitcast<vec{{ R }}<i32>>(bias{{ c }}) == vec{{ R }}(0x7f800000);
+      seen{{ c }} &= !filled{{ c }};
+{% endif %}
       s{{ c }} += bias{{ c }};
 {% endif %}
+{% if fill %}
+      s{{ c }} = select(s{{ c }}, Own({{ fill }}), filled{{ c }});
+      seen{{ c }} |= filled{{ c }};
+{% endif %}
+      seen{{ c }} &= vec{{ R }}(t{{ c }}_at < {{ "end" if beyond else other }});
       let keep{{ c }} = {{ own_lanes("fetch_keep(b, own_head, member, row + #, t%d_at)" % c) if keep is not none else "1.0" }};
 {% endfor %}
 {% if part == "forward" %}
@@ -208,7 +255,7 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {% set peak, log_total, delta = ["stats%d.x" % c, "stats%d.y" % c, "stats%d.z" % c] if part == "keys" else ["peak", "log_total", "delta"] %}
       // The select keeps a driver from adding the two statistics first.
       let p{{ c }} = select(Own(), exp(select(s{{ c }} - {{ peak }}, Own(), s{{ c }} == Own({{ peak }})) - {{ log_total }}), seen{{ c }});
-      weights[{{ at }}] = select(Own(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }});
+      weights[{{ at }}] = select(Own(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }}{{ " & !filled%d" % c if fill }});
 {% if part == "keys" %}
       spare[{{ at }}] = p{{ c }} * keep{{ c }};
 {% endif %}
@@ -226,6 +273,9 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
       workgroupBarrier();
     }
   }
+{% if beyond %}
+  }
+{% endif %}
 
 {% if part == "forward" %}
   {{ across("sum", "total", "%s + %s") | indent(2) }}

@@ -42,16 +42,12 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
     least: dict[Node, int] = {}  # the elements of one head's scores, or 0 if something else reads it too
     for node in reversed(graph.nodes):
         passes_on = least.get(node) and (node.op in ELEMENTWISE or node.op in STRIDED) and node.size >= least[node]
-        # A filled mask is also asked which of its rows are empty.
-        asked = node.op == "reduce" and node.dtype == "int32"
         for child in graph.inputs[node]:
             if child in score_operands(graph, node):
                 form = graph.forms[node][1][0]
                 size = form.queries * form.keys
-            elif passes_on:
-                size = least[node]
             else:
-                size = node.inputs[0].size // node.size + 1 if asked else 0
+                size = least[node] if passes_on else 0
             least[child] = min(least.get(child, size), size)
     return {node for node, size in least.items() if 0 < size <= node.size and node.op in ELEMENTWISE}
 

@@ -107,6 +107,9 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     ),
     "ScatterAdd": lambda x, at, v: _indexes(x, at) and (v.shape, v.dtype) == ((*at.shape, x.shape[2]), x.dtype),
     "Attend": _attends,
+    "AttendFilled": lambda q, kt, v, bias, keep, mask, *rest: (
+        (mask.shape, mask.dtype) == (bias.shape, "bool") and _attends(q, kt, v, bias, keep, *rest[:-1])
+    ),
     "Scan": _scans,
     "GatedScan": _scans,
 }

@@ -16,6 +16,7 @@ from ..ir.flash import Attention
 from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
 from ..ops import Tensor, layout
 from ..ops.core import apply
+from ..ops.elementwise import where
 from ..ops.losses import picked
 from ..resources import resource
 from .engine import Numbering
@@ -65,7 +66,16 @@ def term_of(node: Node) -> Term | None:
 
 
 def _attention(
-    q: Node, kt: Node, v: Node, bias: Node, keep: Node, scale: float, near: int, far: int, shape: Shape
+    q: Node,
+    kt: Node,
+    v: Node,
+    bias: Node,
+    keep: Node,
+    scale: float,
+    near: int,
+    far: int,
+    shape: Shape,
+    fill: float | None = None,
 ) -> Node:
     *batch, queries, keys = bias.shape
     heads = batch[-1] if len(batch) > 1 else 1
@@ -74,11 +84,21 @@ def _attention(
         return Tensor(x).reshape(-1, heads, *x.shape[-2:])
 
     biased, dropped = (x.op != "const" or x.attrs[0] != neutral for x, neutral in ((bias, 0), (keep, 1)))
-    form = Attention(scale, max(near, 1 - keys), min(far, queries - 1), biased, dropped)
+    form = Attention(scale, max(near, 1 - keys), min(far, queries - 1), biased, dropped, fill)
     operands = form.ordered(
         q=in_heads(q), k=in_heads(kt).swapaxes(2, 3), v=in_heads(v), bias=in_heads(bias), keep=in_heads(keep)
     )
     return apply("attention", operands, form).reshape(shape)._node
+
+
+def _filled_attention(q: Node, kt: Node, v: Node, bias: Node, keep: Node, mask: Node, *rest: Any) -> Node:
+    """The mask rides in the bias as +∞. A bias that is +∞ itself makes its row NaN, and so does a NaN in its place."""
+    marked = Tensor(bias)
+    if bias.op != "const" or bias.attrs[0] == math.inf:
+        marked = where(marked == math.inf, math.nan, marked)
+    if mask.op != "const" or not mask.attrs[0]:
+        marked = where(Tensor(mask), marked, math.inf)
+    return _attention(q, kt, v, marked._node, keep, *rest)
 
 
 def _reduce(x: Node, kind: str, axis: int) -> Node:
@@ -112,6 +132,7 @@ BUILDERS: dict[str, Callable[..., Node]] = {
     "Pick": lambda x, at, shape: picked(Tensor(x).reshape(at.size, -1), Tensor(at).reshape(-1)).reshape(shape)._node,
     "ScatterAdd": lambda *inputs: make("scatter", inputs, "add"),
     "Attend": _attention,
+    "AttendFilled": _filled_attention,
     "Scan": _scan,
     "GatedScan": _scan,
 }

@@ -10,13 +10,17 @@ SCORED = ("bias", "keep")  # the operands that are as large as the scores
 
 
 class Attention(NamedTuple):
-    """Query i sees key j where `nearest` ≤ i − j ≤ `farthest`."""
+    """Query i sees key j where `nearest` ≤ i − j ≤ `farthest`.
+
+    With a `fill`, that number is the score of every other position, and of those whose bias is +∞.
+    """
 
     scale: float
     nearest: int
     farthest: int
     biased: bool
     dropped: bool
+    fill: float | None = None
 
     @property
     def operands(self) -> list[str]:

@@ -102,13 +102,17 @@ def spelled_out(operands: Sequence[Tensor], form: Attention) -> dict[str, Tensor
     q, k, v, gradient, stats = (given[role] for role in ("q", "k", "v", "gradient", "stats"))
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     all_k, all_v = _repeated(k, heads), _repeated(v, heads)
-    seen = apply("band", (), (queries, keys), form.nearest, form.farthest)
+    seen = unfilled = apply("band", (), (queries, keys), form.nearest, form.farthest)
     scores = linalg.matmul(q, all_k.swapaxes(2, 3)) * form.scale
     if form.biased:
         seen, scores = seen & (given["bias"] != -math.inf), scores + given["bias"]
+    if form.fill is not None:
+        unfilled = unfilled & (given["bias"] != math.inf) if form.biased else unfilled
+        seen, scores = seen | ~unfilled, elementwise.where(unfilled, scores, form.fill)
     p = elementwise.exp(elementwise.where(seen, scores - stats[0] - stats[1], -math.inf))
     keep = given.get("keep", 1.0)
     ds = p * (linalg.matmul(gradient, all_v.swapaxes(2, 3)) * keep - stats[2])
+    ds = ds if form.fill is None else elementwise.where(unfilled, ds, 0.0)
 
     def over_groups(x: Tensor) -> Tensor:
         return x.reshape(k.shape[0], k.shape[1], -1, keys, x.shape[3]).sum(2)

@@ -143,15 +143,17 @@ def _attention(result: str) -> Callable[..., Array]:
         group = q.shape[1] // k.shape[1]
         k, v = k.repeat(group, 1), v.repeat(group, 1)
         bias, keep = given.get("bias", 0), given.get("keep", 1)
-        seen = _band((q.shape[2], k.shape[2]), form.nearest, form.farthest) & (bias != -np.inf)
-        scores = np.where(seen, q @ k.mT * form.scale + bias, -np.inf)
+        seen = _band((q.shape[2], k.shape[2]), form.nearest, form.farthest)
+        seen = seen if form.fill is None else seen & (bias != np.inf)
+        scores = np.where(bias != -np.inf, q @ k.mT * form.scale + bias, -np.inf)
+        scores = np.where(seen, scores, -np.inf if form.fill is None else form.fill)
         if result in ("out", "lse"):
             top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
             rest_of_lse = np.nan_to_num(_logsumexp(scores - top, -1), nan=np.nan, neginf=0)
             return np.stack([top, rest_of_lse]) if result == "lse" else (np.exp(scores - top - rest_of_lse) * keep) @ v
         gradient, (top, rest_of_lse, delta) = given["gradient"], given["stats"]
         p = np.exp(scores - top - rest_of_lse)
-        ds = p * (gradient @ v.mT * keep - delta) * form.scale
+        ds = p * seen * (gradient @ v.mT * keep - delta) * form.scale
         if result == "dq":
             return ds @ k
         per_head = ds.mT @ q if result == "dk" else (p * keep).mT @ gradient

@@ -131,20 +131,15 @@ GUARDS = {
         after=lambda w: w.reshape(2, 6, T), shapes=[(3, 4, 4), (3, T, 4), (2, T, 4)]
     ),
     ("note-shared-values", "(>= queries width)"): attending(shapes=[(5, 2, 2), (T, 2), (T, 4)]),
-    ("note-fills", "(<= c -1e4)"): attending(lambda s: where(CAUSAL, s, -5.0)),
-    # These leave a row with no key, so the result is right only as a general mask.
-    ("note-filled-band", "(<= near 0)"): attending(lambda s: where(_EARLIER, s, -1e9), silent=None),
-    ("note-filled-band", "(>= far (max 0 (- queries keys)))"): attending(
-        lambda s: where(CAUSAL.T[:, :5], s, -1e9), shapes=[(T, 4), (5, 4), (5, 4)], silent=None
-    ),
+    ("note-fills", "(<= c -1e4)"): attending(lambda s: where(CAUSAL, s, -5.0), silent="filled-attention"),
     ("note-dropout", "(> left 0)"): attending(after=lambda w: scaled(w, 2) * SCATTERED),
     ("note-dropout-select", "(> left 0)"): attending(after=lambda w: where(SCATTERED, scaled(w, 2), 0.0)),
     ("note-dropout-scale", "(> left 0)"): attending(after=lambda w: scaled(w, 3)),
     ("note-dropout-scale", "(> c 1e-6)"): attending(after=lambda w: w * 1e-30),
     ("note-dropout-scale", "(< c 1e6)"): attending(after=lambda w: w * 1e30),
     ("attention", "(<= near far)"): Miss(unseeing, None, [(T, 4)]),
-    ("attention", "(<= (max width value-width) 256)"): attending(shapes=[(T, 4), (T, 4), (T, 300)]),
-    ("attention", "(<= (max queries keys) (max 512 (* 16 (min queries keys))))"): attending(
+    ("note-suits", "(<= (max width value-width) 256)"): attending(shapes=[(T, 4), (T, 4), (T, 300)]),
+    ("note-suits", "(<= (max queries keys) (max 512 (* 16 (min queries keys))))"): attending(
         shapes=[(600, 4), (T, 4), (T, 4)]
     ),
     ("note-multiple", "(> (abs c) 1e-6)"): Miss(lambda x, y: (x * 1e-30) @ y.T, "scalar-from-left"),
@@ -246,7 +241,7 @@ PATTERNS = {
     "the mean of something else": Miss(lambda x, y: mn.rms_norm(x - mean(y)), "layer-norm"),
     "a softmax over the queries": Miss(lambda x, y: mn.softmax(x @ y.T, 0) @ y, "attention"),
     "capped scores": attending(lambda s: tanh(s / 5) * 5),
-    "a fill that is then scaled": attending(lambda s: where(CAUSAL, s, -1e4) * 1e-4),
+    "a fill that is then scaled": attending(lambda s: where(CAUSAL, s, -1e4) * 1e-4, silent="filled-attention"),
     "a learned factor": Miss(lambda x, y: (mn.softmax(x @ y.T) * x) @ y, "attention", _SQUARE),
     "rearranged scores": attending(lambda s: s.reshape(4, 16), shapes=[(T, 4), (T, 4), (16, 4)]),
     "a scan's softplus under two gradients": Miss(_twice, "softplus-into-scan", _SCANNED),

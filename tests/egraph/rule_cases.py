@@ -144,6 +144,7 @@ RECOGNISE = {
     "rms-norm-in-gain": Case(lambda x, y: x * (y / rms(x)), "normalize mul"),
     "layer-norm": Case(lambda x, y: mn.rms_norm(x - mean(x)), "normalize"),
     "attention": Case(lambda x, y: mn.softmax(x @ y.T) @ y, "attention"),
+    "filled-attention": Case(lambda x, y: mn.softmax(mn.where(np.tri(len(x)) > 0, x @ y.T, -1e9)) @ y, "attention"),
 }
 
 _SCANNED = [(2, 5, 3), (2, 5, 3), (3, 2), (2, 5, 2), (2, 5, 2)]

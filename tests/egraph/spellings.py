@@ -215,7 +215,7 @@ ATTENTIONS = {
     "filled twice": (
         attention(lambda s, m: where(m[:, None, None], where(CAUSAL, s, -1e9), -1e9)),
         [*HEADS, PADDING],
-        "bias",
+        "band bias",
     ),
     "bias, then filled": (attention(lambda s, b: where(CAUSAL, s + b, -1e9)), [*HEADS, (H, T, T)], "band bias"),
     "filled, with an empty row": (attention(lambda s, m: where(m, s, -1e9)), [*HEADS, ONE_ROW_EMPTY], "bias"),

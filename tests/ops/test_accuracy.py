@@ -39,7 +39,7 @@ FUNCTIONS = {
     "cos": (mn.cos, torch.cos, 2e-6),
 }
 # Where a function nears 0 by cancelling, or as a product with a flushed factor, its error is absolute.
-ABSOLUTE = {"gelu": 1e-6, "gelu_tanh": 1e-6, "sin": 1e-6, "cos": 1e-6, "silu": 1e-35}
+ABSOLUTE = {"gelu": 1e-6, "gelu_tanh": 1e-6, "silu": 1e-35}
 
 
 def assert_each_close(actual, expected, given, rtol, atol=SMALLEST):
@@ -55,8 +55,6 @@ def assert_each_close(actual, expected, given, rtol, atol=SMALLEST):
 def test_function_is_accurate(name, device):
     function, oracle, rtol = FUNCTIONS[name]
     x = np.concatenate([SPECIAL, SWEEP])
-    if name in ("sin", "cos") and device == "gpu":  # a shader reduces the angle in float32
-        x = x[~np.isfinite(x) | (np.abs(x) < 1e4)]
     expected = oracle(torch.tensor(x).double())
     with np.errstate(over="ignore"):
         actual = mn.compile(function, device)(x).astype(np.float32)

@@ -137,6 +137,11 @@ def _attention(writer: Writer) -> Context:
         "members": members,
         "results": results[f.part],
         "scale": writer.literal(f.form.scale),
+        "filled": f.form.fill is not None,
+        # Filled positions have no slope, so they are nothing to the queries' gradient. Elsewhere they may be skipped
+        # only in rows whose top score is `clear` of the fill, where their weight is 0 in float32.
+        "fill": None if f.form.fill is None or f.part == "queries" else writer.literal(f.form.fill),
+        "clear": None if f.form.fill is None else writer.literal(f.form.fill + 128),
         **{name: given.get(name) for name in ("bias", "keep", "stats")},
         "score_index": per_query(None, f.keys).index,
         "stat_index": lambda which, t: per_query(None, 1, which * query_rows).index(t, 0),

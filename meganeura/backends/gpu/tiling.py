@@ -211,7 +211,7 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Contex
         own, other = block.rows * block.own_each, block.columns * block.other_each
         scores = 4 * block.own_each * (block.rows + 1) * (other + (other if f.part == "keys" else block.columns))
         operands = 16 * (own * (near + far * (f.part != "forward")) + other * (near + far))
-        seen = min(c["other"], own + c["behind"] + c["ahead"])
+        seen = c["other"] + 3 * other if c["fill"] else min(c["other"], own + c["behind"] + c["ahead"])
         return {
             "groups": heads * ceil_div(c["own"], own),
             "threads": block.rows * block.columns,
