@@ -46,6 +46,7 @@ def reshape(x: Operand, shape: int | Iterable[int]) -> Tensor:
     return x if sizes == x.shape else apply("reshape", [x], sizes)
 
 
+@may_be_identity
 def flatten(op: str, x: Tensor, start: int, end: int) -> Tensor:
     x = x if x.ndim else reshape(x, 1)
     first, last = axis_of(op, x, start), axis_of(op, x, end)

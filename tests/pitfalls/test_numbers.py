@@ -68,7 +68,8 @@ IDENTITIES = {
     "clip": mn.clip,
     "einsum": lambda x: mn.einsum("i->i", x),
     "dropout": lambda x: mn.dropout(x, 0),
-    "a layer": nn.Dropout(0),
+    "Dropout": nn.Dropout(0),
+    "Flatten": nn.Flatten(0),
     "tap": lambda x: mn.tap(x, "x"),
 }
 
