@@ -15,8 +15,9 @@ from ..ir import Node, toposort
 from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
 from ..program.marks import branch
 
-_VIEWS = STRIDED | {"if_training", "checked"}
-_IN_PLACE = {*ELEMENTWISE, *UNARY_COMPOSITES, "reshape", "if_training", "checked", "boundary"}
+MARKS = {"if_training", "checked", "width"}
+_VIEWS = STRIDED | MARKS
+_IN_PLACE = {*ELEMENTWISE, *UNARY_COMPOSITES, *MARKS, "reshape", "boundary"}
 _ALONG_AN_AXIS = {"reduce", "logsumexp", "first_max", "softmax", "log_softmax", "cumsum", "concat", "windows"}
 # These give twice the result for twice the operands.
 _LINEAR = _VIEWS | {"add", "sub", "max", "min", "neg", "abs", "relu", "where", "reduce", "concat", "pad", "gather"}
@@ -127,7 +128,9 @@ class Roles:
         return self._found[self.origin(node)]
 
     def operands(self, node: Node) -> Sequence[Node]:
-        return [branch(node, self._training)] if node.op == "if_training" else node.inputs
+        if node.op == "if_training":
+            return [branch(node, self._training)]
+        return node.inputs[:1] if node.op == "checked" else node.inputs
 
     def origin(self, node: Node) -> Node:
         while node.op in _VIEWS:

@@ -25,7 +25,7 @@ from ..program.reads import reading
 from ..program.tracing import Arguments, blank
 from .objective import Traced
 from .ranks import Ranks
-from .roles import Batched, Coupling, Kind, Roles, uniform
+from .roles import MARKS, Batched, Coupling, Kind, Roles, uniform
 
 
 class Formula:
@@ -147,9 +147,7 @@ def _split(figure: Node, roles: Roles) -> tuple[list[Node], Formula]:
                 made[node] = made[node] * factor if op == "mul" else made[node] / factor
         else:
             inputs = [operand(x) for x in operands(node)]
-            made[node] = Tensor(
-                inputs[0] if node.op in ("if_training", "checked") else make(node.op, inputs, *node.attrs)
-            )
+            made[node] = Tensor(inputs[0] if node.op in MARKS else make(node.op, inputs, *node.attrs))
     return terms, Formula(operand(figure), slots, degrees, roles[figure].degree or 0)
 
 

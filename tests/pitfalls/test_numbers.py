@@ -176,6 +176,21 @@ def test_int64_labels_train_and_an_overflow_changes_no_weight(device):
     assert_array_equal(layer.weight.numpy(), before)
 
 
+@pytest.mark.parametrize("labels_type", [int, float])
+def test_int64_counts_add_up_over_the_parts_of_a_step(labels_type, device):
+    layer = nn.Linear(1, 2, bias=False)
+    layer.weight = nn.Parameter(np.zeros((2, 1)))
+
+    def loss(logits, labels):
+        labels = labels.astype("int64")
+        count = (labels >= 0).astype("int64").sum().astype("float32").astype("int64")
+        return mn.cross_entropy(logits, labels, reduction="sum") / count
+
+    data = np.ones((2, 4, 1)), np.array([[0, -100, -100, -100], [1, 1, 1, 1]], labels_type)
+    mn.fit(layer, data, loss=loss, optimizer=mn.SGD(1), epochs=1, batch_size=1, accumulate=2, device=device)
+    assert_allclose(layer.weight.numpy(), [[-0.3], [0.3]], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("kind", "nodes", "fitting", "expected", "large"),
     [
