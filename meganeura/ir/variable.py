@@ -37,6 +37,9 @@ class Variable:
         self.decay = decay
         self.frozen = False
         self.writes = 0  # by the host
+        self.objection: Exception | None = None  # an error or a warning for whoever trains it
+        # For weights saved from a model in which it was not yet a variable of its own: what it was there.
+        self.origin: Variable | np.ndarray | None = None
         self.places: dict[Hashable, Place] = {}
         self._host: np.ndarray | None = value.copy()
         self._current: list[Hashable] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Step(NamedTuple):
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     when: tuple[tuple[str, bool], ...] = ()  # in the branches of Ifs: each condition, and what it must be
+    notes: Mapping[str, str] = {}  # the exporter's
 
     @property
     def op(self) -> str:
@@ -44,3 +45,6 @@ class Network:
     steps: list[Step] = field(default_factory=list)
     initializers: dict[str, np.ndarray] = field(default_factory=dict)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def names(self) -> set[str]:
+        return {*self.inputs, *self.initializers, *self.constants, *(x for step in self.steps for x in step.outputs)}

@@ -15,6 +15,7 @@ from .files import NARROW, TYPES, read_tensor, type_name
 from .network import Input, Network, Step
 from .operators import OPSETS, Operator, find
 from .schemas import attributes_of, schema_of
+from .sequences import SEQUENCES
 
 _STANDARD = ("", "ai.onnx")
 # Functions that call each other may never end, or double the model at each level.
@@ -42,6 +43,7 @@ class _Flattener:
         self.missing: set[str] = set()
         self.taken: set[str] = set()
         self.narrow: dict[str, str] = {}
+        self.sequences: dict[str, Step] = {}  # the step that cuts each
         self.stored: list[tuple[dict[str, np.ndarray], str, onnx.TensorProto]] = []
 
     def opset(self, imports: Iterable[onnx.OperatorSetIdProto]) -> int:
@@ -99,7 +101,7 @@ class _Flattener:
         given = {name: x for name, x in written.items() if x is not None}
         if (node.domain, node.op_type, node.overload) in self.functions:
             self.call(node, inputs, given, scope)
-        elif node.domain in _STANDARD and (operator := find(node.op_type, scope.opset)):
+        elif node.domain in _STANDARD and (operator := self.operator(node.op_type, inputs, scope.opset)):
             self.standard(node, operator, inputs, given, scope)
         else:
             if node.domain not in _STANDARD or not find(node.op_type, OPSETS[-1]):
@@ -110,6 +112,10 @@ class _Flattener:
                 self.graph(body, inner._replace(depth=scope.depth + 1))
             for name in node.output:
                 self.define(scope, name)
+
+    def operator(self, op: str, inputs: tuple[str, ...], opset: int) -> Operator | None:
+        is_cut = op == "SplitToSequence" or (op == "SequenceAt" and inputs and inputs[0] in self.sequences)
+        return SEQUENCES[op] if is_cut and opset else find(op, opset)
 
     def call(
         self, node: onnx.NodeProto, inputs: tuple[str, ...], given: dict[str, onnx.AttributeProto], scope: _Scope
@@ -149,7 +155,16 @@ class _Flattener:
             else:
                 self.missing.add(f"the type {kind}")
         outputs = tuple(self.define(scope, name) for name in node.output)
-        self.network.steps.append(Step(operator, node.name or outputs[0], inputs, outputs, attributes, scope.when))
+        name, notes = str(node.name) or outputs[0], {x.key: str(x.value) for x in node.metadata_props}
+        step = Step(operator, name, inputs, outputs, attributes, scope.when, notes)
+        if node.op_type == "SplitToSequence":
+            self.sequences[outputs[0]], self.narrow[outputs[0]] = step, "sequence"  # which refuses any other use
+        elif node.op_type == "SequenceAt":
+            cut = self.sequences[inputs[0]]
+            operands = (*(*cut.inputs, "")[:2], inputs[1])
+            self.network.steps.append(step._replace(inputs=operands, attributes=cut.attributes, notes=cut.notes))
+        else:
+            self.network.steps.append(step)
 
     def constant(self, node: onnx.NodeProto, attributes: dict[str, Any], scope: _Scope) -> None:
         if len(attributes) != 1:

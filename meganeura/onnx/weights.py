@@ -1,68 +1,29 @@
-"""Which stored tensors are trained. ONNX does not say, so it is read from the exporter's notes, or from their use."""
+"""Stored tensors as parameters, buffers and constants. ONNX does not say which is which."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
+from ..errors import UsageError, nearest
+from ..ir.types import as_array
 from ..ops.state import Buffer, Parameter, State
 from ..program.tracing import unused
-from .network import Network, Step
-from .operators import OPSETS, find
+from . import noted, unnoted
+from .findings import Findings
+from .network import Network
+from .uses import needed_early, roles_of
 
-_NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
-_ROLES = {
-    "weight": {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1,), "ConvTranspose": (1,), "Gather": (0,)},
-    "gain": {"Gemm": (2,), "Conv": (2,), "ConvTranspose": (2,), "PRelu": (1,), **dict.fromkeys(_NORMS, (1, 2))},
-    "setting": {
-        **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], (0, 1)),
-        **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "OneHot"], (2,)),
-        "BatchNormalization": (3, 4),
-        "Clip": (1, 2),
-        "Pow": (1,),
-        "RotaryEmbedding": (1, 2),
-    },
-}
-_VIEWS = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-_MASKED = -1e4  # what the mildest of additive masks holds
-
-
-def _unmerge(network: Network, model: onnx.ModelProto) -> None:
-    """PyTorch's older exporter stores parameters with equal values once, and names the others with an Identity."""
-    steps = []
-    for step in network.steps:
-        merged = model.producer_name == "pytorch" and step.op == "Identity" and step.inputs[0] in network.initializers
-        if merged and not step.outputs[0].startswith(("onnx::", "/")) and step.outputs[0] not in network.outputs:
-            network.initializers[step.outputs[0]] = network.initializers[step.inputs[0]]
-        else:
-            steps.append(step)
-    network.steps = steps
-
-
-def _retie(network: Network) -> None:
-    """Exporters store a head that is tied to an embedding as a transposed copy of it."""
-    stored, transpose = network.initializers, find("Transpose", OPSETS[-1])
-    assert transpose is not None
-    tables = [x.inputs[0] for x in network.steps if x.op == "Gather" and x.inputs[0] in stored]
-    for head in [x.inputs[1] for x in network.steps if x.op == "MatMul"]:
-        for table in tables:
-            if head in stored and table in stored and head != table:
-                a, b = stored[head], stored[table].T
-                if a.ndim == 2 and np.array_equal(a[:1], b[:1]) and np.array_equal(a, b) and np.unique(a[:8]).size > 2:
-                    network.steps.insert(0, Step(transpose, head, (table,), (head,), {}))
-                    del stored[head]
+_ALL = "*"
 
 
 def _statistics(network: Network) -> dict[str, State]:
     """Gives each batch norm buffers. An exporter may have merged a new mean or variance with a bias or a gain."""
     norms = [step for step in network.steps if step.op == "BatchNormalization"]
     others = {x for step in network.steps for x in step.inputs[: 3 if step.op == "BatchNormalization" else None]}
-    taken = {*network.inputs, *network.initializers, *network.constants, *(x for s in network.steps for x in s.outputs)}
+    taken = network.names()
     owners: dict[tuple[str, ...], str] = {}
     buffers: dict[str, State] = {}
     renamed = {}
@@ -81,83 +42,64 @@ def _statistics(network: Network) -> dict[str, State]:
     return buffers
 
 
-def _noted(model: onnx.ModelProto) -> dict[str, bool]:
-    """Whether tensors come from parameters, as far as PyTorch's newer exporter has noted it."""
-    notes = {x.key: str(x.value) for x in model.graph.metadata_props}
-    signature = notes.get("pkg.torch.export.ExportedProgram.graph_signature", "")
-    kinds = re.findall(r": (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", signature)
-    trained = {name: kind == "PARAMETER" for kind, name in kinds}
-    folded = {
-        value.name: any(trained.get(source) for source in re.findall(r"'([^']*)'", str(note.value)))
-        for value in [*model.graph.value_info, *model.graph.initializer]
-        for note in value.metadata_props
-        if trained and note.key == "pkg.onnxscript.optimizer.folded_from"
-    }
-    return {**folded, **trained}
+def _names(argument: str, given: Iterable[str] | str) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{argument} takes the names of tensors, not {given!r}")
+    return names
 
 
-def _fixed(network: Network) -> set[str]:
-    """The values that must be known when the model is traced."""
-    fixed: set[str] = set()
-    for step in reversed(network.steps):
-        wholly = not fixed.isdisjoint(step.outputs)
-        fixed.update(name for i, name in step.reads() if wholly or step.operator.input(i).kind == "Fixed")
-    return fixed
+def _objections(found: Findings, said: Collection[str]) -> dict[str, Exception]:
+    """One error for all that are in doubt, so that the user can settle them at once."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in found.doubts.items():
+        if name in found.trained and name not in said and _ALL not in said:
+            by_reason.setdefault(reason, []).append(name)
+    text = ". ".join(reason.format(", ".join(map(repr, names))) for reason, names in by_reason.items())
+    error = UsageError(f"cannot train this ONNX model. {text}. load_onnx(path, trained='*') trains them as they are")
+    warned = dict.fromkeys(found.trained, RuntimeWarning(found.warning)) if found.warning and _ALL not in said else {}
+    return {**warned, **{name: error for names in by_reason.values() for name in names}}
 
 
-def _roles(network: Network) -> dict[str, set[str]]:
-    """What each value is used as, directly or through views."""
-    roles: dict[str, set[str]] = defaultdict(set, {name: {"other"} for name in network.outputs.values()})
-    products = {step.outputs[0] for step in network.steps if step.op in _PRODUCTS}
-    for step in reversed(network.steps):
-        for i, name in step.reads():
-            if step.op == "Cast" and step.attributes["to"] not in ("float", "double"):
-                roles[name].add("setting")
-            elif step.op in _VIEWS:
-                roles[name] |= roles[step.outputs[0]]
-            elif step.op == "Add" and step.inputs[1 - i] in products:
-                roles[name].add("added")
-            else:
-                roles[name].add(next((role for role, ops in _ROLES.items() if i in ops.get(step.op, ())), "other"))
-    return roles
-
-
-def _frequencies(network: Network) -> set[str]:
-    """Vectors whose sine or cosine is taken after they have met nothing but integers: those of rotary positions."""
-    vectors = {name: x for name, x in network.initializers.items() if x.dtype.kind == "f" and x.size > 1}
-    # The one float tensor that a value comes from, or "" for an input or several.
-    source = {name: name if max(x.shape) == x.size else "" for name, x in vectors.items()}
-    source.update({name: "" for name, declared in network.inputs.items() if declared.dtype.startswith("float")})
-    for step in network.steps:
-        if found := {source[name] for _, name in step.reads() if name in source}:
-            source.update(dict.fromkeys(step.outputs, found.pop() if len(found) == 1 else ""))
-    return {source.get(step.inputs[0], "") for step in network.steps if step.op in ("Sin", "Cos")}
-
-
-def _looks_trained(value: np.ndarray, roles: set[str]) -> bool:
-    if value.size == 1:
-        return value.ndim > 0 and bool(roles & {"weight", "gain", "added"}) and value.item() > _MASKED
-    if roles & {"weight", "gain"}:
-        return True
-    low, high = value.min(), value.max()
-    is_mask = low <= _MASKED or ((low, high) == (0, 1) and ((value == 0) | (value == 1)).all())
-    return bool(roles - {"setting"}) and not is_mask
-
-
-def separate(network: Network, model: onnx.ModelProto) -> tuple[Network, dict[str, State]]:
+def separate(
+    network: Network, model: onnx.ModelProto, trained: Iterable[str] | str, fixed: Iterable[str] | str
+) -> tuple[Network, dict[str, State]]:
     """The network with each initializer made a constant, or else a parameter or a buffer; and those by name."""
-    _unmerge(network, model)
-    _retie(network)
+    trained, fixed = _names("trained", trained), _names("fixed", fixed)
+    found, signature = Findings(network, apart=trained), noted.signature(model)
+    from_torch = model.producer_name == "pytorch"
+    if from_torch and not signature:
+        unnoted.unmerge(found)
     state = _statistics(network)
-    noted, fixed, roles, frequencies = _noted(model), _fixed(network), _roles(network), _frequencies(network)
-    constants = dict(network.constants)
+    if signature:
+        noted.examine(found, model, signature)
+    else:
+        unnoted.examine(found, from_torch)
+
+    early, roles = needed_early(network), roles_of(network)
+    free = {name for name, x in network.initializers.items() if x.dtype.kind == "f" and x.size and name not in early}
+    for name in (x for x in trained if x != _ALL and (x not in free or x in state or x in fixed)):
+        cause = "it is also in fixed" if name in fixed else f"it has no such weight{nearest(name, free - set(state))}"
+        raise UsageError(f"trained names {name!r}, but {cause}")
+    for name in (x for x in fixed if x not in network.initializers and x not in state):
+        raise UsageError(f"fixed names {name!r}, but it has no such tensor{nearest(name, network.initializers)}")
+    found.trained = {x for x in found.trained.union(trained) if x in free and x not in state and roles[x]}
+    # What the exporter took for a weight because it was equal to one stays in the state, with the value saved for that.
+    held = found.trained.union(x for x in free if found.origins.get(x) in found.trained)
+
+    constants, objections = dict(network.constants), _objections(found, trained)
     for name, value in network.initializers.items():
-        if name in state:
-            continue
-        possible = value.dtype.kind == "f" and value.size and name not in fixed and roles[name]
-        if possible and noted.get(name, name not in frequencies and _looks_trained(value, roles[name])):
+        if name in found.trained and name not in fixed:
             is_matrix = value.size > max(value.shape, default=1) and "gain" not in roles[name]
             state[name] = Parameter(value, decay=is_matrix or "weight" in roles[name])
-        else:
+            state[name]._variable.objection = objections.get(name)
+        elif name in held:
+            state[name] = Buffer(value)
+        elif name not in state:
             constants[name] = value
+    for name in state.keys() & found.origins.keys():
+        origin = state.get(found.origins[name]) if found.origins[name] != name else None
+        stored = network.initializers[name]
+        state[name]._variable.origin = as_array(stored, name, "float32") if origin is None else origin._variable
+    state |= {alias: state[name] for alias, name in found.aliases.items() if name in state}
     return replace(network, initializers={}, constants=constants), state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -352,6 +353,10 @@ class Trainer(Inspectable):
         if not parameters:
             cause = "frozen or not among params" if reached else "missing: the loss depends on none"
             raise UsageError(f"there is nothing to train, because the parameters are {cause}")
+        for objection in {x.objection for x in parameters if x.objection}:
+            if not isinstance(objection, Warning):
+                raise objection.with_traceback(None)
+            warnings.warn(objection, stacklevel=2)
         if isinstance(self.model, Module) and self._ran is None:
             # The loss may have its own.
             own = parameters if variant.prediction is None else reached_parameters(variant.prediction)

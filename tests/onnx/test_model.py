@@ -189,6 +189,17 @@ def test_functions(tmp_path, rng):
     assert_close(run(module, x), expected)
 
 
+@pytest.mark.parametrize(("cut", "split"), [("(x, s)", 2), ("(x, s)", [1, 4]), ("(x)", 0)])
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_a_piece_of_a_sequence(cut, split, keepdims, tmp_path, rng):
+    nodes = f"parts = SplitToSequence<axis = 1, keepdims = {keepdims}>{cut}  y = SequenceAt(parts, at)"
+    model, x = parse(f"(float[2, 5] x) => (float[] y) {{{nodes}}}", s=split, at=-1), rng.random((2, 5), np.float32)
+    expected = x[:, 1:] if split == [1, 4] else x[:, 4:]
+    assert_close(run(loaded(model, tmp_path), x), expected if keepdims or split else expected[:, 0])
+    with pytest.raises(mn.Error, match="the type sequence"):
+        loaded(parse("(float[2] x) => (float[] y) {parts = SplitToSequence(x)  y = Identity(parts)}"), tmp_path)
+
+
 def test_a_branch_on_a_shape(tmp_path):
     text = """(float[n, 2] x) => (float[] y) {
         n = Shape<end = 1>(x)  single = Equal(n, one)
