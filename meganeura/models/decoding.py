@@ -12,7 +12,7 @@ from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.indexing import pick
 from ..program import compile
-from .sampling import Sampler
+from .generation import Draw
 
 if TYPE_CHECKING:
     from .language import LanguageModel
@@ -74,9 +74,10 @@ def _capacity(context: int | None, length: int) -> int:
 
 
 def continuation(
-    model: LanguageModel, ids: list[int], count: int, sample: Sampler, stops: Container[int], device: str
+    model: LanguageModel, ids: list[int], count: int, draw: Draw, stops: Container[int], device: str
 ) -> Iterator[int]:
-    context, end = model.context, len(ids) + count
+    end = len(ids) + count
+    context = model._reach(end - 1)
     while len(ids) < end:  # again when the cache is outgrown or the model is rebuilt
         # A large count is often only a limit, and attention over a large cache is slow.
         capacity = _capacity(context, min(end, len(ids) + _SMALLEST) - 1)
@@ -85,7 +86,7 @@ def continuation(
         try:
             decoder.reset()
             logits = decoder.read(ids[-context:] if context else ids)
-            while (token := sample(logits)) not in stops:
+            while (token := draw(logits, ids)) not in stops:
                 ids.append(token)
                 yield token
                 outgrown = context and capacity < min(len(ids), context)

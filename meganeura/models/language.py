@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..ops import Tensor
 from ..ops.core import Operand, integer, integers, shape_error, tensor
 from ..ops.indexing import Bounds
 from .decoding import continuation
-from .sampling import Sampler
+from .generation import Generation
 from .saving import Savable
 
 
@@ -28,6 +29,7 @@ class LanguageModel(Savable, ABC):
     context: int | None  # how many tokens it was made to see at once
     _task = "CAUSAL_LM"  # as peft calls it
     _unadapted = ("lm_head",)
+    _generation = Generation({}, "")
 
     @abstractmethod
     def _embedding(self) -> nn.Embedding: ...
@@ -50,6 +52,15 @@ class LanguageModel(Savable, ABC):
     def _new_block(self) -> tuple[nn.Module, list[nn.Linear]]:
         """A block, and its layers that write to the residual stream."""
 
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids that end a text according to a pretrained model's files, for `stop`."""
+        return self._generation.ends()
+
+    def _reach(self, length: int) -> int | None:
+        """How many of a text's last tokens it can see."""
+        return self.context
+
     def forward(self, ids: Operand) -> Tensor:
         return self._logits(self._hidden(self._batch(ids), None))
 
@@ -63,9 +74,9 @@ class LanguageModel(Savable, ABC):
         prompt_ids: Any,
         count: int,
         *,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
+        temperature: float | EllipsisType = ...,
+        top_k: int | EllipsisType | None = ...,
+        top_p: float | EllipsisType | None = ...,
         seed: int = 0,
         device: str = "auto",
         stop: int | Iterable[int] | None = None,
@@ -73,7 +84,8 @@ class LanguageModel(Savable, ABC):
         """Up to `count` token ids that continue the prompt. An id in `stop` ends them, and is not among them.
 
         Each is drawn from softmax(logits / temperature), cut to the `top_k` likeliest and then to the fewest whose
-        probabilities reach `top_p`. Temperature 0 takes the likeliest. The model sees the last `context` tokens.
+        probabilities reach `top_p`. Temperature 0 takes the likeliest. Those that are left out are as a pretrained
+        model's generation_config.json says, or else 1, None and None. That file's penalties and bans apply too.
         """
         ids = self.stream(
             prompt_ids, count, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, device=device, stop=stop
@@ -85,9 +97,9 @@ class LanguageModel(Savable, ABC):
         prompt_ids: Any,
         count: int,
         *,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
+        temperature: float | EllipsisType = ...,
+        top_k: int | EllipsisType | None = ...,
+        top_p: float | EllipsisType | None = ...,
         seed: int = 0,
         device: str = "auto",
         stop: int | Iterable[int] | None = None,
@@ -106,7 +118,8 @@ class LanguageModel(Savable, ABC):
             integers("generate", "stop", () if stop is None else stop, 0),
         )
         open_device(device)  # so that a wrong one is an error now, not at the first token
-        return continuation(self, prompt.tolist(), count, Sampler(temperature, top_k, top_p, seed), stops, device)
+        draw = self._generation.drawing(len(prompt), temperature, top_k, top_p, seed)
+        return continuation(self, prompt.tolist(), count, draw, stops, device)
 
     def grow(self, positions: int | Iterable[int], freeze: int | Iterable[int] = ()) -> list[nn.Module]:
         """Inserts a new block before each of `positions`, freezes the blocks at `freeze`, and returns the new blocks.

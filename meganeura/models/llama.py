@@ -124,8 +124,8 @@ class Llama(LanguageModel):
         self._kind = kind = config.choice("model_type", FAMILIES)
         self._architecture = f"{kind.title()}ForCausalLM"
         self._form, (self._window, windows) = _form(config, kind), _windows(config, kind)
-        self.context = config.size("max_position_embeddings", FAMILIES[kind])
-        self._rotary = Rotary(config, self._form.head_width, self.context)
+        self._rotary = Rotary(config, self._form.head_width, config.size("max_position_embeddings", FAMILIES[kind]))
+        self.context = self._rotary.context
         vocabulary, padded = config.size("vocab_size"), config.get("pad_token_id") is not None
         self._padding = config.size("pad_token_id", None, -vocabulary, vocabulary - 1) % vocabulary if padded else None
         self.model = _Body(vocabulary, self._form, windows)
@@ -147,6 +147,13 @@ class Llama(LanguageModel):
 
     def _logits(self, x: Tensor) -> Tensor:
         return self.lm_head(self.model.norm(x))
+
+    def _reach(self, length: int) -> int:
+        """Rotary positions go on past the context, as in transformers."""
+        reach = self.context or 1
+        while reach < length:
+            reach *= 2
+        return reach
 
     def _new_memory(self, capacity: int) -> list[Any]:
         return [KeyValues(self._form.kv_heads, capacity, self._form.head_width) for _ in self.model.layers]

@@ -14,7 +14,9 @@ from ..formats.config import Config
 from ..ir import Variable
 from ..ir.types import as_array
 from ..nn import adapter_files, init
+from . import generation
 from .gpt2 import GPT2
+from .language import LanguageModel
 from .llama import FAMILIES, Llama
 from .mamba import MambaLM
 from .resnet import ResNet
@@ -26,7 +28,7 @@ _OF_TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.jinja"),
 )
-_COMPANIONS = (*_OF_TOKENIZER, "generation_config.json", "preprocessor_config.json")
+_COMPANIONS = (*_OF_TOKENIZER, generation.FILE, "preprocessor_config.json")
 # What any config may hold that has no bearing on the logits or their gradients.
 _HARMLESS = (
     *("architectures", "transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_bfloat16"),
@@ -35,11 +37,7 @@ _HARMLESS = (
     *("initializer_range", "use_cache", "gradient_checkpointing", "chunk_size_feed_forward", "attn_implementation"),
     *("return_dict", "output_attentions", "output_hidden_states", "output_past", "torchscript", "tf_legacy_loss"),
     *("is_decoder", "tie_encoder_decoder", "tie_word_embeddings", "unsloth_version", "unsloth_fixed"),
-    # Defaults of transformers' own generate.
-    *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "diversity_penalty"),
-    *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
-    *("encoder_no_repeat_ngram_size", "num_return_sequences", "output_scores", "return_dict_in_generate"),
-    "remove_invalid_values",
+    *generation.KEYS,
 )
 
 
@@ -92,12 +90,24 @@ def replace_tokenizer(model: Savable, name_or_folder: files.Folder) -> None:
     model._companions = kept | _contents(Source(name_or_folder).fetch(_OF_TOKENIZER), _OF_TOKENIZER)
 
 
+def _read_generation(model: LanguageModel, folder: Path, settings: dict[str, Any]) -> None:
+    """As in transformers, config.json counts only if there is no file of these settings."""
+    name = generation.FILE if (folder / generation.FILE).exists() else CONFIG
+    stored = files.read_json(folder / name)
+    stored = {key: x for key, x in stored.items() if name != CONFIG or key in generation.KEYS}
+    given = {key: x for key, x in settings.items() if key in stored or key in generation.KEYS}
+    values = {key: x for key, x in (stored | given).items() if x is not None}
+    model._generation = generation.Generation(values, f"the {name} of {model._source}")
+    if given:
+        model._companions = {**model._companions, generation.FILE: files.as_json(values)}
+
+
 def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
     """The model in a folder, or of that name on the Hugging Face Hub, in float32 and with transformers' weight names.
 
     A language model (llama, mistral, qwen2, qwen3, gpt2, mamba) maps (batch, time) token ids to logits, and a resnet
-    (batch, channels, height, width) images. `settings` replace entries of config.json, such as `attn_pdrop=0`.
-    `num_labels` gives a resnet a new, untrained head.
+    (batch, channels, height, width) images. `settings` replace entries of config.json and of
+    generation_config.json, such as `attn_pdrop=0`. `num_labels` gives a resnet a new, untrained head.
     """
     source = Source(name_or_folder)
     folder = source.fetch([CONFIG, adapter_files.CONFIG, *_COMPANIONS])
@@ -127,4 +137,6 @@ def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
     values |= {key: value for key, value in settings.items() if value is not None}
     values |= {key: value for key, value in config.used.items() if key in settings}
     model._source, model._config, model._companions = source.name, values, _contents(folder, _COMPANIONS)
+    if isinstance(model, LanguageModel):
+        _read_generation(model, folder, settings)
     return model

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ..formats.config import Config
+from ..ir.types import INT_MAX
 from ..ops import Tensor, layout
 from ..ops.elementwise import cos, sin
 
@@ -56,6 +57,9 @@ class Rotary:
             stretched = _llama3(config, speeds, context)
         factor = 1 if kind == "default" else config.number("factor")
         self.speeds = speeds * (1 - stretched + stretched / factor)
+        # Configs give either the context before stretching or that after it.
+        original = config.used.get("original_max_position_embeddings", context)
+        self.context = context if kind == "llama3" else max(context, int(min(original * factor, INT_MAX)))
         config.finish()
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:

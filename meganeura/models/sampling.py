@@ -13,13 +13,14 @@ from ..ops.core import integer
 
 
 class Sampler:
-    def __init__(self, temperature: Any, top_k: Any, top_p: Any, seed: int) -> None:
+    def __init__(self, temperature: Any, top_k: Any, top_p: Any, seed: int, min_p: float = 0) -> None:
         if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
             raise UsageError(f"generate: temperature must be a finite number of at least 0, not {temperature!r}")
         if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
             raise UsageError(f"generate: top_p must be above 0 and at most 1, not {top_p!r}")
         self._temperature, self._top_p = float(temperature), 1.0 if top_p is None else float(top_p)
         self._top_k = None if top_k is None else integer("generate", "top_k", top_k, 1)
+        self._min_p = min_p
         self._generator = np.random.default_rng(integer("generate", "seed", seed) % 2**63)
 
     def __call__(self, logits: np.ndarray) -> int:
@@ -33,5 +34,6 @@ class Sampler:
             best = np.sort(weights)[::-1][: self._top_k]
             totals = best.cumsum()
             weights[weights < best[np.searchsorted(totals, self._top_p * totals[-1])]] = 0  # so equals stay together
+        weights[weights < self._min_p] = 0  # the likeliest has 1
         totals = weights.cumsum()
         return int(np.searchsorted(totals, (1 - self._generator.random()) * totals[-1]))

@@ -8,20 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ..data.text import read_text, row_of_ids
+from ..data.text import decoded, row_of_ids
 from ..errors import UsageError
 from ..formats import files
 from ..resources import extra
+from . import tokenizer_settings
 from .source import CONFIG, Source
 
 _TOKENIZER, _NAMING_THE_END = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json", CONFIG)
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # for clean_up_tokenization_spaces
 
 
 class Tokenizer:
     """Text to token ids and back. `end_of_text` is the id that ends a document, if there is one."""
 
-    def __init__(self, inner: Any, end_of_text: int | None) -> None:
-        self._inner, self.end_of_text = inner, end_of_text
+    def __init__(self, inner: Any, end_of_text: int | None, tidies: bool) -> None:
+        self._inner, self.end_of_text, self._tidies = inner, end_of_text, tidies
         self._size = max(inner.get_vocab().values(), default=-1) + 1
 
     def __len__(self) -> int:
@@ -40,7 +42,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text. A character of which the ids hold only a part becomes U+FFFD."""
-        return self._inner.decode(row_of_ids(ids, len(self)), skip_special_tokens=False)
+        text = self._inner.decode(row_of_ids(ids, len(self)), skip_special_tokens=False)
+        for spaced in _SPACED if self._tidies else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
 
 def _end_of_text(folder: Path, inner: Any) -> int | None:
@@ -56,14 +61,15 @@ def _end_of_text(folder: Path, inner: Any) -> int | None:
 def load_tokenizer(name_or_folder: files.Folder) -> Tokenizer:
     """The tokenizer in a folder, or of that model on the Hugging Face Hub."""
     tokenizers, source = extra("tokenizers", "hub"), Source(name_or_folder)
-    folder = source.fetch([_TOKENIZER, *_NAMING_THE_END])
+    folder = source.fetch([_TOKENIZER, *tokenizer_settings.FILES])
     if not (folder / _TOKENIZER).exists():
         raise UsageError(f"{source.name} has no {_TOKENIZER}; saving its tokenizer with transformers writes one")
-    text = read_text(folder / _TOKENIZER)
+    text = decoded(folder / _TOKENIZER)
     try:
         inner = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing more specific
         raise UsageError(f"{folder / _TOKENIZER} is not a tokenizer: {error}") from None
     inner.no_truncation()
     inner.no_padding()
-    return Tokenizer(inner, _end_of_text(folder, inner))
+    tidies = tokenizer_settings.apply(inner, folder)
+    return Tokenizer(inner, _end_of_text(folder, inner), tidies)
