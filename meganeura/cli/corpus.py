@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data import Characters, Dataset, TokenShards, read_text, windows
+from ..data import Characters, Dataset, TokenShards, windows
 from ..data.arrays import Arrays
 from ..data.shards import SUFFIXES
 from ..errors import UsageError
 from .language import vocabulary_of
+from .texts import read_prose
 
 
 class _Part(Dataset):
@@ -57,7 +58,8 @@ def _of_shards(settings: Mapping[str, Any]) -> Corpus:
 
 
 def _of_text(settings: Mapping[str, Any]) -> Corpus:
-    texts, length = [read_text(path) for path in settings["data"]], settings["context"]
+    texts = [read_prose(path, settings["encoding"], settings["raw"]) for path in settings["data"]]
+    length = settings["context"]
     found: dict[str, Any] = {}
     if settings["tokenizer"] or settings["from"]:
         vocabulary = vocabulary_of(settings)

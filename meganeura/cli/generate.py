@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", help="the text to continue; for a model without a vocabulary, token ids")
     parser.add_argument("--tokens", type=int, default=200, help="the most to write (default: 200)")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
+    parser.add_argument("--temperature", type=float, help="0 takes the likeliest token (default: the model's, or 0.8)")
     parser.add_argument("--top-k", type=int, help="draw only among so many likeliest")
     parser.add_argument("--top-p", type=float, help="draw only among the likeliest that reach this probability")
     parser.add_argument("--adapter", metavar="FOLDER", help="LoRA weights to add to a pretrained model")
@@ -65,8 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
     if vocabulary is None and not all(word.isdecimal() for word in text.split()):
         raise UsageError("the model was trained on shards without a tokenizer, so the prompt must be token ids")
     prompt = list(map(int, text.split() if vocabulary is None else vocabulary.encode(text))) or [end or 0]
-    drawing = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed", "device")}
-    ids = model.stream(prompt, arguments.tokens, stop=end, **drawing)
+    given = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed", "device")}
+    drawing = {name: x for name, x in given.items() if x is not None}
+    drawing.setdefault("temperature", model._generation.temperature(0.8))
+    ids = model.stream(prompt, arguments.tokens, stop={*model.end_ids, *([] if end is None else [end])}, **drawing)
     print(text, end="")
     for piece in (f" {token}" for token in ids) if vocabulary is None else _texts(vocabulary, prompt, ids):
         print(piece, end="", flush=True)

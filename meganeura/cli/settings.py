@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..data import read_text
+from ..data.text import decoded
 from ..errors import UsageError, nearest
 
 
@@ -22,6 +22,8 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "data": Setting(list, None, "text files, or token shards (.npy or .bin) and folders of them"),
+    "encoding": Setting(str, "utf-8", "of the text files, such as utf-16 or cp1252"),
+    "raw": Setting(bool, False, "train on files of records, such as JSON Lines or CSV, as text with all their syntax"),
     "dtype": Setting(str, None, "of the tokens in bare .bin shards, such as uint16"),
     "tokenizer": Setting(str, None, "the folder or Hugging Face name of one; without, text is read by characters"),
     "vocabulary": Setting(int, None, "for shards; by default the tokenizer's, or their largest id and 1", least=1),
@@ -101,7 +103,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     filed = {}
     if path := arguments.config:
         try:
-            filed = _checked(tomllib.loads(read_text(path)), f"{path}: ", Path(path).parent)
+            filed = _checked(tomllib.loads(decoded(path)), f"{path}: ", Path(path).parent)
         except tomllib.TOMLDecodeError as error:
             raise UsageError(f"{path} is not TOML: {error}") from None
     flags = {name: value for name in SETTINGS if (value := getattr(arguments, name)) not in (None, [])}

@@ -63,6 +63,8 @@ def _earlier(folder: Folder) -> dict[str, Any]:
     if not configs and (saved := folder.newest()):
         configs = [saved.header["run"]["config"]]
     settings = {name: x for config in configs[-1:] for name, x in config.get(KEY, {}).items()}
+    if settings:
+        settings.setdefault("raw", True)  # a run from before this setting read any file as text
     # Without a checkpoint the run starts over, and what the data decided may be decided anew.
     dropped = _OF_ONE_START if folder.steps() else (*_OF_ONE_START, "held_out", "characters")
     return {name: x for name, x in settings.items() if name not in dropped}
@@ -73,7 +75,10 @@ def _refuse_unused(given: dict[str, Any], settings: dict[str, Any]) -> None:
         name: "does not apply to a pretrained model" for name in (*_SHAPE, "dropout", "vocabulary") if settings["from"]
     }
     unused |= {name: "does not apply to a Mamba" for name in ("heads", "dropout") if settings["model"] == "mamba"}
-    unused |= {} if are_shards(settings["data"]) else dict.fromkeys(("dtype", "vocabulary"), "is for shards, not text")
+    if are_shards(settings["data"]):
+        unused |= dict.fromkeys(("encoding", "raw"), "is for text, not shards")
+    else:
+        unused |= dict.fromkeys(("dtype", "vocabulary"), "is for shards, not text")
     unused |= {} if settings["from"] else {"lora": "adapts a pretrained model; name one with --from"}
     unused |= {} if settings["validation_batches"] else {"patience": "needs validation_batches above 0"}
     for name in sorted(unused.keys() & given.keys()):
@@ -105,6 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name in (name for name in _IDENTITY if saved and earlier and earlier.get(name) != settings.get(name)):
         raise UsageError(f"the run in {folder.path} has {name} {earlier.get(name)!r}, not {settings.get(name)!r}")
     model = build_model(settings)
+    if settings["sample"] and corpus.held_out:
+        model.stream([0], 0, device=settings["device"])  # which checks now what the first validation will need
     if model.context and settings["context"] > model.context:
         raise UsageError(f"context is {settings['context']}, but {settings['from']} was made for {model.context}")
 

@@ -17,13 +17,17 @@ from ..ops.core import integer
 
 def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
     """A text file's content, without a byte-order mark and with \\n for every kind of line end."""
+    return decoded(path, encoding, "encoding=")
+
+
+def decoded(path: str | os.PathLike[str], encoding: str = "utf-8", option: str = "") -> str:
+    """As `read_text`. `option` is how the user can name another encoding, if there is a way."""
     try:
         with reading(path := as_path(path, "file")):
             return path.read_text(encoding=encoding).removeprefix("\ufeff")
     except UnicodeError as error:
-        raise UsageError(
-            f"{path} is not in the encoding {encoding} ({error}); save it as UTF-8, or pass encoding="
-        ) from None
+        advice = "save it as UTF-8" + f", or pass {option}" * bool(option)
+        raise UsageError(f"{path} is not in the encoding {encoding} ({error}); {advice}") from None
     except LookupError:
         raise UsageError(f"cannot read {path}: {encoding!r} is not a text encoding") from None
 
