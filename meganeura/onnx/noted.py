@@ -16,11 +16,13 @@ import onnx
 
 from .findings import Findings, equal
 from .network import Step
+from .stops import CALL, restore_stops
 from .uses import possible_weights
 
 _AGAIN = "export it with torch.onnx.export(..., optimize=False)"
 _MERGED = f"The exporter may have merged other tensors into {{}}; {_AGAIN}"
 _COMPUTED = f"The exporter has computed {{}} from parameters that it left out; {_AGAIN}"
+_DETACHED = f"The exporter has dropped a detach() that may keep gradients from {{}}; {_AGAIN}"
 # PyTorch's calls by what they do to a tensor. A value is named after its call, or else "val".
 _KEEPING = "val|view|_unsafe_view|reshape|flatten|unflatten|t|transpose|permute|numpy_t|squeeze|unsqueeze|slice|select"
 _KEEPING += "|narrow|clone|contiguous|alias|to|_to_copy|type_as|dropout"
@@ -61,7 +63,7 @@ def _calls(steps: Iterable[Step]) -> dict[str, _Call]:
     """The steps without a note are under ""."""
     calls: dict[str, _Call] = {}
     for index, step in enumerate(steps):
-        name, *operands = re.findall(r"%(\w+)", step.notes.get("pkg.torch.onnx.fx_node", "")) or [""]
+        name, *operands = re.findall(r"%(\w+)", step.notes.get(CALL, "")) or [""]
         scopes = re.findall(r"'([^']*)'", step.notes.get("pkg.torch.onnx.name_scopes", ""))
         if _is(name, "addmm", "baddbmm"):  # whose bias comes first
             operands = operands[1:] + operands[:1]
@@ -228,6 +230,19 @@ class _Reader:
                 f"into others, and it will not train as in PyTorch; {_AGAIN}"
             )
 
+    def check_detached(self) -> None:
+        """The optimizer removes a detach, but the call that read it still names it."""
+        steps, reached = self.network.steps, set[str]()
+        for call in self.calls.values():
+            if any(_is(x, "detach") and x not in self.present for x in call.operands):
+                reads = {x for i in call.steps for _, x in steps[i].reads()}
+                reads -= {x for i in call.steps for x in steps[i].outputs}
+                reached |= reads.difference(self.operands(call)) or reads
+        for step in reversed(steps):
+            if not reached.isdisjoint(step.outputs):
+                reached.update(x for _, x in step.reads())
+        self.doubt((x for x in self.stored if x in reached), _DETACHED)
+
 
 def examine(found: Findings, model: onnx.ModelProto, signature: Signature) -> None:
     reader = _Reader(found, model, signature)
@@ -237,4 +252,6 @@ def examine(found: Findings, model: onnx.ModelProto, signature: Signature) -> No
     reader.check_folded_norms()
     found.trained = {x for x in reader.stored if reader.sources(x)} | (possible_weights(found.network) - reader.known)
     reader.check_lost()
+    reader.check_detached()
     reader.join()
+    restore_stops(found.network)

@@ -30,6 +30,13 @@ def _is_nameless(name: str) -> bool:
     return name.startswith(("onnx::", "/")) or name.isdecimal()
 
 
+def _is_of_a_layer(name: str, stored: dict[str, np.ndarray], roles: set[str]) -> bool:
+    """By its name. Attention's fixed tables are often called "bias" too."""
+    if name.endswith("bias") and name.removesuffix("bias") + "weight" not in stored:
+        return bool(_OF_A_LAYER.fullmatch(name) and stored[name].ndim == 1 and roles & {"gain", "added"})
+    return bool(_OF_A_LAYER.fullmatch(name))
+
+
 def _is_uniform(value: np.ndarray) -> bool:
     return bool(value.min() == value.max())
 
@@ -148,11 +155,16 @@ def examine(found: Findings, from_torch: bool) -> None:
     found.trained = possible_weights(network, [x for x in network.initializers if from_torch and not _is_nameless(x)])
     found.origins.update({name: name for name in found.trained - plain})
     for name in (x for x in network.initializers if x in found.trained):
-        if "gain" in roles[name] or _OF_A_LAYER.fullmatch(name):
-            continue
-        if not (_is_nameless(name) and layers.holds(name) if from_torch else roles[name] & {"weight", "added"}):
-            found.doubts[name] = _NAMELESS if from_torch and _is_nameless(name) else _UNKNOWN
-        elif from_torch and layers.readers[name].op == "Conv":
-            found.warning = _FOLDED
+        if not from_torch:
+            if not (roles[name] & {"weight", "gain", "added"} or _OF_A_LAYER.fullmatch(name)):
+                found.doubts[name] = _UNKNOWN
+        elif not _is_nameless(name):
+            if not _is_of_a_layer(name, network.initializers, roles[name]):
+                found.doubts[name] = _UNKNOWN
+        elif "gain" not in roles[name]:
+            if not layers.holds(name):
+                found.doubts[name] = _NAMELESS
+            elif layers.readers[name].op == "Conv":
+                found.warning = _FOLDED
     if from_torch:
         _tie_copies(found, layers)

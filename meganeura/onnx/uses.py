@@ -17,10 +17,9 @@ _ROLES = {
         **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], (0, 1)),
         **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "OneHot"], (2,)),
         "BatchNormalization": (3, 4),
-        "Clip": (1, 2),
-        "Pow": (1,),
         "RotaryEmbedding": (1, 2),
     },
+    "number": {"Clip": (1, 2), "Pow": (1,)},
 }
 _VIEWS = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
@@ -70,15 +69,19 @@ def _is_mask(value: np.ndarray) -> bool:
     return low <= _MASKED or ((low, high) == (0, 1) and ((value == 0) | (value == 1)).all())
 
 
-def possible_weights(network: Network, scalars: Container[str] = ()) -> set[str]:
-    """The initializers whose use and values do not show them to be fixed. A lone number must be one of `scalars`."""
+def possible_weights(network: Network, named: Container[str] = ()) -> set[str]:
+    """The initializers whose use and values do not show them to be fixed.
+
+    A lone number, an exponent or a bound must be among the `named`.
+    """
     roles, frequencies, found = roles_of(network), _frequencies(network), set()
     for name, value in network.initializers.items():
-        if value.dtype.kind != "f" or not value.size or name in frequencies or not roles[name] - {"setting"}:
+        uses = roles[name] - ({"setting"} if name in named else {"setting", "number"})
+        if value.dtype.kind != "f" or not value.size or name in frequencies or not uses:
             continue
         if value.size == 1:
             in_layer = value.ndim > 0 and roles[name] & {"weight", "gain", "added"}
-            possible = (in_layer or name in scalars) and value.item() > _MASKED
+            possible = (in_layer or name in named) and value.item() > _MASKED
         else:
             possible = roles[name] & {"weight", "gain"} or not _is_mask(value)
         if possible:

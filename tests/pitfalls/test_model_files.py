@@ -108,6 +108,13 @@ def crossed():
     return Function(lambda m, x: m.layer(x, x.cos()), layer=layer)
 
 
+def straight_through():
+    def forward(m, x):
+        return m.b((y := m.a(x)) + (y.round() - y).detach())
+
+    return Function(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+
+
 def without_biases():
     layer = nn.Linear(8, 8, bias=False)
     return nn.Sequential(layer, nn.Tanh(), copy.deepcopy(layer))
@@ -118,6 +125,7 @@ def without_biases():
     [
         (same_input, {}, "optimize"),
         (computed, {}, "optimize"),
+        (straight_through, {}, "optimize"),
         pytest.param(crossed, {}, "optimize", marks=pytest.mark.slow),
         (without_biases, OLDER, "do_constant_folding"),
     ],
@@ -130,6 +138,11 @@ def test_where_the_file_cannot_tell_the_error_gives_an_option_that_helps(make, o
         trainer_of(module).step(x.numpy(), x.numpy())
     trainer_of(mn.load_onnx(path, trained="*")).step(x.numpy(), x.numpy())
     check_training(mn.load_onnx(export(model, x, **options, **{remedy: False})), model, x)
+
+
+def test_the_row_of_an_embeddings_padding_is_not_trained(export):
+    model, x = nn.Sequential(nn.Embedding(9, 8, padding_idx=-2), nn.Linear(8, 8)), torch.tensor([[1, 7, 0, 7]])
+    check_training(mn.load_onnx(export(model, x)), model, x)
 
 
 @pytest.mark.parametrize(("options", "remedy"), [({}, "optimize"), (OLDER, "do_constant_folding")])
@@ -195,6 +208,19 @@ def test_the_user_says_which_tensors_are_buffers(export):
     for wrong, message in [({"fixed": ["meen"]}, "did you mean 'mean'"), ({"trained": 3}, "takes the names")]:
         with pytest.raises(mn.Error, match=message):
             mn.load_onnx(path, **wrong)
+
+
+def test_a_use_alone_does_not_tell_a_parameter_from_a_buffer(export):
+    def forward(m, x):
+        return F.layer_norm(m.linear(x), (8,), m.scale).sigmoid() ** m.power + m.bias
+
+    model = Function(forward, linear=nn.Linear(8, 8), power=nn.Parameter(torch.full((1,), 3.0)))
+    for name in ("scale", "bias"):
+        model.register_buffer(name, torch.randn(8))
+    path = export(model, x := torch.randn(2, 5, 8), **OLDER)
+    with pytest.raises(mn.Error, match="parameters or buffers: 'power', 'scale', 'bias'"):
+        trainer_of(mn.load_onnx(path)).step(x.numpy(), x.numpy())
+    check_training(mn.load_onnx(path, trained="power", fixed=["scale", "bias"]), model, x)
 
 
 def test_a_buffer_that_lost_its_name_is_not_trained(export):
