@@ -98,7 +98,7 @@ class Generation:
         config = self._config()
         config.ignore(*_APPLIED, *_HARMLESS, "transformers_version", *(x for x in config.values if x.startswith("_")))
         config.ignore(*(key for key, idle in _REFUSED.items() if config.values.get(key) == idle))
-        config.finish(". To generate without a setting, pass it to from_pretrained as None")
+        config.finish(". To generate without a setting, delete it there, or pass it to from_pretrained as None")
         usual = 50 if config.flag("do_sample", False) else 0  # transformers' own
         sample = Sampler(
             self.temperature(1) if temperature is ... else temperature,

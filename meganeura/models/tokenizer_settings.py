@@ -99,6 +99,8 @@ def apply(inner: Any, folder: Path) -> bool:
             step.lowercase = config.flag("do_lower_case", step.lowercase)
             step.handle_chinese_chars = config.flag("tokenize_chinese_chars", step.handle_chinese_chars)
             step.strip_accents = config.choice("strip_accents", [None, False, True], step.strip_accents)
+    if name == "GPTNeoX":  # the one class that drops the file's start and end tokens
+        inner.post_processor = None
     _add_tokens(inner, Config(_CLASSES.get(name, {}) | config.values, config.source), folder)
     inner.encode_special_tokens = config.flag("split_special_tokens", False)
     forced = config.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)

@@ -103,6 +103,7 @@ def load_values(variables: Mapping[str, Variable], values: Mapping[str, Any], st
             "np.load or safetensors.numpy.load_file reads. For a checkpoint use mn.load_weights"
         )
     arrays = {name: as_array(values[name], repr(name), v.dtype) for name, v in variables.items() if name in values}
+    # Weights that were saved while an ONNX file's equal tensors were one lack exactly those with an origin.
     present = {variables[name]: array for name, array in arrays.items()}
     if all((x in present) == (x.origin is None) for x in variables.values()):
         origins = {name: x.origin for name, x in variables.items() if x.origin is not None}

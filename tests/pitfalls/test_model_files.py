@@ -44,11 +44,8 @@ def check_training(module, model, x):
     """The same number of weights, and the same results after three steps."""
     assert sum(p.size for p in module.parameters() if not p.frozen) == sum(p.numel() for p in model.parameters())
     model = copy.deepcopy(model)
-    target, trainer, optimizer = (
-        torch.randn_like(model(x)),
-        trainer_of(module),
-        torch.optim.SGD(model.parameters(), 0.3),
-    )
+    target, trainer = torch.randn_like(model(x)), trainer_of(module)
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
     for _ in range(3):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -328,6 +325,8 @@ def save_tokenizer(folder, kind):
     inner.train_from_iterator(["one two , one 's <tool> three ."], trainer)
     if kind == "Bert":
         inner.post_processor = tokenizers.processors.Sequence([])
+    else:
+        inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     inner.save(str(folder / "tokenizer.json"))
 
 
@@ -345,6 +344,7 @@ TOOL = {"content": "<tool>", "special": False, "normalized": False}
         ("", {}, {"added_tokens.json": {"<tool>": 900}, "special_tokens_map.json": {"sep_token": "<call>"}}),
         ("", {"split_special_tokens": True}, {}),
         ("GPT2", {"add_prefix_space": True}, {}),
+        ("GPTNeoX", {"add_bos_token": True}, {}),
         ("Llama", {"add_prefix_space": False}, {}),
         ("Llama", {"legacy": True}, {}),
         ("Bert", {"do_lower_case": False, "clean_up_tokenization_spaces": True}, {}),
