@@ -45,11 +45,15 @@ class Decoder:
         for start in range(0, len(ids), self._chunk):
             part = ids[start : start + self._chunk]
             padded = part + part[-1:] * (self._chunk - len(part))
-            logits = self.program([padded], np.arange(start, start + self._chunk), len(part))
+            logits = self._logits([padded], range(start, start + self._chunk), len(part))
         return logits
 
     def step(self, token: int, position: int) -> np.ndarray:
-        return self.program([[token]], [position])
+        return self._logits([[token]], [position])
+
+    def _logits(self, *arguments: Any) -> np.ndarray:
+        """As int32, since a check for overflow would select the whole cache."""
+        return self.program(*(np.array(x, np.int32) for x in arguments))
 
 
 # Of each model: what it was made of when they were traced, and its decoders by device and capacity. They are not its

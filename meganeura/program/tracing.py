@@ -12,11 +12,13 @@ import numpy as np
 
 from ..errors import ShapeError, UsageError
 from ..ir import Node, Variable
-from ..ir.types import as_array, as_dtype
+from ..ir.types import as_array, as_dtype, as_numeric
 from ..ops import Tensor
 from ..ops.graph import Graph
 from ..ops.state import State, tracing
 from .reads import reading
+
+_COMPUTED = frozenset(map(np.dtype, ["float32", "int32", "bool"]))
 
 
 class Arguments(NamedTuple):
@@ -24,24 +26,30 @@ class Arguments(NamedTuple):
 
     arrays: list[np.ndarray]
     keywords: tuple[str, ...] = ()
+    wide: tuple[int, ...] = ()  # the places of those that were int64, and so must not wrap around
 
     @property
     def signature(self) -> Hashable:
-        return self.keywords, *((array.shape, array.dtype) for array in self.arrays)
+        return self.keywords, self.wide, *((array.shape, array.dtype) for array in self.arrays)
 
     @property
     def examples(self) -> int:
         return next((len(array) for array in self.arrays if array.ndim), 1)
 
+    @property
+    def dtypes(self) -> list[str]:
+        return ["int64" if i in self.wide else array.dtype.name for i, array in enumerate(self.arrays)]
+
     def described(self) -> dict[str, Any]:
         """For JSON, and from there for `blank`."""
-        return {"shapes": [[list(x.shape), x.dtype.name] for x in self.arrays], "keywords": list(self.keywords)}
+        shapes = [[list(x.shape), dtype] for x, dtype in zip(self.arrays, self.dtypes)]
+        return {"shapes": shapes, "keywords": list(self.keywords)}
 
 
-def blank(shapes: Any, keywords: Sequence[str] = ()) -> Arguments:
+def blank(shapes: Sequence[Any], keywords: Sequence[str] = ()) -> Arguments:
     """A batch that takes no memory, of the given (shape, type) pairs."""
     arrays = [np.broadcast_to(np.zeros((), as_dtype(dtype)), shape) for shape, dtype in shapes]
-    return Arguments(arrays, tuple(keywords))
+    return Arguments(arrays, tuple(keywords), tuple(i for i, (_, dtype) in enumerate(shapes) if dtype == "int64"))
 
 
 def _value(x: Any) -> Any:
@@ -53,8 +61,15 @@ def _listed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 
 
 def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    arrays = [as_array(_value(x), f"argument {i}") for i, x in enumerate(args)]
-    return Arguments([*arrays, *(as_array(_value(x), repr(name)) for name, x in kwargs.items())], tuple(kwargs))
+    arrays, wide = list[np.ndarray](), list[int]()
+    for key, value in [*enumerate(args), *kwargs.items()]:
+        if type(value) is not np.ndarray or value.dtype not in _COMPUTED:
+            what = repr(key) if isinstance(key, str) else f"argument {key}"
+            given = as_numeric(_value(value), what)
+            if (value := as_array(given, what)).dtype.kind == "i" and given.itemsize == 8:
+                wide.append(len(arrays))
+        arrays.append(value)
+    return Arguments(arrays, tuple(kwargs), tuple(wide))
 
 
 def by_name(whose: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,7 +146,7 @@ def recording(
     graph = Graph()
     graph._training = training
     names = _input_names(function, arguments, target)
-    inputs = [graph.input(name, x.shape, x.dtype) for name, x in zip(names, arguments.arrays)]
+    inputs = [graph.input(name, x.shape, dtype) for name, x, dtype in zip(names, arguments.arrays, arguments.dtypes)]
     graph._variables.update(named_state(function))
     token = tracing.set(graph)
     try:

@@ -176,7 +176,8 @@ def split(
 
     doubled, reads = None, reading.get()
     if trace:
-        shapes = [((2 * examples, *x.shape[1:]) if row else x.shape, x.dtype) for x, row in zip(arguments.arrays, rows)]
+        doubles = [(2 * examples, *x.shape[1:]) if row else x.shape for x, row in zip(arguments.arrays, rows)]
+        shapes = list(zip(doubles, arguments.dtypes))
         with reads.again() if reads else nullcontext(), suppress(Exception):  # the code may take only one size
             doubled = batched(trace(blank(shapes, arguments.keywords)), 2 * examples)
     roles = Roles(batched(figures, examples), doubled, training)

@@ -316,7 +316,7 @@ class Trainer(Inspectable):
             return self._parts.waiting[-1].call.compiled
         if self._last is None and isinstance(self.model, Graph) and self._objective.loss is None:
             # A graph knows its shapes before any step.
-            batch = blank((node.shape, node.dtype) for node in self.model._inputs.values())
+            batch = blank([(node.shape, node.dtype) for node in self.model._inputs.values()])
             return self._call(False, batch.arrays, {}).compiled
         return super()._latest()
 

@@ -176,13 +176,13 @@ def test_advice_leaves_attributes_as_python_has_them():
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.training = "mine"
+            self.cpu = "mine"
 
         @property
         def broken(self):
             return self.misspelt
 
-    assert Net().training == "mine"
+    assert Net().cpu == "mine"
     assert not any([hasattr(t(2), "view"), hasattr(Net(), "cuda"), hasattr(mn, "cat"), hasattr(nn, "nothing")])
     with pytest.raises(AttributeError, match="misspelt"):
         _ = Net().broken

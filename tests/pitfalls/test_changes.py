@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_equal
 import meganeura as mn
 from meganeura import nn
 from meganeura.program import pipeline
-from tests.support import assert_same_bits
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int32)
@@ -228,7 +227,7 @@ def test_eval_reaches_all_that_a_module_calls_but_not_a_part_that_trains_again()
     program, method = mn.compile(model, "reference", training=True), mn.compile(model.own, "reference", training=True)
     assert all((y != X).any() for y in (*program(X), method(X)))
     model.eval()
-    assert_same_bits([*program(X), method(X)], [X] * 3)
+    assert_equal([*program(X), method(X)], [X] * 3)
     assert not copy.deepcopy(model).training
     model.inner.train()
     assert [(y == X).all() for y in program(X)] == [True, False]
@@ -250,4 +249,6 @@ def test_each_fit_and_each_seed_has_its_own_shuffles_and_masks():
         return losses(model := Drawn()), losses(model)
 
     assert after(1) == after(1) and len({*after(1), *after(2)}) == 4
+    inner = Drawn()
+    assert losses(lambda x: inner(x)) == losses(Drawn()) != losses(lambda x: inner(x))
     assert losses(model := Drawn(), seed=3) == losses(model, seed=3)

@@ -275,3 +275,10 @@ def test_scores_may_lie_below_a_fill(name, device, rng):
     q[2, [0, queries // 2, -1], 0] = fill if fill == -1e4 else 2 * fill
     q[..., 1:] *= q[..., :1] > -1e5
     assert archetypes(against_reference(function, [q, k, v, g], device)).count("attention") == 3
+
+
+def test_an_int64_argument_does_not_wrap_around(device):
+    program = mn.compile(lambda x: x**2, device)
+    assert program(np.int64([1000])) == 10**6 and program(np.int32([100000])) == np.int32([100000]) ** 2
+    with pytest.raises(mn.Error, match="does not fit in the 32 bits"):
+        program(np.int64([100000]))

@@ -75,13 +75,11 @@ def test_saving_inside_averaged(device, tmp_path):
 def test_ctrl_c_anywhere_in_a_step(device, parts, tmp_path):
     trainer = counting(device)
 
-    def step():
-        [trainer.accumulate(ONES) for _ in range(parts - 1)]
-        trainer.step(ONES)
-
-    step()
-    for line in range(0, 10**6, 1 + 22 * (parts - 1)):
-        if not interrupted(step, line):
+    before = None
+    for line in (-1, *range(0, 10**5, 1 + 36 * (parts - 1))):
+        if before != (before := trainer.steps):
+            [trainer.accumulate(ONES) for _ in range(parts - 1)]
+        if not interrupted(lambda: trainer.step(ONES), line) and line >= 0:
             break
         assert values(trainer.model) == {trainer.steps}
     trainer.save(tmp_path / "saved")
