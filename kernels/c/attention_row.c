@@ -45,7 +45,8 @@
         const int t = tv * W + MIN(u, count - 1);
         vf part;
         {{ assign("part", other_near.value, other_near.index(key, near.index)) | indent(8) }}
-        square[u] += n < W ? where_f32(LANES < n, part * x[dv], splat(0)) : part * x[dv];
+        const vf more = muladd(part, x[dv], square[u]);
+        square[u] = n < W ? where_f32(LANES < n, more, square[u]) : more;
       }
     }
     transpose(square);
@@ -67,7 +68,7 @@
         const int t = tv * W + u;
         vf part;
         {{ assign("part", other_far.value, other_far.index(key, far.index)) | indent(8) }}
-        sum += p[u] * part;
+        sum = muladd(splat(p[u]), part, sum);
       }
       sums[dv] = sum;
     }

@@ -108,11 +108,29 @@ OUTLINE int pow_int(int base, int power) {
   type y; \
   for (int i = 0; i < W; i++) y[i] = expression; \
   return y;
+// a b + c, rounded once where the processor can. No other product is fused, so the source alone decides each bit.
+INLINE vf muladd(vf a, vf b, vf c) {
+#if defined(__clang__)
+#pragma STDC FP_CONTRACT ON
+  return a * b + c;
+#elif !defined(__FP_FAST_FMAF)
+  return a * b + c;
+#elif W == 16 && defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif W == 8 && defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#elif W == 4 && defined(__aarch64__)
+  return __builtin_aarch64_fmav4sf(a, b, c);
+#else
+  BY_LANE(vf, __builtin_fmaf(a[i], b[i], c[i]))
+#endif
+}
+float sinf(float), cosf(float), powf(float, float);
 INLINE vf sqrt_f32(vf x) { BY_LANE(vf, __builtin_sqrtf(x[i])) }
 INLINE vf rsqrt_f32(vf x) { return 1.0f / sqrt_f32(x); }
-OUTLINE vf sin_f32(vf x) { BY_LANE(vf, __builtin_sinf(x[i])) }
-OUTLINE vf cos_f32(vf x) { BY_LANE(vf, __builtin_cosf(x[i])) }
-OUTLINE vf pow_f32(vf a, vf b) { BY_LANE(vf, __builtin_powf(a[i], b[i])) }
+OUTLINE vf sin_f32(vf x) { BY_LANE(vf, sinf(x[i])) }
+OUTLINE vf cos_f32(vf x) { BY_LANE(vf, cosf(x[i])) }
+OUTLINE vf pow_f32(vf a, vf b) { BY_LANE(vf, powf(a[i], b[i])) }
 OUTLINE vf mod_f32(vf a, vf b) { BY_LANE(vf, mod_float(a[i], b[i])) }
 OUTLINE vf floordiv_f32(vf a, vf b) { BY_LANE(vf, floordiv_float(a[i], b[i])) }
 OUTLINE vi pow_i32(vi a, vi b) { BY_LANE(vi, pow_int(a[i], b[i])) }
@@ -124,12 +142,13 @@ INLINE vi floordiv_i32(vi a, vi b) { BY_LANE(vi, floordiv_int(a[i], b[i])) }
 #define EACH UNROLL for (int u = 0; u < count; u++)
 INLINE void exp_each(int count, vf *x) {
   vf rounded[4], r[4], y[4];
-  EACH rounded[u] = x[u] * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. log 2 is in two parts, the first with few bits.
+  EACH rounded[u] = muladd(x[u], splat(1.44269504f), splat(12582912.0f));
   EACH r[u] = rounded[u] - 12582912.0f;
-  EACH r[u] = x[u] - r[u] * 0.693145752f - r[u] * 1.42860677e-06f;  // log 2 in two parts, the first with few bits
+  EACH r[u] = muladd(r[u], splat(-1.42860677e-06f), muladd(r[u], splat(-0.693145752f), x[u]));
   EACH y[u] = splat({{ math.EXP_TAIL[-1] }}f);
 {% for coefficient in ([1.0, 1.0] + math.EXP_TAIL[:-1]) | reverse %}
-  EACH y[u] = y[u] * r[u] + {{ coefficient }}f;
+  EACH y[u] = muladd(y[u], r[u], splat({{ coefficient }}f));
 {% endfor %}
   EACH y[u] = (vf)((vi)((vu)y[u] + ((vu)rounded[u] << 23)) & (x[u] > -87.3365f));
   EACH x[u] = where_f32(x[u] < 88.72283f, y[u], x[u] + __builtin_inff());
@@ -157,7 +176,7 @@ INLINE void multiply(int rows, int vectors, int depth, const float *a, long a_ro
   _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, b += b_step) {
     UNROLL for (int r = 0; r < rows; r++) {
       const vf x = splat(a[r * a_row]);
-      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += x * b[v];
+      UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = muladd(x, b[v], sums[r][v]);
     }
   }
   if (add) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += c[r * c_row + v];

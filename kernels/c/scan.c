@@ -61,8 +61,8 @@ for (int u = 0; u < {{ padded }}; u += {{ together }}) {
         {{ each_step() }} {
           {{ fetch("input", "b", b, t, s) | indent(10) }}
           {{ fetch("output", "c", b, t, s) | indent(10) }}
-          h = decay[u] * h + drive[u] * input;
-          y[u] += h * output;
+          h = muladd(decay[u], h, drive[u] * input);
+          y[u] = muladd(h, output, y[u]);
         }
         carried[v][s] = h;
       }
@@ -95,23 +95,23 @@ for (int u = 0; u < {{ padded }}; u += {{ together }}) {
         {{ each_step() }} {
           {{ fetch("input", "b", b, t, s) | indent(10) }}
           kept[u] = decay[u] * h;
-          h = kept[u] + drive[u] * input;
-          dc[s][u] += h * dy[u];
+          h = muladd(drive[u], input, kept[u]);
+          dc[s][u] = muladd(h, dy[u], dc[s][u]);
 {% if f.gated %}
           {{ fetch("output", "c", b, t, s) | indent(10) }}
-          y[u] += h * output;
+          y[u] = muladd(h, output, y[u]);
 {% endif %}
         }
         vf dh = carried[v][s], drate = splat(0);
         for (int u = steps - 1, t = k * {{ L }} + u; u >= 0; u--, t--) {
           {{ fetch("input", "b", b, t, s) | indent(10) }}
           {{ fetch("output", "c", b, t, s) | indent(10) }}
-          dh += dy[u] * output;
-          ddrive[u] += dh * input;
-          db[s][u] += dh * drive[u];
+          dh = muladd(dy[u], output, dh);
+          ddrive[u] = muladd(dh, input, ddrive[u]);
+          db[s][u] = muladd(dh, drive[u], db[s][u]);
           const vf dexponent = dh * kept[u];
-          ddelta[u] += dexponent * rates[v][s];
-          drate += dexponent * delta[u];
+          ddelta[u] = muladd(dexponent, rates[v][s], ddelta[u]);
+          drate = muladd(dexponent, delta[u], drate);
           dh *= decay[u];
         }
         carried[v][s] = dh;
@@ -119,7 +119,7 @@ for (int u = 0; u < {{ padded }}; u += {{ together }}) {
       }
       vf dskip = splat(0);
       {{ each_step() }} {
-        dskip += dy[u] * x[u];
+        dskip = muladd(dy[u], x[u], dskip);
         {{ put("dx", "ddrive[u] * delta[u] + dy[u] * skip", b, t, i) }}
         {{ put("ddelta", "(ddelta[u] + ddrive[u] * x[u])" ~ (" * sigmoid_f32(raw[u])" if f.softplus else ""), b, t, i) }}
 {% if f.gated %}

@@ -19,7 +19,8 @@ from pathlib import Path
 from ...errors import CompileError
 from ...resources import cache_dir
 
-# No -ffast-math: NaN and infinity must behave. Integers wrap, as they do on GPUs.
+# No -ffast-math: NaN and infinity must behave. Integers wrap, as they do on GPUs. The compiler may neither fuse a
+# product with a sum nor work out a library function itself: where it did would depend on the cut into tasks.
 _FLAGS = [
     "-O2",
     "-std=gnu11",
@@ -27,7 +28,8 @@ _FLAGS = [
     "-fwrapv",
     "-fno-math-errno",
     "-fno-trapping-math",
-    "-ffp-contract=fast",
+    "-ffp-contract=off",
+    *(f"-fno-builtin-{name}" for name in ("sinf", "cosf", "powf")),
     "-ftree-vectorize",
     "-w",
 ]
