@@ -23,14 +23,13 @@ _GAP = 4096
 
 
 def pytest_configure(config):
-    from meganeura.backends.cpu.backend import Cpu, HostMemory
-    from meganeura.backends.device import Executable
+    from meganeura.backends.cpu.backend import Cpu, HostMemory, _CpuExecutable
     from meganeura.schedule.memory import Arena
 
     process = ctypes.CDLL(None)
     poison, clear = (process[f"__asan_{name}_memory_region"] for name in ("poison", "unpoison"))
     poison.argtypes = clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    take, start = Arena.take, Executable.__init__
+    take, bind = Arena.take, _CpuExecutable.bind
 
     def spaced(self, nbytes):
         chunk, offset, _ = region = take(self, nbytes + 2 * _GAP)
@@ -42,14 +41,17 @@ def pytest_configure(config):
         weakref.finalize(memory, clear, memory.address, nbytes)
         return memory
 
-    def with_tensors_cleared(self, device, side, beside):
-        start(self, device, side, ())
+    def with_tensors_cleared(self, chunks):
+        side = self.side
+        bind(self, chunks)
+        for scratch in chunks[len(side.chunks) :]:
+            clear(scratch.address, scratch.nbytes)
         places = [*(x for call in side.calls for x in call.slots), *(port.region for port in side.inputs.values())]
-        for memory, offset, nbytes in map(self.locate, places) if isinstance(device, Cpu) else ():
+        for memory, offset, nbytes in map(self.locate, places):
             clear(memory.address + offset, nbytes)
 
     Arena.take, Arena.release = spaced, lambda *_: None
-    Cpu.allocate, Executable.__init__ = allocate, with_tensors_cleared
+    Cpu.allocate, _CpuExecutable.bind = allocate, with_tensors_cleared
 
 
 def environment():

@@ -13,15 +13,18 @@ from .image import Image, image_of
 from .interpreter import Interpreted, Interpreter
 from .loaded import Loaded, Timing
 from .tuning import fastest_variant
+from .workspace import Footprint, Workspace
 
 __all__ = [
     "Cpu",
     "Device",
+    "Footprint",
     "Image",
     "Interpreted",
     "Interpreter",
     "Loaded",
     "Timing",
+    "Workspace",
     "fastest_variant",
     "find_compiler",
     "image_of",

@@ -1,4 +1,4 @@
-"""What the compiled devices share: the store that holds variables, and the memory of a loaded plan."""
+"""What the compiled devices share: the store that holds variables, and the form of a loaded plan."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 
-from ..errors import DeviceError
 from ..ir import DType, Shape, Target, Variable
 from ..ir.kernel import Kernel
 from ..ir.types import STORAGE
@@ -22,6 +21,8 @@ from .image import Side
 class Memory(ABC):
     """One allocation on a device. Data goes in and out as bytes."""
 
+    nbytes: int
+
     @abstractmethod
     def read(self, offset: int, nbytes: int) -> np.ndarray: ...
 
@@ -33,7 +34,7 @@ Timer = Callable[[], list[tuple[Sequence[int], float]]]
 M = TypeVar("M", bound=Memory)
 
 
-def _typed(data: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+def typed(data: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
     return data.view(STORAGE[dtype]).reshape(shape).astype(dtype, copy=False)
 
 
@@ -47,7 +48,7 @@ class _Place:
     dtype: DType
 
     def read(self) -> np.ndarray:
-        return _typed(self.memory.read(self.region.offset, self.region.nbytes), self.shape, self.dtype)
+        return typed(self.memory.read(self.region.offset, self.region.nbytes), self.shape, self.dtype)
 
     def write(self, value: np.ndarray) -> None:
         self.memory.write(
@@ -83,8 +84,8 @@ class Device(ABC, Generic[M]):
         """Its text, without the prelude."""
 
     @abstractmethod
-    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
-        """Its tensors may overwrite those of the executables `beside` it, where their chunks are large enough."""
+    def load(self, side: Side) -> Executable:
+        """Builds its code. It runs once it is bound to working memory."""
 
     def read_all(self, ranges: Sequence[tuple[M, int, int]]) -> list[np.ndarray]:
         """The bytes of each (memory, offset, length)."""
@@ -92,34 +93,35 @@ class Device(ABC, Generic[M]):
 
     def house(self, variables: Iterable[Variable]) -> None:
         """Gives the variables that are new here a place in the store, where every program on this device finds them."""
-        arena = Arena(self.target)
-        regions = {variable: arena.take(variable.nbytes) for variable in variables if self.store not in variable.places}
-        chunks = [self.allocate(size) for size in arena.sizes]
-        for variable, region in regions.items():
-            variable.settle(self.store, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
+        new = [variable for variable in variables if self.store not in variable.places]
+        # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
+        for group in ([x for x in new if not x._blank], [x for x in new if x._blank]):
+            arena = Arena(self.target)
+            regions = {variable: arena.take(variable.nbytes) for variable in group}
+            chunks = [self.allocate(size) for size in arena.sizes]
+            for variable, region in regions.items():
+                variable.settle(self.store, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
 
 
 class Executable(ABC):
-    """One device's share of a program, with its memory and its code."""
+    """One device's share of a program, as code."""
 
     dispatches: int
 
-    def __init__(self, device: Device[Any], side: Side, beside: Sequence[Executable]) -> None:
+    def __init__(self, device: Device[Any], side: Side) -> None:
         self.device, self.side = device, side
+        self.chunks: Sequence[Any] = ()
         self._version = -1
-        if (nbytes := sum(side.chunks) + sum(variable.nbytes for variable in side.variables)) > device.capacity:
-            # The system would grant it, and kill the process once it is used.
-            raise DeviceError(
-                f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; use a smaller batch "
-                "with accumulate, or set memory_limit"
-            )
         with turn:
             device.house(side.variables)
-        spare = [pair for x in beside if x.device.store == device.store for pair in zip(x.side.chunks, x.chunks)]
-        self.chunks: list[Any] = []
-        for size in side.chunks:
-            fitting = next((i for i, (room, _) in enumerate(spare) if room >= size), None)
-            self.chunks.append(device.allocate(size) if fitting is None else spare.pop(fitting)[1])
+
+    @abstractmethod
+    def bind(self, chunks: Sequence[Any]) -> None:
+        """Takes memory for each of the side's chunks, and then for its scratch if it has any. It may be larger."""
+
+    @abstractmethod
+    def unbind(self) -> None:
+        """Lets go of that memory."""
 
     @abstractmethod
     def upload(self, inputs: Sequence[np.ndarray]) -> None: ...
@@ -137,11 +139,6 @@ class Executable(ABC):
             for variable, writing in self.side.variables.items():
                 variable.bring_to(self.device.store, writing)
             self._version = Variable.version
-
-    def read(self, name: str) -> np.ndarray:
-        """A copy of an output of the last run."""
-        (chunk, offset, nbytes), shape, dtype = self.side.outputs[name]
-        return _typed(self.chunks[chunk].read(offset, nbytes), shape, dtype)
 
     def locate(self, slot: Location) -> tuple[Any, int, int]:
         """The memory, offset and length of a kernel's slot."""

@@ -36,6 +36,7 @@ class Side(NamedTuple):
     calls: Sequence[Call]
     packs: Sequence[range]
     chunks: Sequence[int]
+    ports: int
     inputs: Mapping[int, Port]  # those that it reads, by their position in the call
     outputs: Mapping[str, Port]
     variables: Mapping[Variable, bool]  # and whether the program writes each
@@ -64,6 +65,7 @@ def _side(plan: Plan, codes: Mapping[Kernel, Any]) -> Side:
         calls=[Call(numbers[launch.kernel], launch.slots) for launch in plan.launches],
         packs=plan.packs,
         chunks=plan.chunks,
+        ports=plan.ports,
         inputs={i: Port(plan.inputs[i], x.shape, x.dtype) for i, x in enumerate(computation.inputs) if x in read},
         outputs={name: Port(region, results[name].shape, results[name].dtype) for name, region in plan.outputs.items()},
         variables={variable: variable in written for variable in plan.variables},

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import process
+from ..errors import DeviceError, UsageError
 from ..ir import Variable
-from .device import Device, Executable, Timer
+from .device import Device, Executable, Timer, typed
 from .image import Image, Turn
+from .workspace import Footprint, Use, Workspace, rooms_of
 
 
 class Timing(NamedTuple):
@@ -22,11 +24,45 @@ class Timing(NamedTuple):
 
 
 class Loaded:
-    def __init__(self, image: Image, devices: Sequence[Device[Any]], beside: Loaded | None = None) -> None:
-        self.image = image
-        self.sides: list[Executable] = [
-            device.load(side, beside.sides if beside else ()) for device, side in zip(devices, image.sides)
-        ]
+    def __init__(self, image: Image, devices: Sequence[Device[Any]], workspace: Workspace) -> None:
+        self.devices, self._workspace = devices, workspace
+        self._ports: Use = "ports" if any(side.ports for side in image.sides) else "arena"  # of inputs and outputs
+        self.load(image)
+
+    def load(self, image: Image) -> None:
+        """Another plan of the same program may take the place of the first. Ports keep their contents."""
+        footprint = Footprint.of(image, self.devices)
+        with process.turn:
+            together = self._workspace.footprint(footprint)
+        for device in self.devices:
+            if (nbytes := together.nbytes(device.store)) > device.capacity:
+                # The system would grant it, and kill the process once it is used.
+                raise DeviceError(
+                    f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; use a smaller "
+                    "batch with accumulate, or set memory_limit"
+                )
+        sides: list[Executable] = [device.load(side) for device, side in zip(self.devices, image.sides)]
+        rooms = [list(rooms_of(x.side, x.device)) for x in sides]
+        outputs = {
+            name: (own[port.region.chunk], port)
+            for side, own in zip(image.sides, rooms)
+            for name, port in side.outputs.items()
+        }
+        with process.turn:
+            self._bound, self.image, self.sides, self.footprint, self._outputs = False, image, sides, footprint, outputs
+            self._workspace.admit(self)
+
+    def unbind(self) -> None:
+        self._bound = False
+        for side in self.sides:
+            side.unbind()
+
+    def _enter(self) -> None:
+        self._workspace.enter(self, self.devices)
+        if not self._bound:
+            for side in self.sides:
+                side.bind([self._workspace.memories[room] for room in rooms_of(side.side, side.device)])
+            self._bound = True
 
     def _turns(self) -> Iterator[Turn]:
         """Each turn, once what it needs from the other side has arrived."""
@@ -44,13 +80,20 @@ class Loaded:
     def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
         with process.turn:
+            self._workspace.trim(ports=self._ports == "ports")
+            self._enter()
             for side in self.sides:
                 side.upload(inputs)
             for turn in self._turns():
                 self.sides[turn.side].launch(turn.packs)
 
     def read(self, name: str) -> np.ndarray:
-        return next(side for side in self.sides if name in side.side.outputs).read(name)
+        """A copy of an output of the last run."""
+        with process.turn:
+            if not self._workspace.holds(self, self._ports):
+                raise UsageError("the outputs of that call are gone, because a later call has taken their memory")
+            room, ((_, offset, nbytes), shape, dtype) = self._outputs[name]
+            return typed(self._workspace.memories[room].read(offset, nbytes), shape, dtype)
 
     def read_floats(self, variables: Sequence[Variable]) -> np.ndarray:
         """Variables that the program writes, end to end. It waits for each device once."""
@@ -64,6 +107,11 @@ class Loaded:
 
     def time(self, runs: int, packed: bool) -> list[list[Timing]]:
         """Runs the program on the last inputs, and then puts back its variables and outputs."""
+        with process.turn:
+            self._enter()
+            return self._time(runs, packed)
+
+    def _time(self, runs: int, packed: bool) -> list[list[Timing]]:
         variables = {v: v.read() for side in self.image.sides for v, written in side.variables.items() if written}
         places = [side.locate(port.region) for side in self.sides for port in side.side.outputs.values()]
         outputs = [memory.read(offset, nbytes) for memory, offset, nbytes in places]

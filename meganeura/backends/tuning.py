@@ -13,6 +13,7 @@ from ..ir.kernel import Kernel
 from ..schedule.memory import Arena
 from .device import Device
 from .image import Call, Side
+from .workspace import rooms_of
 
 _MOST_VARIANTS = 6
 _RUNS = 7
@@ -28,7 +29,8 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     arena = Arena(device.target)
     slots = tuple(arena.take(nbytes) for nbytes in sizes)
     packs = [range(i, i + 1) for i in range(len(codes))]
-    trial = device.load(Side(codes, [Call(i, slots) for i in range(len(codes))], packs, arena.sizes, {}, {}, {}))
+    trial = device.load(Side(codes, [Call(i, slots) for i in range(len(codes))], packs, arena.sizes, 0, {}, {}, {}))
+    trial.bind([device.allocate(size) for size in rooms_of(trial.side, device).values()])
     rng = np.random.default_rng(0)
     noise = {
         "float32": rng.uniform(0.25, 1, 100_003).astype(np.float32),

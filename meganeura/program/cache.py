@@ -7,10 +7,10 @@ from typing import Any
 
 from ..backends import Device, Image, open_device
 from ..backends.image import Call, Port, Side, Turn
-from ..ir import Computation, Variable, toposort
+from ..ir import Variable, toposort
 from ..schedule import Location, Region
 from .disk import Record
-from .settings import Settings
+from .stages import Stages
 
 
 def _frozen(value: Any) -> Any:
@@ -20,12 +20,21 @@ def _frozen(value: Any) -> Any:
 class Entry:
     """The place of one program in the cache. Variables go by their order in the graph."""
 
-    def __init__(self, whole: Computation, settings: Settings, device: Device[Any]) -> None:
+    def __init__(self, stages: Stages) -> None:
+        whole, settings, device = stages.whole, stages.settings, stages.settings.device
+        assert isinstance(device, Device)
         self._device, self._threads, self._numbers = device, settings.threads, dict[Variable, int]()
         self._tuned = settings.tuned
         ids: dict[Any, int] = {}
         lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
-        lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
+        lines += [
+            settings.optimize,
+            settings.greedy,
+            settings.memory_limit,
+            settings.tune,
+            stages.reserved,
+            stages.lasting,
+        ]
         for node in toposort([*whole.inputs, *whole.roots]):
             ids[node] = len(ids)
             attrs = self._describe(node.attrs[0]) if node.op == "state" else node.attrs[node.op == "input" :]
@@ -69,11 +78,12 @@ class Entry:
                 [Call(code, tuple(map(place, slots))) for code, slots in calls],
                 [range(*pack) for pack in packs],
                 chunks,
+                ports,
                 {int(i): port(*value) for i, value in inputs.items()},
                 {name: port(*value) for name, value in outputs.items()},
                 {variables[number]: written for number, written in used},
             )
-            for device, (codes, calls, packs, chunks, inputs, outputs, used) in zip(devices, parts["sides"])
+            for device, (codes, calls, packs, chunks, ports, inputs, outputs, used) in zip(devices, parts["sides"])
         ]
         turns = [
             Turn(side, [(place(source), place(destination)) for source, destination in transfers], range(*packs))

@@ -2,84 +2,87 @@
 
 from __future__ import annotations
 
-from typing import Any
+import gc
 
-from ..backends import Device, Interpreted, Interpreter, Loaded, image_of
+from ..backends import Interpreted, Interpreter, Loaded
 from ..errors import UsageError
-from ..ir import Computation, toposort
-from ..ir.shapes import STRIDED
-from ..process import collector_paused
-from .cache import Entry
+from ..ir import Computation
+from ..process import collector_paused, turn
 from .dump import dump
 from .marks import Resolved
+from .planned import Planned, figures_of, within
 from .profile import Profile, measure
 from .report import Report
 from .settings import Settings
 from .stages import Stages
 
-
-def _figures(stages: Stages) -> dict[str, Any]:
-    """The part of a report that only the stages know."""
-    plans, segments = stages.scheduled
-    moved = [transfer.node.nbytes for segment in segments for transfer in segment.transfers]
-    return {
-        "ops": sum(bool(node.inputs) and node.op not in STRIDED for node in toposort(stages.differentiated.roots)),
-        "launches": sum(len(plan.launches) for plan in plans),
-        "kernels": sum(len({launch.kernel for launch in plan.launches}) for plan in plans),
-        "peak_bytes": stages.scheduled.nbytes,
-        "device_bytes": plans[0].nbytes,
-        "on_cpu": dict(stages.on_cpu),
-        "transfers": len(moved),
-        "transfer_bytes": sum(moved),
-        "optimize_seconds": stages.effort.seconds,
-        "rules_fired": dict(sorted(stages.effort.rules_fired.items())),
-        "stopped": dict(stages.effort.stopped),
-    }
+_KEPT_STAGES = 3  # of the newest programs; a trainer's step, its update and its validation
 
 
 class Compiled:
-    """One computation at one set of shapes. For a cached plan the stages run only if a dump or a profile needs them."""
+    """One computation at one set of shapes. For a cached plan the stages run only if a dump or a profile needs them.
 
-    def __init__(
-        self, resolved: Resolved, whole: Computation, settings: Settings, beside: Compiled | None = None
-    ) -> None:
-        """It may use the working memory of the program `beside` it, whose outputs are then lost when this one runs."""
-        self.stages = Stages(resolved, whole, settings)
-        self._cached, device = False, settings.device
+    All that are compiled with one `Settings` share their working memory, so outputs must be read before another runs.
+    Those of a `lasting` one, and its inputs, stay until the next run of a lasting one.
+    """
+
+    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
+        self.stages = Stages(resolved, whole, settings, lasting)
         self.executable: Loaded | Interpreted
-        if isinstance(device, Interpreter):
-            self.executable = Interpreted(device, self.stages.differentiated)
-        else:
-            with collector_paused():
-                self.executable = self._load(Entry(whole, settings, device), beside and beside.executable)
+        if isinstance(settings.device, Interpreter):
+            self.executable = Interpreted(settings.device, self.stages.differentiated)
+            return
+        with collector_paused():
+            self._planned = Planned.of(self.stages)
+            if settings.memory_limit is None:
+                self._load()
+            else:
+                with turn:
+                    self._make_room(settings.memory_limit)
+                    self._load()
 
-    def _load(self, entry: Entry, beside: Any) -> Loaded:
-        devices: list[Device[Any]]
-        if found := entry.load():
-            self._cached, (image, devices, self._figures) = True, found
-        else:
-            devices, self._figures = self.stages.devices, _figures(self.stages)
-            image = image_of(self.stages.scheduled, self.stages.codes)
-            if "time limit" not in self.stages.effort.stopped.values():  # such a plan depends on the clock
-                entry.store(image, devices, self._figures)
-        return Loaded(image, devices, beside)
+    def _load(self) -> None:
+        settings = self.stages.settings
+        self.executable = Loaded(self._planned.image, self._planned.devices, settings.workspace)
+        with turn:
+            settings.programs[self] = None
+            # A step's graphs take megabytes, which would add up over many shapes.
+            for older in list(settings.programs)[:-_KEPT_STAGES]:
+                older.stages.forget()
+
+    def _make_room(self, limit: int) -> None:
+        settings = self.stages.settings
+        if settings.workspace.footprint(self._planned.footprint).nbytes() <= limit:
+            return
+        gc.collect()  # a program that was dropped must not count
+        programs = [*settings.programs, self]
+        for program, planned in zip(programs, within(limit, [x._planned for x in programs])):
+            if program is not self and planned is not program._planned:
+                program.executable.load(planned.image)
+            program._planned, program.stages = planned, planned.stages
+        settings.workspace.trim(ports=False)
 
     @property
     def report(self) -> Report:
-        name = self.stages.settings.device.name
+        settings = self.stages.settings
         if isinstance(self.executable, Interpreted):
-            figures = _figures(self.stages)
-            return Report(device=name, dispatches=figures["launches"], cached=False, **figures)
-        sides = self.executable.sides
-        scratch = [side.device.scratch_bytes(side.side.codes) for side in sides]
-        figures = dict(self._figures)
-        figures["peak_bytes"] += sum(scratch)
-        figures["device_bytes"] += scratch[0]
-        return Report(device=name, dispatches=sum(side.dispatches for side in sides), cached=self._cached, **figures)
+            figures, nbytes = figures_of(self.stages), self.stages.scheduled.nbytes
+            figures |= {"dispatches": figures["launches"], "peak_bytes": nbytes, "device_bytes": nbytes}
+            return Report(device=settings.device.name, cached=False, **figures)
+        with turn:
+            together = settings.workspace.footprint()
+        return Report(
+            device=settings.device.name,
+            dispatches=sum(side.dispatches for side in self.executable.sides),
+            peak_bytes=together.nbytes(),
+            device_bytes=together.nbytes(self.executable.devices[0].store),
+            cached=self._planned.cached,
+            **self._planned.figures,
+        )
 
 
 class Inspectable:
-    """`report`, `dump` and `profile`, for the shapes last run."""
+    """`report`, `dump` and `profile`, for the shapes last run. The report's memory is that of all shapes."""
 
     _last: Compiled | None = None
 

@@ -10,7 +10,7 @@ class Report:
     dispatches: int  # in one call
     launches: int  # kernels run in one call; small independent ones share a dispatch
     kernels: int  # different ones among them
-    peak_bytes: int  # all tensors, variables and scratch
+    peak_bytes: int  # all tensors, variables and scratch, of all the shapes so far
     device_bytes: int  # the part of that on the program's own device
     on_cpu: dict[str, str]  # the parts of a GPU program that run on the CPU, and why
     transfers: int  # tensors that pass between the two in one call

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ..backends import Cpu, Device, Interpreter, open_device
+from ..backends import Cpu, Device, Interpreter, Workspace, open_device
 from ..egraph import RuleFile, read_rules
 from ..errors import UsageError
 from ..ops.core import integer
@@ -26,6 +27,8 @@ class Settings:
     threads: int | None
     greedy: bool = False  # fuses only values that have one reader: the yardstick of benchmarks/optimizer.py
     tuned: dict[str, int] = field(default_factory=dict)  # the variant of each kernel so far, which checkpoints keep
+    workspace: Workspace = field(default_factory=Workspace)  # of all the programs that are compiled with these
+    programs: WeakKeyDictionary[Any, None] = field(default_factory=WeakKeyDictionary)  # those, the oldest first
 
     @staticmethod
     def of(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -20,23 +21,38 @@ from .tuned import codes_of
 
 
 class Stages:
-    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings) -> None:
+    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
         """`whole` is the user's computation, `resolved`, with whatever a trainer or a program has added."""
-        self.traced, self.settings = resolved.traced, settings
-        self._own, self._whole = resolved.computation, whole
+        self.traced, self.settings, self.whole, self.lasting = resolved.traced, settings, whole, lasting
+        self._own = resolved.computation
+        self.reserved = 0  # bytes of the memory limit that other programs take
+        self.effort = Effort()
+
+    def leaving(self, reserved: int) -> Stages:
+        """The same up to fusion, with a schedule that leaves that much of the limit to others."""
+        stages = copy.copy(self)
+        stages.reserved, stages.effort = reserved, copy.deepcopy(self.effort)
+        for name in ("scheduled", "codes"):
+            vars(stages).pop(name, None)
+        return stages
+
+    def forget(self) -> None:
+        """Frees the results. They come out the same if they are asked for again."""
+        for name in ("differentiated", "simplified", "fused", "scheduled", "codes"):
+            vars(self).pop(name, None)
         self.effort = Effort()
 
     @cached_property
     def differentiated(self) -> Computation:
         if not self.settings.optimize:
-            return differentiate(self._whole)
+            return differentiate(self.whole)
         target, rules = self.settings.device.target, self.settings.rules
-        return differentiate(recognise(self._whole, self._own.roots, target, rules, self.effort))
+        return differentiate(recognise(self.whole, self._own.roots, target, rules, self.effort))
 
     @cached_property
     def on_cpu(self) -> dict[str, str]:
         """The parts of a GPU program that run on the CPU, and why."""
-        parts, device = {"optimizer": "asked for"} if self._whole.on_cpu else {}, self.settings.device
+        parts, device = {"optimizer": "asked for"} if self.whole.on_cpu else {}, self.settings.device
         asked = "ssm_scan" in self.settings.on_cpu
         if is_gpu(device) and (why := scan_fallback(self.differentiated, device.target, asked)):
             parts["ssm_scan"] = why
@@ -75,7 +91,8 @@ class Stages:
             scratch = last.scratch_bytes(
                 last.emit(x.kernel) for x in graph.kernels if not hosted or x.writes[0] in hosted
             )
-        return schedule(graph, [device.target for device in self.devices], self.settings.optimize, limit, scratch)
+        targets = [device.target for device in self.devices]
+        return schedule(graph, targets, self.settings.optimize, limit, scratch + self.reserved, self.lasting)
 
     @cached_property
     def codes(self) -> list[dict[Kernel, Any]]:

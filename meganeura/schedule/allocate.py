@@ -113,9 +113,18 @@ def _place_small(
 
 
 def allocate(
-    graph: KernelGraph, runs: Sequence[Run], side: int, homes: Mapping[Node, Variable], target: Target, tight: bool
+    graph: KernelGraph,
+    runs: Sequence[Run],
+    side: int,
+    homes: Mapping[Node, Variable],
+    target: Target,
+    tight: bool,
+    lasting: bool,
 ) -> tuple[Plan, dict[Node, Location]]:
-    """One side's plan, and where its tensors are. `tight` takes more care over gaps."""
+    """One side's plan, and where its tensors are. `tight` takes more care over gaps.
+
+    If inputs and outputs are `lasting`, they get chunks of their own, at the same addresses in any order of kernels.
+    """
     computation = graph.computation
     packs = [pack for run in runs if run.side == side for pack in run.packs]
     steps: list[list[_Access]] = []
@@ -133,6 +142,11 @@ def allocate(
     arena = Arena(target)
     inputs = tuple(arena.take(node.nbytes) for node in computation.inputs)
     where.update(zip(computation.inputs, inputs))
+    if lasting:
+        where |= {
+            x: arena.take(x.nbytes) for x in dict.fromkeys(graph.outputs.values()) if x in used and x not in where
+        }
+        arena.closed = len(arena.sizes)
     if tight:
         _place_small(steps, arena, where, set(graph.outputs.values()), target)
     _place(steps, arena, where, set(graph.outputs.values()))
@@ -141,7 +155,7 @@ def allocate(
     spans = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, packs))]))
     outputs = {name: _region(where[node]) for name, node in graph.outputs.items() if node in where}
     variables = tuple(dict.fromkeys(place for place in where.values() if isinstance(place, Variable)))
-    return Plan(computation, launches, spans, tuple(arena.sizes), inputs, outputs, variables), where
+    return Plan(computation, launches, spans, tuple(arena.sizes), arena.closed, inputs, outputs, variables), where
 
 
 def _region(location: Location) -> Region:

@@ -21,10 +21,11 @@ class Arena:
         self._target = target
         self._taken: list[list[tuple[int, int]]] = []
         self.sizes: list[int] = []
+        self.closed = 0  # the first chunks, which take no more
 
     def take(self, nbytes: int) -> Region:
         length = -(-nbytes // self._target.alignment) * self._target.alignment
-        for chunk, taken in enumerate(self._taken):
+        for chunk, taken in enumerate(self._taken[self.closed :], self.closed):
             start = 0
             for low, high in taken:
                 if low - start >= length:

@@ -28,6 +28,7 @@ class Plan:
     launches: tuple[Launch, ...]
     packs: tuple[range, ...]  # the launches in order, cut into those that may run side by side
     chunks: tuple[int, ...]  # the arena's sizes in bytes
+    ports: int  # how many of the first chunks hold only inputs and outputs
     inputs: tuple[Region, ...]  # side by side at the start of the arena, so one upload carries them
     outputs: Mapping[str, Region]
     variables: tuple[Variable, ...]

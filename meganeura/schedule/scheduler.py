@@ -20,7 +20,7 @@ _FIXED = "parameters, buffers, moments and inputs"
 
 
 def _planned(
-    graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool, tight: bool
+    graph: KernelGraph, ordered: Sequence[Fused], targets: Sequence[Target], packed: bool, tight: bool, lasting: bool
 ) -> Schedule:
     on_host = host_kernels(replace(graph, kernels=tuple(ordered))) if len(targets) > 1 else set()
     kernels, homes = with_homes(graph, ordered)
@@ -38,7 +38,7 @@ def _planned(
         runs = [run._replace(packs=pack([k for [k] in run.packs], homes, targets[run.side])) for run in runs]
 
     sides = range(1 + bool(on_host))
-    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side], tight) for side in sides))
+    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side], tight, lasting) for side in sides))
     segments, done = [], [0, 0]
     for side, arrivals, packs in runs:
         transfers = tuple(Transfer(node, places[1 - side][node], places[side][node]) for node in arrivals)
@@ -48,11 +48,19 @@ def _planned(
 
 
 def schedule(
-    graph: KernelGraph, targets: Sequence[Target], packed: bool, memory_limit: int | None = None, scratch: int = 0
+    graph: KernelGraph,
+    targets: Sequence[Target],
+    packed: bool,
+    memory_limit: int | None = None,
+    reserved: int = 0,
+    lasting: bool = False,
 ) -> Schedule:
-    """A second target is the CPU, if parts of a GPU program run there. `scratch` bytes count toward the limit."""
+    """A second target is the CPU, if parts of a GPU program run there. `reserved` bytes count toward the limit.
+
+    `lasting` keeps inputs and outputs apart from the other tensors.
+    """
     ordered = order_kernels(graph, host_kernels(graph) if len(targets) > 1 else set())
-    planned = _planned(graph, ordered, targets, packed, tight=False)
+    planned = _planned(graph, ordered, targets, packed, tight=False, lasting=lasting)
     if memory_limit is None:
         return planned
     fixed = sum(plan.nbytes - sum(plan.chunks) + sum(x.nbytes for x in plan.inputs) for plan in planned.plans)
@@ -60,14 +68,14 @@ def schedule(
         raise UsageError(f"memory_limit is {memory_limit:,} bytes, but the {_FIXED} alone take {fixed:,}")
     recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes
     # Gaps in the arena and packing add to the peak, so each try is measured.
-    while (excess := planned.nbytes + scratch - memory_limit) > 0:
+    while (excess := planned.nbytes + reserved - memory_limit) > 0:
         if not recomputation.lower_by(excess):
             if not packed:
                 raise UsageError(
-                    f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {least + scratch:,}, "
+                    f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {least + reserved:,}, "
                     f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
                 )
             packed = False
-        planned = _planned(graph, recomputation.kernels, targets, packed, tight=True)
+        planned = _planned(graph, recomputation.kernels, targets, packed, tight=True, lasting=lasting)
         least = min(least, planned.nbytes)
     return planned

@@ -369,7 +369,7 @@ class Trainer(Inspectable):
         else:
             self._admit(variant, parameters)
             weighing, step = None, whole_step(variant, parameters, self._recipe, self._state, self._log)
-        return parameters, Compiled(variant.resolved, step, self._settings), weighing
+        return parameters, Compiled(variant.resolved, step, self._settings, lasting=True), weighing
 
     def _start_alike(self) -> None:
         """Every rank takes rank 0's values of the variables that are new."""

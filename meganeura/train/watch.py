@@ -60,16 +60,14 @@ def _figures(subject: _Subject, a: float, b: float, c: float, d: float) -> dict[
 class _Probe:
     """A program that leaves its sums in a ring on the device."""
 
-    def __init__(
-        self, resolved: Resolved, subjects: Sequence[_Subject], trainer: Trainer, beside: Compiled | None
-    ) -> None:
+    def __init__(self, resolved: Resolved, subjects: Sequence[_Subject], trainer: Trainer) -> None:
         self.resolved, self._subjects = resolved, subjects
         self._ring, slot = Variable.zeros((_ROWS, 4 * len(subjects))), Feed.SLOT.tensor("int32")
         row = stack([total for subject in subjects for total in subject.sums])
         update = {self._ring: where(arange(_ROWS)[:, None] == slot, row, State(self._ring))._node}
         own = resolved.computation
         whole = Computation((*own.inputs, slot._node), {}, (update,), own.names)
-        self._compiled = Compiled(resolved, whole, trainer._settings, beside)
+        self._compiled = Compiled(resolved, whole, trainer._settings)
         self._unread: list[tuple[list[dict[str, Any]], Mapping[Variable, str]]] = []
 
     def run(self, inputs: Sequence[Any], events: list[dict[str, Any]], names: Mapping[Variable, str]) -> None:
@@ -105,7 +103,7 @@ class Watch:
             found = gradients_of(own, {x: nodes[x] for x in call.parameters}) if gradients else {}
             subjects = [_sizes("grad", x, g) for x, g in found.items()]
             subjects += [_sizes("tap", name, Tensor(own.outputs[f"tap {name}"])) for name in variant.taps]
-            return _Probe(resolved, subjects, trainer, call.compiled)
+            return _Probe(resolved, subjects, trainer)
 
         if not gradients and not variant.taps:
             return []
@@ -118,7 +116,7 @@ class Watch:
         def build() -> _Probe:
             subjects = [_sizes("grad", x, State(sums.of(x))) for x in parameters if summed]
             subjects += [_drift(x, trainer._state.copies["initial"][x]) for x in parameters]
-            return _Probe(Resolved(Computation((), {}), True), subjects, trainer, None)
+            return _Probe(Resolved(Computation((), {}), True), subjects, trainer)
 
         return partial(self._run, self._probe((summed, *parameters), build), [])
 

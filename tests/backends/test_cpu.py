@@ -139,7 +139,7 @@ def test_threads_are_an_argument_and_share_the_weights(rng):
     trainers = [mn.Trainer(layer, mn.mse_loss, mn.SGD(0.1), device="cpu", threads=n) for n in (1, 3)]
     losses = [float(trainer.step(*batch)) for trainer in trainers * 2]
     assert losses == sorted(set(losses), reverse=True) and len(layer.weight._variable.places) == 1
-    assert [x._last.executable.sides[0]._workspace[0] for x in trainers] == [1, 3]
+    assert [x._last.executable.sides[0]._threads for x in trainers] == [1, 3]
     for bad in (0, 1.5, 10**6):
         with pytest.raises(mn.Error, match="threads must be"):
             mn.compile(layer, threads=bad)

@@ -44,6 +44,7 @@ class HostMemory(Memory):
             raise DeviceError(f"the CPU cannot allocate {nbytes:,} more bytes") from None
         self.bytes = spare[-spare.ctypes.data % 64 :][:nbytes]
         self.address: int = self.bytes.ctypes.data
+        self.nbytes = nbytes
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         return self.bytes[offset : offset + nbytes].copy()
@@ -90,8 +91,8 @@ class Cpu(Device[HostMemory]):
     def source(self, code: CKernel, name: str) -> str:
         return code.source.replace("NAME", name)
 
-    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
-        return _CpuExecutable(self, side, beside)
+    def load(self, side: Side) -> Executable:
+        return _CpuExecutable(self, side)
 
 
 def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
@@ -100,23 +101,28 @@ def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
 
 
 class _CpuExecutable(Executable):
-    def __init__(self, cpu: Cpu, side: Side, beside: Sequence[Executable]) -> None:
-        super().__init__(cpu, side, beside)
+    def __init__(self, cpu: Cpu, side: Side) -> None:
+        super().__init__(cpu, side)
         self._functions = self._build(cpu, side.codes)
-        self._slots = [
-            np.array([memory.address + offset for memory, offset, _ in map(self.locate, call.slots)], np.uint64)
-            for call in side.calls
-        ]
+        self._slots = [np.zeros(len(call.slots), np.uint64) for call in side.calls]
         self._steps, self._tasks = self._tables(side.packs)
         self.dispatches = len(side.packs)
-        threads = min(cpu.machine.threads, int(self._steps[:, 1].max()))
-        self._scratch = HostMemory(cpu.scratch_bytes(side.codes))
-        self._counters = HostMemory(64 * len(side.calls) * (threads + 1))
+        self._threads = min(cpu.machine.threads, int(self._steps[:, 1].max()))
+        self._scratch_each = cpu.scratch_bytes(side.codes) // cpu.machine.threads
+        self._counters = HostMemory(64 * len(side.calls) * (self._threads + 1))
         self._run_plan = cpu.runtime.run_plan
         self._first_step = self._steps.ctypes.data
-        each = len(self._scratch.bytes) // cpu.machine.threads
-        self._workspace = threads, self._counters.address, self._scratch.address, each
-        self._inputs = [(i, port.within(self.chunks[port.region.chunk].bytes)) for i, port in side.inputs.items()]
+
+    def bind(self, chunks: Sequence[HostMemory]) -> None:
+        self.chunks = chunks
+        for slots, call in zip(self._slots, self.side.calls):
+            slots[:] = [memory.address + offset for memory, offset, _ in map(self.locate, call.slots)]
+        scratch = chunks[-1].address if self._scratch_each else 0
+        self._working = self._threads, self._counters.address, scratch, self._scratch_each
+        self._inputs = [(i, port.within(chunks[port.region.chunk].bytes)) for i, port in self.side.inputs.items()]
+
+    def unbind(self) -> None:
+        self.chunks, self._inputs = (), []
 
     def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
@@ -150,13 +156,13 @@ class _CpuExecutable(Executable):
             room[...] = inputs[i]
 
     def launch(self, packs: range) -> None:
-        self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._workspace, None)
+        self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._working, None)
 
     def timer(self, packs: Sequence[range]) -> Timer:
         tables, times = self._tables(packs), np.zeros(len(packs) + 1)
 
         def run() -> list[tuple[Sequence[int], float]]:
-            self._run_plan(tables[0].ctypes.data, len(packs), *self._workspace, times.ctypes.data)
+            self._run_plan(tables[0].ctypes.data, len(packs), *self._working, times.ctypes.data)
             return list(zip(packs, np.diff(times).tolist()))
 
         return run

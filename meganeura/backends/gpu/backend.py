@@ -73,7 +73,10 @@ class Gpu(Device[GpuMemory]):
         self.submissions: deque[int] = deque()
         self.pipeline = lru_cache(maxsize=512)(self._pipeline)
 
+    @guarded
     def allocate(self, nbytes: int) -> GpuMemory:
+        if self.submissions:  # memory that was let go is free only once the calls that use it are done
+            native.wait_for(self.device, self.submissions[-1])
         return GpuMemory(self.device, self.reader, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
@@ -87,8 +90,8 @@ class Gpu(Device[GpuMemory]):
         return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
 
     @guarded
-    def load(self, side: Side, beside: Sequence[Executable] = ()) -> Executable:
-        return GpuExecutable(self, side, beside)
+    def load(self, side: Side) -> Executable:
+        return GpuExecutable(self, side)
 
     @guarded
     def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ...errors import DeviceError
 from ...ir.types import STORAGE
+from ...schedule import Region
 from ..device import Executable, Memory, Timer
 from ..image import Side
 from . import native
@@ -31,15 +32,25 @@ _WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
 _NOTHING = np.empty(0, np.uint8)
 
 
+class _Built(NamedTuple):
+    """A dispatch that lacks only its working memory. Its shader names a chunk of that by number."""
+
+    calls: Sequence[int]
+    shader: Shader
+    pipeline: Any
+    layout: Any
+    table: tuple[Any, int, int] | None  # the buffer, offset and length
+
+
 class GpuExecutable(Executable):
-    def __init__(self, gpu: Gpu, side: Side, beside: Sequence[Executable]) -> None:
-        super().__init__(gpu, side, beside)
+    def __init__(self, gpu: Gpu, side: Side) -> None:
+        super().__init__(gpu, side)
         self._gpu = gpu
         if any(map(gpu.cuts_short, side.codes)):
             raise DeviceError(f'this attention is too long for the software adapter {gpu.name}; use device="cpu"')
-        self._bound = self._bind(side.packs)
+        self._built = self._build(side.packs)
         self._commands: dict[range, Commands] = {}
-        self.dispatches = sum(map(len, self._bound))
+        self.dispatches = sum(map(len, self._built))
 
         self._stage_inputs()
         queued = sum(port.region.nbytes for port in side.inputs.values()) + 2**12 * self.dispatches
@@ -48,7 +59,7 @@ class GpuExecutable(Executable):
     def _stage_inputs(self) -> None:
         """Small inputs that lie side by side go up together."""
         self._rooms: dict[int, np.ndarray] = {}
-        self._batches: list[tuple[Memory, int, np.ndarray]] = []
+        self._batches: list[tuple[int, int, np.ndarray]] = []
         ports = self.side.inputs
         for (chunk, small), numbers in groupby(
             ports, lambda i: (ports[i].region.chunk, ports[i].region.nbytes < _OWN_UPLOAD)
@@ -57,16 +68,20 @@ class GpuExecutable(Executable):
                 run = {i: ports[i] for i in numbers}
                 start, last = run[min(run)].region.offset, run[max(run)].region
                 staging = np.zeros(last.offset + last.nbytes - start, np.uint8)
-                self._batches.append((self.chunks[chunk], start, staging))
+                self._batches.append((chunk, start, staging))
                 self._rooms |= {i: port.within(staging, start) for i, port in run.items()}
 
-    def _bind(self, packs: Sequence[range]) -> list[list[Dispatch]]:
+    def _build(self, packs: Sequence[range]) -> list[list[_Built]]:
         gpu, side = self._gpu, self.side
+
+        def use(number: int) -> Use:
+            code, slots = side.calls[number]
+            return Use(number, side.codes[code], [x if isinstance(x, Region) else self.locate(x) for x in slots])
+
         shaders: list[list[tuple[list[int], Shader]]] = []
         for pack in packs:
-            uses = [Use(i, side.codes[side.calls[i].code], list(map(self.locate, side.calls[i].slots))) for i in pack]
-            parts = split(uses, gpu.target.max_buffers, gpu.shared_bytes)
-            shaders.append([([use.number for use in part], shader(part)) for part in parts])
+            parts = split(list(map(use, pack)), gpu.target.max_buffers, gpu.shared_bytes)
+            shaders.append([([x.number for x in part], shader(part)) for part in parts])
         flat = [pair for pack in shaders for pair in pack]
         layouts = {x.code: (len(x.buffers), int(bool(x.table))) for _, x in flat}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -79,17 +94,31 @@ class GpuExecutable(Executable):
             words += [*x.table, *[0] * (-len(x.table) % unit)]
         tables = words and gpu.device.create_buffer_with_data(data=np.array(words, np.int32), usage="UNIFORM")
 
-        def bound(calls: list[int], x: Shader) -> Dispatch:
-            pipeline, layout = pipelines[x.code]
-            ranges = [(memory.buffer, offset, size or memory.buffer.size) for memory, offset, size in x.buffers]
-            ranges += [(tables, starts[calls[0]], 4 * len(x.table))] * bool(x.table)
-            entries = [
-                {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
-                for i, (buffer, offset, size) in enumerate(ranges)
-            ]
-            return Dispatch(calls, pipeline, gpu.device.create_bind_group(layout=layout, entries=entries), x.grid)
+        def built(calls: list[int], x: Shader) -> _Built:
+            table = (tables, starts[calls[0]], 4 * len(x.table)) if x.table else None
+            return _Built(calls, x, *pipelines[x.code], table)
 
-        return [[bound(*pair) for pair in pack] for pack in shaders]
+        return [[built(*pair) for pair in pack] for pack in shaders]
+
+    def _dispatch(self, built: _Built) -> Dispatch:
+        ranges = []
+        for memory, offset, size in built.shader.buffers:
+            buffer = (self.chunks[memory] if isinstance(memory, int) else memory).buffer
+            ranges.append((buffer, offset, size or buffer.size))
+        entries = [
+            {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for i, (buffer, offset, size) in enumerate([*ranges, built.table] if built.table else ranges)
+        ]
+        group = self._gpu.device.create_bind_group(layout=built.layout, entries=entries)
+        return Dispatch(built.calls, built.pipeline, group, built.shader.grid)
+
+    @guarded
+    def bind(self, chunks: Sequence[Memory]) -> None:
+        self.chunks, self._commands = chunks, {}
+        self._bound = [list(map(self._dispatch, pack)) for pack in self._built]
+
+    def unbind(self) -> None:
+        self.chunks, self._commands, self._bound = (), {}, []
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
         for i, port in self.side.inputs.items():
@@ -98,8 +127,8 @@ class GpuExecutable(Executable):
             else:
                 chunk, offset, _ = port.region
                 self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], STORAGE[port.dtype]))
-        for memory, offset, staging in self._batches:
-            memory.write(offset, staging)
+        for chunk, offset, staging in self._batches:
+            self.chunks[chunk].write(offset, staging)
         if not self.side.inputs and self.chunks:
             self.chunks[0].write(0, _NOTHING)  # a write to a lost device raises, where a submit would abort
 
@@ -119,7 +148,7 @@ class GpuExecutable(Executable):
     def timer(self, packs: Sequence[range]) -> Timer:
         if "timestamp-query" not in self._gpu.device.features:
             raise DeviceError(f"{self._gpu.name} has no timestamp queries, which timing kernels needs")
-        dispatches = [dispatch for pack in self._bind(packs) for dispatch in pack]
+        dispatches = [self._dispatch(built) for pack in self._build(packs) for built in pack]
         batches = [dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED)]
         return lambda: [timing for batch in batches for timing in zip((x.calls for x in batch), self._seconds(batch))]
 

@@ -14,7 +14,7 @@ from .driver import explained, guarded
 
 class GpuMemory(Memory):
     def __init__(self, device: Any, reader: native.Reader, nbytes: int) -> None:
-        self._device, self._reader = device, reader
+        self._device, self._reader, self.nbytes = device, reader, nbytes
         try:
             self.buffer = device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
