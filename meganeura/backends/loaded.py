@@ -80,8 +80,9 @@ class Loaded:
     def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
         with process.turn:
-            self._workspace.trim(ports=self._ports == "ports")
-            self._enter()
+            if not (self._bound and self._workspace.is_as_left_by(self)):
+                self._workspace.trim(ports=self._ports == "ports")
+                self._enter()
             for side in self.sides:
                 side.upload(inputs)
             for turn in self._turns():

@@ -75,6 +75,7 @@ class Workspace:
         self._most: Mapping[Room, int] = {}
         self._counted = 0  # the tenants that this was worked out for
         self._holders: dict[Use, weakref.ref[Tenant]] = {}  # whose tensors the rooms of each use hold
+        self._latest: weakref.ref[Tenant] | None = None  # to enter, unless a room has gone since
 
     def footprint(self, *more: Footprint) -> Footprint:
         return Footprint.shared([*(tenant.footprint for tenant in self._tenants), *more])
@@ -89,6 +90,9 @@ class Workspace:
     def holds(self, tenant: Tenant, use: Use) -> bool:
         return use in self._holders and self._holders[use]() is tenant
 
+    def is_as_left_by(self, tenant: Tenant) -> bool:
+        return self._latest is not None and self._latest() is tenant and self._counted == len(self._tenants)
+
     def trim(self, ports: bool) -> None:
         """Frees the rooms that are too large."""
         if self._counted != len(self._tenants):
@@ -100,17 +104,20 @@ class Workspace:
     def enter(self, tenant: Tenant, devices: Sequence[Device[Any]]) -> None:
         """Makes all its rooms large enough, and its own."""
         rooms, holder = tenant.footprint.rooms, weakref.ref(tenant)
+        self._latest = None
         for room in [room for room, memory in self.memories.items() if memory.nbytes < rooms.get(room, 0)]:
             self._free(room)
         for room, size in rooms.items():
             if room not in self.memories:
                 self.memories[room] = next(x for x in devices if x.store == room.store).allocate(size)
             self._holders[room.use] = holder
+        self._latest = holder
 
     def _count(self) -> None:
         self._most, self._counted = self.footprint().rooms, len(self._tenants)
 
     def _free(self, room: Room) -> None:
+        self._latest = None
         self._holders.pop(room.use, None)
         for tenant in self._tenants:
             tenant.unbind()

@@ -21,7 +21,7 @@ Facts = Mapping[str, Sequence[tuple[Any, ...]]]
 SATURATED = "saturated"
 # Rules mostly saturate within thirty rounds. This stops a view that sinks down a long chain, one op a round.
 _MOST_ROUNDS = 64
-_MOST_SECONDS, _LOADING_SECONDS = 20.0, 60.0
+_MOST_SECONDS, _LOADING_SECONDS = 20.0, 60.0  # only with a user's rules; the built-in ones have no clock
 _SPARE_ROWS, _MOST_GROWTH = 50_000, 8  # the node limit: these rows, and this many for each that was loaded
 _SPARE_BYTES, _BYTES_A_ROW = 2**30, 2**12  # likewise of the memory that a user's rules may take
 
@@ -33,6 +33,11 @@ class Effort:
     seconds: float = 0.0
     rules_fired: Counter[str] = field(default_factory=Counter)
     stopped: dict[str, str] = field(default_factory=dict)  # why each stage's rules stopped
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether optimizing again gives the same plan."""
+        return TIME_LIMIT not in self.stopped.values()
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -71,11 +76,12 @@ class EGraph:
         self._suspects: dict[str, None] = {}  # the files and lines of their rules that have changed something
         tables = {name: _table(rows) for name, rows in facts.items() if rows}
         sources = Sources(stage, files, setup, tables, users)
-        self._trial = Trial(_SPARE_BYTES + _BYTES_A_ROW * sum(map(len, facts.values()))) if users else None
+        most_bytes = _SPARE_BYTES + _BYTES_A_ROW * sum(map(len, facts.values()))
+        self._trial = Trial(_LOADING_SECONDS, most_bytes) if users else None
         self._try_loading(sources)
         with self._reporting():
             self._egraph, self._places = load(sources)
-        self._deadline: float | None = None  # set by the first round; the steps before it only load the graph
+        self._loading = True  # until the first round
         self._most_rows = _SPARE_ROWS + _MOST_GROWTH * count_rows(self._egraph)
         self._rows: dict[str, list[tuple[Any, ...]]] = {}
         self.classes: dict[Hashable, int] = defaultdict(itertools.count().__next__)
@@ -106,22 +112,22 @@ class EGraph:
         return CompileError(f"{place}: the rule is wrong: {cause}")
 
     @property
-    def _halted(self) -> bool:
+    def halted(self) -> bool:
         return self._effort.stopped[self._stage] in (NODE_LIMIT, TIME_LIMIT)
 
     def _try_loading(self, step: Sources | str) -> None:
-        if self._trial and isinstance(limit := self._trial.attempt(step, _LOADING_SECONDS), str):
+        if self._trial and isinstance(limit := self._trial.attempt(step), str):
             raise UsageError(f"{' or '.join(file.name for file in self._users)}: loading the rules meets the {limit}")
 
     def _may_run(self, program: str) -> bool:
         """With a user's rules, no step is taken that would pass a limit."""
-        if self._deadline is None:
+        if self._loading:
             self._try_loading(program)
-        elif self._trial and not self._halted:
-            outcome = self._trial.attempt(program, self._deadline - time.perf_counter())
+        elif self._trial and not self.halted:
+            outcome = self._trial.attempt(program)
             if isinstance(outcome, str) or outcome > self._most_rows:
                 self._effort.stopped[self._stage] = outcome if isinstance(outcome, str) else NODE_LIMIT
-        return not (self._trial and self._halted)
+        return not (self._trial and self.halted)
 
     def run(self, schedule: str, place: str | None = None) -> bool:
         """True if the e-graph changed. `place` is that of the user's rule that it runs."""
@@ -144,17 +150,17 @@ class EGraph:
     def saturate(self, schedule: str, with_users: bool = False) -> None:
         """Runs rounds of the schedule until nothing changes or a limit is met. egglog 13.2 keeps no limit itself."""
         stopped = self._effort.stopped
-        self._deadline = self._deadline or time.perf_counter() + _MOST_SECONDS
+        if self._loading and self._trial:
+            self._trial.seconds = _MOST_SECONDS
+        self._loading = False
         for _ in range(_MOST_ROUNDS):
-            if self._halted:
+            if self.halted:
                 return
             changed = self.run(schedule) | (with_users and bool(self._places) and self._run_users())
-            if not changed or self._halted:
+            if not changed or self.halted:
                 return
             if count_rows(self._egraph) > self._most_rows:
                 stopped[self._stage] = NODE_LIMIT
-            elif time.perf_counter() > self._deadline:
-                stopped[self._stage] = TIME_LIMIT
         if stopped[self._stage] == SATURATED:
             stopped[self._stage] = "round limit"
 

@@ -29,6 +29,17 @@ def _round(*rulesets: str) -> str:
     return "(saturate (run shapes))" + "".join(f" (run {name})" for name in rulesets)
 
 
+def _recognised(
+    roots: Sequence[Node], order: int, target: Target, users: Sequence[RuleFile], effort: Effort
+) -> tuple[list[Node], bool]:
+    """The new roots, and whether a limit cut the rules short. `order` is that of the highest derivative."""
+    encoding = Encoding(toposort(roots))
+    encoding.facts["given-order"].append((order,))
+    egraph = _loaded("recognise", encoding, users, effort)
+    egraph.saturate(_round("tidy", "recognise"), with_users=True)
+    return cheapest(egraph, encoding, roots, target, composites_free=True), egraph.halted
+
+
 def recognise(
     whole: Computation, own: Sequence[Node], target: Target, users: Sequence[RuleFile], effort: Effort
 ) -> Computation:
@@ -48,12 +59,9 @@ def recognise(
 
         outside = [node for node in everything if node not in region]
         ends = [x for x in dict.fromkeys([*whole.roots, *(x for node in outside for x in node.inputs)]) if x in region]
-        roots = [new[node] for node in ends]
-        encoding = Encoding(toposort(roots))
-        encoding.facts["given-order"].append((1 + nested,))
-        egraph = _loaded("recognise", encoding, users, effort)
-        egraph.saturate(_round("tidy", "recognise"), with_users=True)
-        roots = cheapest(egraph, encoding, roots, target, composites_free=True)
+        roots, halted = _recognised([new[node] for node in ends], 1 + nested, target, users, effort)
+        if halted:  # a formula that is left as written may overflow, so the built-in rules go on from the result
+            roots, _ = _recognised(roots, 1 + nested, target, (), Effort(rules_fired=effort.rules_fired))
         if variables:
             roots = rebuild(roots, lambda x: make("reshape", x.inputs, x.shape) if x.op == "boundary" else x)
         new = dict(zip(ends, roots))

@@ -67,17 +67,19 @@ def _end_idle() -> None:
 
 
 class Trial:
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, seconds: float, most_bytes: int) -> None:
+        self.seconds = seconds  # what is left of the processor's time, which a pause or a busy machine does not use up
         self._process, self._most_bytes = _process(), most_bytes
         weakref.finalize(self, _release, self._process)
 
-    def attempt(self, step: Sources | str, seconds: float) -> int | str:
+    def attempt(self, step: Sources | str) -> int | str:
         """Loads the sources or runs a program. Gives the rows after it, or the limit that it met."""
         assert self._process.stdout
         try:
-            _send(self._process, [step, max(seconds, 1e-6), self._most_bytes])
+            _send(self._process, [step, max(self.seconds, 1e-6), self._most_bytes])
             if reply := self._process.stdout.readline():
-                return int(reply)
+                rows, self.seconds = json.loads(reply)
+                return int(rows)
             status = self._process.wait()
         except BaseException:
             _end(self._process)  # its answer would go to the next trial
@@ -85,7 +87,7 @@ class Trial:
         _end(self._process)
         if status >= 0:
             raise CompileError(f"the process that tries out your rules in egglog failed, with status {status}")
-        return TIME_LIMIT if status == -signal.SIGALRM else NODE_LIMIT
+        return TIME_LIMIT if status == -signal.SIGPROF else NODE_LIMIT
 
 
 def _limit_memory(nbytes: int) -> None:
@@ -101,7 +103,7 @@ def serve() -> None:
 
     from egglog.bindings import EggSmolError
 
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program, which then ends this
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     egraph = None
@@ -111,7 +113,7 @@ def serve() -> None:
             continue
         step, seconds, nbytes = request
         _limit_memory(nbytes)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             if isinstance(step, str):
                 run_text(egraph, step)
@@ -120,5 +122,5 @@ def serve() -> None:
             rows = count_rows(egraph)
         except (EggSmolError, UsageError):  # the real e-graph meets the same error, and reports it
             rows = 0
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(rows, flush=True)
+        left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps([rows, left]), flush=True)

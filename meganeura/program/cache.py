@@ -27,14 +27,8 @@ class Entry:
         self._tuned = settings.tuned
         ids: dict[Any, int] = {}
         lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
-        lines += [
-            settings.optimize,
-            settings.greedy,
-            settings.memory_limit,
-            settings.tune,
-            stages.reserved,
-            stages.lasting,
-        ]
+        lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
+        lines += [stages.reserved, stages.lasting]
         for node in toposort([*whole.inputs, *whole.roots]):
             ids[node] = len(ids)
             attrs = self._describe(node.attrs[0]) if node.op == "state" else node.attrs[node.op == "input" :]

@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .. import eviction
 from ..resources import cache_dir, egglog_version, resource
 
 _FORMAT = 1
@@ -42,10 +43,11 @@ class Record:
         content = json.dumps(value, default=plain).encode()
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            with tempfile.TemporaryDirectory(prefix=f"{self._path.name}.draft-", dir=self._path.parent) as folder:
                 draft = Path(folder, "entry")
                 draft.write_bytes(self._digest(content) + b"\n" + content)
                 os.replace(draft, self._path)
+            eviction.added(self._path)
 
     def read(self) -> Any:
         """None if there is no sound one."""
@@ -53,4 +55,5 @@ class Record:
             digest, _, content = self._path.read_bytes().partition(b"\n")
         except OSError:
             return None
+        eviction.used(self._path)
         return json.loads(content) if digest == self._digest(content) else None

@@ -43,7 +43,8 @@ class Planned(NamedTuple):
         if found := entry.load():
             return Planned(stages, *found, cached=True)
         made = image_of(stages.scheduled, stages.codes), stages.devices, figures_of(stages)
-        entry.store(*made)
+        if stages.effort.repeatable:
+            entry.store(*made)
         return Planned(stages, *made, cached=False)
 
     @property

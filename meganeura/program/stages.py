@@ -37,10 +37,11 @@ class Stages:
         return stages
 
     def forget(self) -> None:
-        """Frees the results. They come out the same if they are asked for again."""
-        for name in ("differentiated", "simplified", "fused", "scheduled", "codes"):
-            vars(self).pop(name, None)
-        self.effort = Effort()
+        """Frees the results, if they would come out the same when they are asked for again."""
+        if self.effort.repeatable:
+            for name in ("differentiated", "simplified", "fused", "scheduled", "codes"):
+                vars(self).pop(name, None)
+            self.effort = Effort()
 
     @cached_property
     def differentiated(self) -> Computation:

@@ -369,6 +369,9 @@ class Trainer(Inspectable):
         else:
             self._admit(variant, parameters)
             weighing, step = None, whole_step(variant, parameters, self._recipe, self._state, self._log)
+        if self._settings.memory_limit:  # the last program may be a dropped one, whose moments would count
+            self._log.read()
+            self._ran = self._last = None
         return parameters, Compiled(variant.resolved, step, self._settings, lasting=True), weighing
 
     def _start_alike(self) -> None:

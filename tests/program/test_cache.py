@@ -174,9 +174,12 @@ def test_an_edited_rule_file_is_noticed(tmp_path):
     assert_close(run(mn.sin)[0], np.sin(X))
 
 
-def test_a_plan_that_met_the_time_limit_is_not_kept(monkeypatch, plans):
+def test_a_plan_that_met_the_time_limit_is_not_kept(monkeypatch, plans, tmp_path):
     monkeypatch.setattr(engine, "_MOST_SECONDS", 0)
-    assert "time limit" in run(lambda x: x * 1 + x)[1].stopped.values() and not plans.exists()
+    facts, path = "".join(f"(n {i})" for i in range(100)), tmp_path / "endless.egg"
+    body = "(n a) (n b) (n c) (n d) (n e) (n f) (< (+ a (+ b (+ c (+ d (+ e f))))) 0)"
+    path.write_text(f"(relation n (i64)) {facts} (rule ({body}) ((n -1)) :ruleset simplify)")
+    assert "time limit" in run(lambda x: x * 1 + x, rules=[path])[1].stopped.values() and not plans.exists()
 
 
 DAMAGES = {

@@ -1,14 +1,12 @@
 """`memory_limit=` computes values again instead of keeping them."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends import Cpu, find_compiler
 from meganeura.backends.cpu.backend import CPU_TARGET
 from meganeura.schedule import schedule
 from tests.egraph.random_graphs import random_graph
@@ -122,11 +120,9 @@ def test_what_is_computed_again_reads_a_buffers_old_value(optimize, rng):
 @pytest.mark.slow
 def test_the_size_that_the_error_names_can_be_had_by_a_random_graph(seed, optimize):
     function, arrays = random_graph(seed, length=16)
-    # GCC may fuse another product of a sum when a kernel no longer writes in place. The schedule must change no bit.
-    cpu = Cpu(replace(compiler := find_compiler(), command=(*compiler.command, "-ffp-contract=off")))
-    limit = smallest(lambda limit: mn.compile(function, cpu, optimize, memory_limit=limit)(*arrays))
-    program = mn.compile(function, cpu, optimize, memory_limit=limit)
-    assert_same_bits(program(*arrays), mn.compile(function, cpu, optimize)(*arrays))
+    limit = smallest(lambda limit: mn.compile(function, "cpu", optimize, memory_limit=limit)(*arrays))
+    program = mn.compile(function, "cpu", optimize, memory_limit=limit)
+    assert_same_bits(program(*arrays), mn.compile(function, "cpu", optimize)(*arrays))
     assert program.report.peak_bytes <= limit
     check_schedule(schedule_of(program))
 

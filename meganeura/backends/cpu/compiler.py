@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.util
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ... import eviction
 from ...errors import CompileError
 from ...resources import cache_dir
 
@@ -64,28 +66,29 @@ class Compiler:
 
     def library(self, source: str) -> ctypes.CDLL:
         """Loads the source's library, building it unless the cache has it."""
-        name = _digest("\0".join([*self.command, self.macros, source]).encode())
-        try:
-            return self._library(source, cache_dir() / "c" / name)
-        except OSError:  # a cache that is read-only, full or not executable only costs time
-            pass
+        home = cache_dir() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
+        with contextlib.suppress(OSError):  # a cache that is read-only, full or not executable only costs time
+            # A library is named by its content, because loading a damaged one would end the process.
+            if path := next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None):
+                eviction.used(home)
+                return ctypes.CDLL(str(path))
+            library = self._build(source, home)
+            eviction.added(home)
+            return library
         try:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                return self._library(source, Path(folder))
+                return self._build(source, Path(folder))
         except OSError as error:
             raise CompileError(
                 f"cannot keep a kernel in the cache or in a temporary folder ({error}); set MEGANEURA_CACHE or TMPDIR"
             ) from None
 
-    def _library(self, source: str, home: Path) -> ctypes.CDLL:
-        # A library is named by its content, because loading a damaged one would end the process.
-        path = next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
-        if path is None:
-            home.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory() as building, tempfile.TemporaryDirectory(dir=home) as folder:
-                built = Path(building, "kernels.so")  # not in the cache, where a full disk would fail the compiler
-                _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
-                path = Path(shutil.copy(built, folder)).replace(home / f"{_digest(built.read_bytes())}.so")
+    def _build(self, source: str, home: Path) -> ctypes.CDLL:
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as building, tempfile.TemporaryDirectory(dir=home) as folder:
+            built = Path(building, "kernels.so")  # not in the cache, where a full disk would fail the compiler
+            _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
+            path = Path(shutil.copy(built, folder)).replace(home / f"{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(path))
 
 
