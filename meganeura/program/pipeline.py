@@ -58,6 +58,7 @@ class Compiled:
         programs = [*settings.programs, self]
         for program, planned in zip(programs, within(limit, [x._planned for x in programs])):
             if program is not self and planned is not program._planned:
+                assert isinstance(program.executable, Loaded)
                 program.executable.load(planned.image)
             program._planned, program.stages = planned, planned.stages
         settings.workspace.trim(ports=False)

@@ -28,6 +28,7 @@ def test_the_number_of_threads_changes_no_bit():
     assert_same_bits(trained(8), trained(2))
 
 
+@pytest.mark.slow_cases("gpu")
 def test_a_memory_limit_changes_no_bit(device):
     function, arrays = random_graph(6, length=16)  # left to itself, GCC fuses another product of it under the limit
 

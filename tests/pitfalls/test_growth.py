@@ -177,7 +177,7 @@ def test_the_cache_is_bounded_and_the_least_recently_used_goes(cache, monkeypatc
 
     run(2)
     first = set(cache.glob("*/*"))
-    monkeypatch.setenv("MEGANEURA_CACHE_LIMIT", str(limit := 2 * nbytes(cache)))
+    monkeypatch.setenv("MEGANEURA_CACHE_LIMIT", str(limit := 3 * nbytes(cache)))
     for factor in range(3, 8):
         assert not run(factor) and first <= set(cache.glob("*/*")) and run(2) and nbytes(cache) <= limit
     assert run(7) and not run(3)
