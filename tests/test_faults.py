@@ -40,7 +40,8 @@ def test_a_lost_gpu_is_an_error_wherever_it_shows():
         program(), inputless()
     native.lib.wgpuDeviceDestroy(gpu.device._internal)
     attempts = [lambda: trainer.step(*batch), lambda: float(losses[-1]), trainer.model.state_dict, program, inputless]
-    for attempt in [*attempts, lambda: mn.compile(mn.exp, gpu)(1.0)]:
+    attempts += [lambda: mn.compile(mn.exp, gpu)(1.0), mn.compile(lambda: mn.random.uniform() + 1, gpu)]
+    for attempt in attempts:
         with pytest.raises(mn.Error, match="the GPU has been lost"):
             attempt()
 

@@ -19,7 +19,7 @@ from ...process import physical_bytes
 from ..device import Device, Executable
 from ..image import Side
 from . import native
-from .driver import best_adapters, guarded
+from .driver import best_adapters, guarded, is_lost
 from .emit import WgslKernel, emit
 from .executable import GpuExecutable
 from .memory import GpuMemory
@@ -112,6 +112,8 @@ class Gpu(Device[GpuMemory]):
             stage = {"module": native.trusted_shader(self.device, with_prelude(code)), "entry_point": "main"}
             return self.device.create_compute_pipeline(layout=layout, compute=stage), bindings
         except wgpu.GPUError as error:
+            if is_lost(error):
+                raise
             raise CompileError(f"the shader compiler of {self.name} failed: {error.message}") from None
 
 

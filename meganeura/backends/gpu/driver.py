@@ -33,9 +33,13 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def is_lost(error: Any) -> bool:
+    return "is lost" in error.message.rpartition("Caused by:")[2]
+
+
 def explained(error: Any, what: str) -> DeviceError:
     cause = " ".join(error.message.rpartition("Caused by:")[2].split())
-    if "is lost" in cause:
+    if is_lost(error):
         return DeviceError("the GPU has been lost, and with it the values that it held; restart and resume the run")
     return DeviceError(f"{what}: {cause}")
 
