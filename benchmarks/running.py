@@ -65,14 +65,17 @@ def watch(args):
     compare_loops(args, fitting, logging)
 
 
+def process_peak():
+    """Not from getrusage, whose peak starts at the parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def epoch_over(folder, device):
     """Tokens a second, and the process's peak bytes. The model is tiny, so reading is most of the work."""
     shards, w = mn.data.TokenShards(folder, 1024), mn.nn.Parameter(0.0)
     start = time.perf_counter()
     mn.fit(lambda x, y: (w * (x - y)).mean(), shards, batch_size=64, device=device, progress=False)
-    # Not getrusage, whose peak starts at the parent's.
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    return shards.tokens / (time.perf_counter() - start), peak
+    return shards.tokens / (time.perf_counter() - start), process_peak()
 
 
 def shards(args):
@@ -85,6 +88,22 @@ def shards(args):
             rate, peak = (process := Process()).call(epoch_over, folder, args.device)
             process.close()
         row(mib(2 * size * count), mib(peak), f"{rate / 1e6:.0f}")
+
+
+def steps_of_lengths(count, device):
+    trainer = mn.Trainer(mn.models.GPT(65, 128, 128, 2, 4), mn.cross_entropy, device=device)
+    for length in range(128, 128 - count, -1):
+        float(trainer.step(*np.zeros((2, 12, length), int)))
+    return trainer.report.peak_bytes, process_peak()
+
+
+def shapes(args):
+    """memory after steps of one sequence length, and of many"""
+    heading("lengths", "report, MiB", "process, MiB")
+    for count in 1, 1 + int(11 * min(1, args.seconds)):
+        peaks = (process := Process()).call(steps_of_lengths, count, args.device)
+        process.close()
+        row(str(count), *map(mib, peaks))
 
 
 def tune(args):
@@ -119,4 +138,4 @@ def crowded(args):
 
 
 if __name__ == "__main__":
-    run_parts({part.__name__: part for part in (fit, watch, shards, tune, crowded)}, __doc__)
+    run_parts({part.__name__: part for part in (fit, watch, shards, shapes, tune, crowded)}, __doc__)
