@@ -30,7 +30,7 @@ class _Undivided:
     """
 
     def __init__(self) -> None:
-        self._depth = self._users = 0  # on the main thread, which alone runs handlers
+        self._depth = self._kept = 0  # on the main thread, which alone runs handlers
         self._relays: dict[int, partial[None]] = {}
         self._held: dict[int, tuple[Callable[[], None], float]] = {}
 
@@ -38,7 +38,8 @@ class _Undivided:
         if threading.get_ident() != threading.main_thread().ident:
             turn.acquire()
             return
-        self._attach()
+        if not self._depth and not self._kept:
+            self._attach()
         self._depth += 1
         try:
             turn.acquire()
@@ -56,29 +57,29 @@ class _Undivided:
         """Around many such blocks, so that the handlers are exchanged only once."""
         if main := threading.current_thread() is threading.main_thread():
             self._attach()
+        self._kept += main
         try:
             yield
         finally:
+            self._kept -= main
             if main:
                 self._detach()
 
     def _attach(self) -> None:
-        for number in () if self._users else _SIGNALS:
-            if callable(handler := _raw.getsignal(number)):
-                _raw.signal(number, relay := partial(self._relay, handler))
-                self._relays[number] = relay
-        self._users += 1
+        """It and `_detach` may be interrupted anywhere, since outside a block a relay only passes its signal on."""
+        for number in _SIGNALS:
+            if callable(handler := _raw.getsignal(number)) and handler is not self._relays.get(number):
+                self._relays[number] = relay = partial(self._relay, handler)
+                _raw.signal(number, relay)
 
     def _detach(self) -> None:
-        self._users -= 1
-        while self._relays and not self._users:
-            number, relay = self._relays.popitem()
+        for number, relay in () if self._depth or self._kept else list(self._relays.items()):
             if _raw.getsignal(number) is relay:
                 _raw.signal(number, relay.args[0])
 
     def _leave(self) -> None:
-        self._detach()
         self._depth -= 1
+        self._detach()
         while self._held and not self._depth:
             self._held.pop(next(iter(self._held)))[0]()
 

@@ -21,7 +21,7 @@ class Counters(nn.Module):
         self.weights, self.gain = [nn.Parameter(np.zeros(i + 1)) for i in range(count)], 1.0
 
     def forward(self, x):
-        return -sum(w.sum() for w in self.weights) * x.mean() * self.gain
+        return -sum(w.sum() for w in self.weights) * (x * self.gain).mean()
 
 
 ONES = np.ones(2, np.float32)
@@ -83,6 +83,7 @@ def test_ctrl_c_anywhere_in_a_step(device, parts, tmp_path):
             break
         assert values(trainer.model) == {trainer.steps}
     trainer.save(tmp_path / "saved")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert line > 50 and loaded(tmp_path / "saved") == (trainer.steps, {trainer.steps})
 
 
@@ -97,7 +98,7 @@ def test_saving_from_a_signals_handler(tmp_path):
             interrupted(lambda: trainer.step(ONES), line)
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    assert len(saved) > 20 and all(weights == {steps} for steps, weights in saved)
+    assert len(saved) > 20 and not [steps for steps, weights in saved if weights != {steps}]
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
