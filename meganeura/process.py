@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from .errors import Error
@@ -30,15 +31,16 @@ class _Undivided:
     """
 
     def __init__(self) -> None:
-        self._depth = self._kept = 0  # on the main thread, which alone runs handlers
+        self._main = threading.main_thread().ident  # which alone runs handlers
+        self._depth = self._kept = 0
         self._relays: dict[int, partial[None]] = {}
         self._held: dict[int, tuple[Callable[[], None], float]] = {}
 
     def __enter__(self) -> None:
-        if threading.get_ident() != threading.main_thread().ident:
+        if get_ident() != self._main:
             turn.acquire()
             return
-        if not self._depth and not self._kept:
+        if not self._kept and not self._depth:
             self._attach()
         self._depth += 1
         try:
@@ -47,15 +49,18 @@ class _Undivided:
             self._leave()
             raise
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
         turn.release()
-        if threading.get_ident() == threading.main_thread().ident:
+        if get_ident() == self._main:
             self._leave()
+
+    def forked(self) -> None:
+        self._main, self._depth = get_ident(), self._depth if get_ident() == self._main else 0
 
     @contextmanager
     def often(self) -> Iterator[None]:
         """Around many such blocks, so that the handlers are exchanged only once."""
-        if main := threading.current_thread() is threading.main_thread():
+        if main := get_ident() == self._main:
             self._attach()
         self._kept += main
         try:
@@ -79,7 +84,8 @@ class _Undivided:
 
     def _leave(self) -> None:
         self._depth -= 1
-        self._detach()
+        if not self._kept:
+            self._detach()
         while self._held and not self._depth:
             self._held.pop(next(iter(self._held)))[0]()
 
@@ -93,6 +99,8 @@ class _Undivided:
 
 
 undivided = _Undivided()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=undivided.forked)
 
 
 class Unforkable:

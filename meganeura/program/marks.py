@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -21,6 +21,8 @@ from ..ops.elementwise import where
 from ..ops.indexing import Bounds
 from ..ops.reference import evaluate, hash_bits
 from ..ops.wide import with_overflow_checks
+
+_WHOLE_VIEWS = "reshape", "transpose", "broadcast"  # which show every element
 
 
 class Feed(Enum):
@@ -45,8 +47,8 @@ def branch(mark: Node, training: bool) -> Node:
     return mark.inputs[not training or any(x.frozen or x.lone for x in mark.attrs)]
 
 
-def _origin(node: Node) -> Node:
-    while node.op in STRIDED:
+def _origin(node: Node, views: Container[str] = STRIDED) -> Node:
+    while node.op in views:
         node = node.inputs[0]
     return node
 
@@ -99,7 +101,7 @@ class Resolved:
                 return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
             if node.op == "checked":
                 checks = self._on_host if _origin(node.inputs[-1]).op == "input" else self._on_device
-                checks.append((node.inputs[-1], node.attrs[0], node.source))
+                checks.append((_origin(node.inputs[-1], _WHOLE_VIEWS), node.attrs[0], node.source))
                 return node.inputs[0]
             return shared(node) if optimize and node.op == "state" and node.attrs[0].kind == "constant" else node
 

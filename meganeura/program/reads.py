@@ -6,6 +6,7 @@ names, and the attributes of those names in the objects that they hold. Noting t
 
 from __future__ import annotations
 
+import copy
 import dis
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -70,26 +71,57 @@ def _equals(read: Callable[[], Any], value: Any) -> bool:
     return read() == value
 
 
+class _Slots:
+    """The attributes of an object that has no `__dict__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any) -> Any:
+        try:
+            return getattr(self._owner, name)
+        except (AttributeError, ValueError):  # the second is of a closure's variable that has no value yet
+            return default
+
+
 class Reads:
     def __init__(self) -> None:
-        # Each getter takes its key and a default.
-        self._getters: list[Callable[[str, Any], Any]] = []
+        self._sources: list[Any] = []  # dicts, or what stands for one
         self._keys: list[str] = []
         self._values: list[Any] = []
         self._checks: list[Callable[[], bool]] = []
-        self._containers: list[tuple[Any, list[Any]]] = []  # with the items that their checks expect
+        self._containers: list[tuple[Any, list[Any]]] = []  # each with the items that it had
+        self._sizes: list[tuple[dict[str, Any], int]] = []
+        # While these equal their copies, nothing in them needs a closer look. That takes one call, for any model.
+        self._wholes: list[Any] = []
+        self._copies: list[Any] | None = None
+        self._singles: list[tuple[Any, str, Any]] = []  # what was read from larger ones, such as the globals
         # The rest is needed only while tracing. It holds the objects too, so that no other gets their id.
         self._noted: dict[tuple[int, str], Any] = {}
         self._overwritten: list[tuple[dict[str, Any], str, Any]] = []
 
     def hold(self) -> bool:
         """Whether a new trace would read the same."""
-        if not all(map(is_, map(call, self._getters, self._keys, repeat(_ABSENT)), self._values)):
-            now = list(map(call, self._getters, self._keys, repeat(_ABSENT)))
-            if not all(map(_same, now, self._values)):
-                return False
-            self._values = now
-        return all(map(call, self._checks))
+        try:
+            untouched = self._wholes == self._copies
+        except Exception:  # arrays and tensors refuse to be compared, unless they are one object
+            untouched = False
+        for source, key, value in self._singles:
+            if source.get(key, _ABSENT) is not value:
+                untouched = False
+        return (untouched or self._look_closer()) and (not self._checks or all(map(call, self._checks)))
+
+    def _look_closer(self) -> bool:
+        now = [source.get(key, _ABSENT) for source, key in zip(self._sources, self._keys)]
+        if not all(map(_same, now, self._values)) or any(len(own) != size for own, size in self._sizes):
+            return False
+        if not all(_holds(container, items) for container, items in self._containers):
+            return False
+        small = [x for x in self._sources if type(x) is dict and len(x) <= _MOST_ITEMS and "__builtins__" not in x]
+        wholes = {id(x): x for x in [*small, *(x for x, _ in (*self._containers, *self._sizes))]}
+        self._wholes, self._copies = list(wholes.values()), list(map(copy.copy, wholes.values()))
+        self._singles = [read for read in zip(self._sources, self._keys, now) if id(read[0]) not in wholes]
+        return True
 
     def accept_items(self) -> None:
         """Takes the containers as they are now, after a trace for other shapes has logged or cached something there."""
@@ -112,9 +144,9 @@ class Reads:
         """`own` is the owner's `__dict__`, which does not keep it alive."""
         if name == "__dict__":  # a walk over its children
             for key in list(own):
-                self._note(own, own.get, key)
-            self.check(partial(len, own))
-        elif self._note(own, own.get, name) and name not in own:
+                self._note(own, own, key)
+            self._sizes.append((own, len(own)))
+        elif self._note(own, own, name) and name not in own:
             self._inherited(type(owner), name)
 
     def assignment(self, own: dict[str, Any], name: str) -> None:
@@ -143,18 +175,19 @@ class Reads:
     def check(self, read: Callable[[], Any]) -> None:
         self._checks.append(partial(_equals, read, read()))
 
-    def _note(self, owner: Any, getter: Callable[[str, Any], Any], key: str) -> bool:
+    def _note(self, owner: Any, source: Any, key: str) -> bool:
         if new := (id(owner), key) not in self._noted:
             self._noted[id(owner), key] = owner
-            self._getters.append(getter)
+            self._sources.append(source)
             self._keys.append(key)
-            self._values.append(getter(key, _ABSENT))
+            self._values.append(source.get(key, _ABSENT))
         return new
 
     def _inherited(self, kind: type, name: str) -> Any:
-        for base in kind.__mro__:
+        for base in kind.__mro__[:-1]:
             if name in vars(base):
-                self._note(base, vars(base).get, name)
+                if not (name.startswith("_") and _of_library(base)):
+                    self._note(base, vars(base), name)
                 return vars(base)[name]
 
     def follow(self, attributes: list[Any], roots: Iterable[Any]) -> Iterable[Any]:
@@ -185,7 +218,6 @@ class Reads:
         elif isinstance(value, list | tuple | dict | set):
             items = _items(value)
             if not isinstance(value, tuple):
-                self._checks.append(partial(_holds, value, items))
                 self._containers.append((value, items))
             return items if len(value) <= _MOST_ITEMS else ()
         elif isinstance(value, MethodType):
@@ -211,18 +243,18 @@ class Reads:
         loaded, attributes = _names(function.__code__)
         names.update(attributes)
         for name in loaded & function.__globals__.keys():
-            self._note(function.__globals__, function.__globals__.get, name)
+            self._note(function.__globals__, function.__globals__, name)
         for cell in function.__closure__ or ():
-            self._note(cell, partial(getattr, cell), "cell_contents")
+            self._note(cell, _Slots(cell), "cell_contents")
         return function.__defaults__, function.__kwdefaults__
 
     def _attributes(self, value: Any, names: set[str]) -> None:
         kind = value if isinstance(value, type) else type(value)
         own = vars(value) if kind.__dictoffset__ and kind is not value else {}
         for name in names & own.keys():
-            self._note(own, own.get, name)
+            self._note(own, own, name)
         for name in {name for base in kind.__mro__[:-1] for name in names & vars(base).keys()} - own.keys():
             if kind is not value and kind.__dictoffset__:  # it may come to hide the class's
-                self._note(own, own.get, name)
+                self._note(own, own, name)
             if isinstance(self._inherited(kind, name), MemberDescriptorType) and kind is not value:
-                self._note(value, partial(getattr, value), name)
+                self._note(value, _Slots(value), name)

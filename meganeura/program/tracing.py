@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ..ops.graph import Graph
 from ..ops.state import State, tracing
 from .reads import reading
 
+_TYPE = attrgetter("shape", "dtype")
 _COMPUTED = frozenset(map(np.dtype, ["float32", "int32", "bool"]))
 
 
@@ -30,7 +32,7 @@ class Arguments(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
-        return self.keywords, self.wide, *((array.shape, array.dtype) for array in self.arrays)
+        return self.keywords, self.wide, *map(_TYPE, self.arrays)
 
     @property
     def examples(self) -> int:
@@ -61,15 +63,16 @@ def _listed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 
 
 def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    arrays, wide = list[np.ndarray](), list[int]()
-    for key, value in [*enumerate(args), *kwargs.items()]:
+    arrays = [*args, *kwargs.values()]
+    wide: tuple[int, ...] = ()
+    for i, value in enumerate(arrays):
         if type(value) is not np.ndarray or value.dtype not in _COMPUTED:
-            what = repr(key) if isinstance(key, str) else f"argument {key}"
-            given = as_numeric(_value(value), what)
-            if (value := as_array(given, what)).dtype.kind == "i" and given.itemsize == 8:
-                wide.append(len(arrays))
-        arrays.append(value)
-    return Arguments(arrays, tuple(kwargs), tuple(wide))
+            what = f"argument {i}" if i < len(args) else repr(list(kwargs)[i - len(args)])
+            given = value if type(value) is np.ndarray and value.dtype != object else as_numeric(_value(value), what)
+            arrays[i] = as_array(given, what)
+            if given.itemsize == 8 and given.dtype.kind != "f":
+                wide += (i,)
+    return Arguments(arrays, tuple(kwargs), wide)
 
 
 def by_name(whose: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

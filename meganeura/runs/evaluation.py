@@ -14,7 +14,6 @@ from ..errors import Error, NoValueError, ShapeError, UsageError
 from ..ir import Node, toposort
 from ..ops import Tensor
 from ..ops.core import floats, shape_error, tensor
-from ..ops.graph import Graph
 from ..ops.layout import concat
 from ..ops.losses import binary_cross_entropy, class_labels, mean_over
 from ..ops.reductions import argmax
@@ -128,7 +127,7 @@ class Evaluator:
         """With the terms of all figures in one output."""
         first = not self.names
         traced, _ = figures = self._figures(arguments)
-        again = None if isinstance(self._objective.model, Graph) else self._figures
+        again = None if self._objective.graph else self._figures
         splits = split(figures, arguments, again, training=False)
         if first:
             self._choose_programs(traced, splits, arguments.examples)

@@ -81,6 +81,7 @@ class Objective:
                 f"loss must be a function of prediction and target, such as mn.cross_entropy, not {loss!r}"
             )
         self.model, self.loss = model, loss
+        self.graph = model if isinstance(model, Graph) else None
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, Hashable]:
         """A batch's arrays, and a key that is equal for batches with the same graph."""
@@ -88,15 +89,15 @@ class Objective:
             raise UsageError("with loss=, the last array of a batch is the target, but the batch is empty")
         if self.loss and len(args) == 1 and not kwargs and _is_batch(args[0]):
             raise UsageError("the arrays of a batch are separate arguments: write step(*batch) or step(**batch)")
-        if not isinstance(self.model, Graph):
+        if self.graph is None:
             arguments = function_arguments(args, kwargs)
             return arguments, arguments.signature
         if not self.loss:
-            return graph_arguments(self.model._inputs, args, kwargs), self.model._edits
+            return graph_arguments(self.graph._inputs, args, kwargs), self.graph._edits
         named = dict(kwargs)
         target = function_arguments([named.popitem()[1] if named else args[-1]], {})
-        arrays = graph_arguments(self.model._inputs, args if kwargs else args[:-1], named).arrays
-        return Arguments([*arrays, *target.arrays]), (self.model._edits, target.signature)
+        arrays = graph_arguments(self.graph._inputs, args if kwargs else args[:-1], named).arrays
+        return Arguments([*arrays, *target.arrays]), (self.graph._edits, target.signature)
 
     def trace(self, arguments: Arguments, training: bool) -> Traced:
         for array in (array for array in arguments.arrays if not array.size):

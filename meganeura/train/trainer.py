@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ from .selection import chosen_parameters, reached_parameters, warn_of_strays
 from .steps import Call, Parameters, Sums, applying_step, summing_step, whole_step
 from .update import OptimizerState, Recipe
 from .variant import Variant, record
+
+_FROZEN = attrgetter("frozen")
+
+
+def _undone(what: str) -> UsageError:
+    return UsageError(f"{what} inside `with trainer.averaged():` would be undone at its end; do it outside")
 
 
 class _Fixed:
@@ -203,10 +210,6 @@ class Trainer(Inspectable):
                             x.write(value)
                         self._set_aside = None
 
-    def _refuse_averaged(self, what: str) -> None:
-        if self._set_aside is not None:
-            raise UsageError(f"{what} inside `with trainer.averaged():` would be undone at its end; do it outside")
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
         with self._ranks.together():
@@ -234,7 +237,8 @@ class Trainer(Inspectable):
 
     def _restore(self, saved: Saved, path: object) -> None:
         with self._lock, undivided:
-            self._refuse_averaged("loading")
+            if self._set_aside is not None:
+                raise _undone("loading")
             self._log.read()
             self._parts.read()
             try:
@@ -322,17 +326,18 @@ class Trainer(Inspectable):
 
     def _call(self, summed: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """For a batch that is a whole step, or is `summed` with others."""
-        self._refuse_averaged("a step")
+        if self._set_aside is not None:
+            raise _undone("a step")
         arguments, shapes = self._objective.arguments(args, kwargs)
         trace = self._traces.current(key := (summed, shapes)) or self._traces.renew(
             key, arguments, partial(record, self._objective, summed), partial(self._variant, arguments)
         )
         variant = trace.built
-        which = None if summed else self._recipe.form(), *[x.frozen for x in variant.reached]
-        if which not in variant.programs:
+        which = None if summed else self._recipe.form(), *map(_FROZEN, variant.reached)
+        if (program := variant.programs.get(which)) is None:
             with collector_paused(), originating(user_line()):
-                variant.programs[which] = self._build(summed, variant)
-        return Call(arguments, arguments.arrays + trace.numbers, variant, *variant.programs[which])
+                variant.programs[which] = program = self._build(summed, variant)
+        return Call(arguments, arguments.arrays + trace.numbers, variant, *program)
 
     def _variant(self, arguments: Arguments, recorded: Recorded) -> Variant:
         variant = Variant(recorded, self._settings.optimize)

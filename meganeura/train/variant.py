@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir import Computation, Node, toposort
-from ..ops.graph import Graph
 from ..program.disk import build
 from ..program.marks import Resolved
 from ..program.traces import Recorded
@@ -57,7 +56,7 @@ def record(objective: Objective, summed: bool, arguments: Arguments) -> Recorded
     computation, formula = traced.computation, None
     about = list(computation.outputs), {**arguments.described(), "ops": _fingerprint(computation), "build": build()}
     if summed:
-        again = None if isinstance(objective.model, Graph) else trace
+        again = None if objective.graph else trace
         terms, formula, _ = split(figures, arguments, again, training=True)["loss"]
         outputs = {f"<term {i}>": term for i, term in enumerate(terms)}
         computation = replace(computation, outputs={**computation.outputs, **outputs})
