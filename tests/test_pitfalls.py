@@ -73,7 +73,7 @@ def test_each_step_has_one_dropout_mask_even_when_it_is_computed_again(where):
 
     def masks(**limit):
         """The loss is a multiple of exp(64 w), if both passes drop the same elements."""
-        trainer, seen = mn.Trainer(model, optimizer=mn.SGD(1), **where, **limit), []
+        trainer, seen = mn.Trainer(model, optimizer=mn.SGD(1), seed=0, **where, **limit), []
         for _ in range(2):
             w._variable.write(np.zeros(32, np.float32))
             trainer.step(x)

@@ -149,6 +149,7 @@ _MARKS: dict[str, Callable[..., Type]] = {
     "grad": lambda y, *rest: _same(rest[rest[-1]]),  # y, the variables; which of them
     "if_training": _same,
     "checked": _same,  # a value, and integers to check if it is not those itself; their allowed range
+    "plainly": _same,  # a value, and the same without its care for overflow, as a formula of sums
     "width": _same,  # integers; 32 or 64, the bits that they stand for
     "boundary": _same,  # a variable of a gradient, which recognition must keep; a number
     "random_key": _random_key,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
@@ -16,6 +17,8 @@ from ..ops.modes import evaluating
 from ..ops.state import Buffer, Parameter, State, load_values, tracing
 from ..process import turn
 from ..program.reads import reading
+
+_switching = ContextVar[tuple[int, ...]]("switching", default=())  # the modules whose `train` is under way
 
 
 def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, State | Module]]:
@@ -54,9 +57,8 @@ class Module:
     if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
         def __getattribute__(self, name: str) -> Any:
-            own = object.__getattribute__(self, "__dict__")
             if reads := reading.get():
-                reads.attribute(self, own, name)
+                reads.attribute(self, object.__getattribute__(self, "__dict__"), name)
             value = object.__getattribute__(self, name)
             return Module._in_its_mode(self, value) if type(value) is MethodType and value.__self__ is self else value
 
@@ -140,8 +142,15 @@ class Module:
         """Ends `eval`."""
         if not isinstance(mode, bool | np.bool_):
             raise argument_error("train", f"it takes True or False, not {type(mode).__name__}; mn.fit trains a model")
-        for module in self._named_modules().values():
-            module._evaluating = not mode
+        self._evaluating, above = not mode, (*_switching.get(), id(self))
+        token, last = _switching.set(above), None
+        try:
+            for path, child in _walk(self, "", above[:-1]):  # each child's own `train` sees to its children
+                if path and isinstance(child, Module) and not (last and path.startswith(f"{last}.")):
+                    last = path
+                    child.train(mode)
+        finally:
+            _switching.reset(token)
         return self
 
     @property

@@ -162,7 +162,8 @@ def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = floats(x)
     axes = axes_of("norm", x, axis)
     unit, _, length = _scaled(x, axes)
-    return unit * length if keepdims else layout.squeeze(unit * length, axes)
+    length = apply("plainly", [unit * length, _root(sum(x * x, axes, keepdims=True))])
+    return length if keepdims else layout.squeeze(length, axes)
 
 
 @numpy_keywords

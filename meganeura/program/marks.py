@@ -33,6 +33,7 @@ class Feed(Enum):
     SLOT = "log position"
     FIRST = "first batch of the step"
     SLOPES = "slopes of the loss"
+    STATISTICS = "statistics of the labels"
     SETTINGS = "settings of the optimizer"
 
     def __str__(self) -> str:
@@ -70,7 +71,7 @@ class Resolved:
 
         def choose(node: Node) -> Node:
             if node.op != "if_training":
-                return node
+                return make("reshape", node.inputs[:1], node.shape) if node.op == "plainly" else node
             if training and any(x.lone and not x.frozen for x in node.attrs):
                 self._lone = node.source
             # The result stays a node of its own, because it may be the variable of a gradient.

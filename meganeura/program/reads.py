@@ -1,87 +1,54 @@
-"""What a trace read from Python's objects, and a quick check that all of it is still the same.
-
-Modules report each attribute as it is read. For all else the code tells: the globals and closures that a function
-names, and the attributes of those names in the objects that they hold. Noting too much costs only another trace.
-"""
+"""What a trace read from Python's objects, and a quick check that all of it is still the same."""
 
 from __future__ import annotations
 
 import copy
-import dis
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import lru_cache, partial
-from itertools import repeat
+from functools import partial
 from operator import call, is_
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..ir import Variable
 from ..ops import Tensor
-from ..ops.state import State
+from .following import PLAIN, Follower, Slots, items_of
 
 _ABSENT = object()
-_PLAIN = (int, float, str, bytes, type(None), np.generic)
-_LIBRARIES = sys.stdlib_module_names | {__name__.partition(".")[0], "numpy", "torch"}
-_MOST_ITEMS = 256  # of a container whose items are looked into
-_MOST_BYTES = 2**18  # of an array that is compared whole at each call
-_SAMPLES = 256
+_MOST_ITEMS = 256  # of a dict that is compared whole
+_MOST_BYTES = 2**18  # of an array that is compared at each call
 
 reading: ContextVar[Reads | None] = ContextVar("reading", default=None)
-
-
-@lru_cache(4096)
-def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that it loads, and what may be the name of an attribute."""
-    inner = [_names(x) for x in code.co_consts if isinstance(x, CodeType)]
-    loaded = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    attributes = frozenset([*code.co_names, *(x for x in code.co_consts if isinstance(x, str))])
-    return loaded.union(*(x for x, _ in inner)), attributes.union(*(x for _, x in inner))
-
-
-def _of_library(value: Any) -> bool:
-    module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-    return str(module).partition(".")[0] in _LIBRARIES
+_locks = Counter[int]()  # by the id of each array that traces have made read-only
 
 
 def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, _PLAIN):
+    if isinstance(a, PLAIN):
         return type(a) is type(b) and repr(a) == repr(b)
-    return a is b or (type(a) is type(b) is Tensor)  # a tensor that a trace left behind means nothing to the next
-
-
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    # A tensor that a trace left behind means nothing to the next.
+    return a is b or (type(a) is type(b) is Tensor and None not in (a._node.owner, b._node.owner))
 
 
 def _holds(container: Any, items: list[Any]) -> bool:
-    now = _items(container)
+    now = items_of(container)
     return len(now) == len(items) and (all(map(is_, now, items)) or all(map(_same, now, items)))
-
-
-def _content(array: np.ndarray) -> bytes:
-    return (array if array.nbytes <= _MOST_BYTES else array.flat[:: array.size // _SAMPLES + 1]).tobytes()
 
 
 def _equals(read: Callable[[], Any], value: Any) -> bool:
     return read() == value
 
 
-class _Slots:
-    """The attributes of an object that has no `__dict__`."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def get(self, name: str, default: Any) -> Any:
-        try:
-            return getattr(self._owner, name)
-        except (AttributeError, ValueError):  # the second is of a closure's variable that has no value yet
-            return default
+def _unlock(arrays: list[np.ndarray]) -> None:
+    for array in reversed(arrays):  # a view cannot be writable before its base is
+        _locks[id(array)] -= 1
+        if not _locks[id(array)]:
+            del _locks[id(array)]
+            with suppress(ValueError):  # another trace holds its base
+                array.flags.writeable = True
 
 
 class Reads:
@@ -96,14 +63,19 @@ class Reads:
         self._wholes: list[Any] = []
         self._copies: list[Any] | None = None
         self._singles: list[tuple[Any, str, Any]] = []  # what was read from larger ones, such as the globals
+        self._orders: list[dict[Any, Any]] = []  # equal dicts may differ in that
+        self._ordered: list[list[Any]] = []
+        self._locked: list[np.ndarray] = []
+        weakref.finalize(self, _unlock, self._locked)
         # The rest is needed only while tracing. It holds the objects too, so that no other gets their id.
         self._noted: dict[tuple[int, str], Any] = {}
-        self._overwritten: list[tuple[dict[str, Any], str, Any]] = []
+        self._assigned: list[tuple[dict[str, Any], str]] = []
+        self._follower: Follower | None = None
 
     def hold(self) -> bool:
         """Whether a new trace would read the same."""
         try:
-            untouched = self._wholes == self._copies
+            untouched = self._wholes == self._copies and list(map(list, self._orders)) == self._ordered
         except Exception:  # arrays and tensors refuse to be compared, unless they are one object
             untouched = False
         for source, key, value in self._singles:
@@ -120,141 +92,112 @@ class Reads:
         small = [x for x in self._sources if type(x) is dict and len(x) <= _MOST_ITEMS and "__builtins__" not in x]
         wholes = {id(x): x for x in [*small, *(x for x, _ in (*self._containers, *self._sizes))]}
         self._wholes, self._copies = list(wholes.values()), list(map(copy.copy, wholes.values()))
+        self._orders = [x for x, _ in self._containers if isinstance(x, dict) and len(x) > 1]
+        self._ordered = list(map(list, self._orders))
         self._singles = [read for read in zip(self._sources, self._keys, now) if id(read[0]) not in wholes]
         return True
 
     def accept_items(self) -> None:
         """Takes the containers as they are now, after a trace for other shapes has logged or cached something there."""
         for container, items in self._containers:
-            items[:] = _items(container)
+            items[:] = items_of(container)
 
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
         """Notes what the block reads, which calls those functions or modules."""
+        self._follower = follower = Follower(self)
+        follower.follow(roots)
         token = reading.set(self)
         try:
             yield
         finally:
             reading.reset(token)
-        # Only now, so that a trace which appends to a list does not outdate itself.
-        self.follow(list(self._values), roots)
-        self._noted = {}
+            self._follower = None
+        # What the trace itself has changed does not outdate it, unless it is a counter that the code goes by.
+        read = [x for x in zip(self._sources, self._keys, self._values) if not follower.only_increases(x[1])]
+        self._sources, self._keys = [x[0] for x in read], [x[1] for x in read]
+        self._values = [x if self._is_counter(follower, own, key) else own.get(key, _ABSENT) for own, key, x in read]
+        follower.follow(list(self._values))
+        self.accept_items()
+        self._sizes = [(own, len(own)) for own, _ in self._sizes]
+        self._noted, self._assigned = {}, []
 
     def attribute(self, owner: Any, own: dict[str, Any], name: str) -> None:
-        """`own` is the owner's `__dict__`, which does not keep it alive."""
+        """Of a module. `own` is its `__dict__`, which does not keep it alive."""
+        if (id(own), name) in self._noted or self._follower is None:
+            return
         if name == "__dict__":  # a walk over its children
-            for key in list(own):
-                self._note(own, own, key)
+            self._noted[id(own), name] = own
             self._sizes.append((own, len(own)))
-        elif self._note(own, own, name) and name not in own:
-            self._inherited(type(owner), name)
+        with unwatched():
+            self._follower.attributes(owner, own, list(own) if name == "__dict__" else [name])
 
     def assignment(self, own: dict[str, Any], name: str) -> None:
         """What a trace assigns before it reads is no input of it."""
         self._noted.setdefault((id(own), name), own)
-        self._overwritten.append((own, name, own.get(name)))
+        self._assigned.append((own, name))
 
     @contextmanager
     def again(self) -> Iterator[None]:
         """For a second trace that is only looked at. It finds the counters that the first found, and changes none."""
-        left = [(own, name, own.get(name)) for own, name, _ in self._overwritten]
-        for own, name, old in reversed(self._overwritten):
-            if isinstance(old, int | float):
-                own[name] = old
-        token = reading.set(None)
+        read = list(zip(self._sources, self._keys, self._values))
+        counters = [x for x in read if self._follower and self._is_counter(self._follower, x[0], x[1])]
+        places = [*((own, key) for own, key, _ in counters), *self._assigned]
+        left = [(own, key, own[key]) for own, key in places if key in own]
+        for own, key, value in counters:
+            own[key] = value
+            if value is _ABSENT:
+                del own[key]
         try:
-            yield
+            with unwatched():
+                yield
         finally:
-            reading.reset(token)
-            for own, name, value in left:
-                own[name] = value
+            for own, key, value in left:
+                own[key] = value
+
+    @staticmethod
+    def _is_counter(follower: Follower, source: Any, key: str) -> bool:
+        return key in follower.increased and type(source) is dict and isinstance(source.get(key), int | float)
 
     def values(self, variable: Variable) -> None:
-        self.check(lambda: variable.read().tobytes())
+        self._check(lambda: variable.read().tobytes())
 
-    def check(self, read: Callable[[], Any]) -> None:
+    def frozen(self, variable: Variable) -> None:
+        self.note(variable, Slots(variable), "frozen")
+
+    def _check(self, read: Callable[[], Any]) -> None:
         self._checks.append(partial(_equals, read, read()))
 
-    def _note(self, owner: Any, source: Any, key: str) -> bool:
-        if new := (id(owner), key) not in self._noted:
-            self._noted[id(owner), key] = owner
-            self._sources.append(source)
-            self._keys.append(key)
-            self._values.append(source.get(key, _ABSENT))
-        return new
+    def note(self, owner: Any, source: Any, key: str) -> list[Any]:
+        """Gives the value, unless it was noted before."""
+        if (id(owner), key) in self._noted:
+            return []
+        self._noted[id(owner), key] = owner
+        self._sources.append(source)
+        self._keys.append(key)
+        self._values.append(source.get(key, _ABSENT))
+        return self._values[-1:]
 
-    def _inherited(self, kind: type, name: str) -> Any:
-        for base in kind.__mro__[:-1]:
-            if name in vars(base):
-                if not (name.startswith("_") and _of_library(base)):
-                    self._note(base, vars(base), name)
-                return vars(base)[name]
+    def container(self, container: Any) -> None:
+        self._containers.append((container, items_of(container)))
 
-    def follow(self, attributes: list[Any], roots: Iterable[Any]) -> Iterable[Any]:
-        """Notes what lies inside the values, and inside those that this finds. Gives all that it has met."""
-        names = {"__call__"}
-        seen: dict[int, Any] = {}
-        objects: list[Any] = []
-        waiting = [*zip(roots, repeat(False)), *zip(attributes, repeat(True))]
-        while waiting:
-            known = len(self._values)
-            while waiting:
-                value, of_module = waiting.pop()
-                if not isinstance(value, _PLAIN) and id(value) not in seen:
-                    seen[id(value)] = value
-                    waiting += zip(self._inside(value, of_module, names, objects), repeat(of_module))
-            for value in objects:
-                self._attributes(value, names)
-            waiting = list(zip(self._values[known:], repeat(False)))
-        return seen.values()
+    def array(self, array: Any) -> None:
+        """Comparing a large one would take longer than a step, so changing it in place becomes an error."""
+        if array.nbytes <= _MOST_BYTES:
+            self._check(array.tobytes)
+            return
+        while isinstance(array, np.ndarray):
+            if array.flags.writeable or id(array) in _locks:
+                array.flags.writeable = False
+                _locks[id(array)] += 1
+                self._locked.append(array)
+            array = array.base
 
-    def _inside(self, value: Any, of_module: bool, names: set[str], objects: list[Any]) -> Iterable[Any]:
-        if isinstance(value, np.ndarray):
-            # Comparing a large one would take longer than a step. Changing it in place becomes an error.
-            if of_module and value.nbytes > _MOST_BYTES:
-                value.flags.writeable = False
-            elif value.flags.writeable or value.base is not None:
-                self.check(partial(_content, value))
-        elif isinstance(value, list | tuple | dict | set):
-            items = _items(value)
-            if not isinstance(value, tuple):
-                self._containers.append((value, items))
-            return items if len(value) <= _MOST_ITEMS else ()
-        elif isinstance(value, MethodType):
-            return value.__func__, value.__self__
-        elif isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        elif isinstance(value, property):  # such as a run's step, which is its trainer's
-            names.update(_names(value.fget.__code__)[1] if isinstance(value.fget, FunctionType) else ())
-            return [value.fget]
-        elif isinstance(value, staticmethod | classmethod):
-            return [value.__func__]
-        elif isinstance(value, FunctionType):
-            return self._function(value, names)
-        elif isinstance(value, type | ModuleType):
-            objects += [] if _of_library(value) else [value]
-        elif not isinstance(value, Tensor | State) and not hasattr(type(value), "_named_state"):
-            objects.append(value)
-        return ()
 
-    def _function(self, function: FunctionType, names: set[str]) -> Iterable[Any]:
-        if _of_library(function):
-            return [getattr(function, "__wrapped__", None)]
-        loaded, attributes = _names(function.__code__)
-        names.update(attributes)
-        for name in loaded & function.__globals__.keys():
-            self._note(function.__globals__, function.__globals__, name)
-        for cell in function.__closure__ or ():
-            self._note(cell, _Slots(cell), "cell_contents")
-        return function.__defaults__, function.__kwdefaults__
-
-    def _attributes(self, value: Any, names: set[str]) -> None:
-        kind = value if isinstance(value, type) else type(value)
-        own = vars(value) if kind.__dictoffset__ and kind is not value else {}
-        for name in names & own.keys():
-            self._note(own, own, name)
-        for name in {name for base in kind.__mro__[:-1] for name in names & vars(base).keys()} - own.keys():
-            if kind is not value and kind.__dictoffset__:  # it may come to hide the class's
-                self._note(own, own, name)
-            if isinstance(self._inherited(kind, name), MemberDescriptorType) and kind is not value:
-                self._note(value, _Slots(value), name)
+@contextmanager
+def unwatched() -> Iterator[None]:
+    token = reading.set(None)
+    try:
+        yield
+    finally:
+        reading.reset(token)

@@ -78,7 +78,7 @@ class _Outline:
         def attrs(node: Node) -> Any:
             if node.op == "if_training":
                 for variable in (x.variable for x in node.attrs if x.variable):
-                    reads.attribute(variable, vars(variable), "frozen")
+                    reads.frozen(variable)
                 return [(x, x.frozen) for x in node.attrs]
             if node in self.numbers:
                 return node.attrs[0]._replace(scale=None) if node.op == "attention" else None

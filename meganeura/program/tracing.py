@@ -17,7 +17,8 @@ from ..ir.types import as_array, as_dtype, as_numeric
 from ..ops import Tensor
 from ..ops.graph import Graph
 from ..ops.state import State, tracing
-from .reads import reading
+from .following import Follower
+from .reads import Reads, reading, unwatched
 
 _TYPE = attrgetter("shape", "dtype")
 _COMPUTED = frozenset(map(np.dtype, ["float32", "int32", "bool"]))
@@ -28,15 +29,11 @@ class Arguments(NamedTuple):
 
     arrays: list[np.ndarray]
     keywords: tuple[str, ...] = ()
-    wide: tuple[int, ...] = ()  # the places of those that were int64, and so must not wrap around
+    wide: tuple[int, ...] = ()  # the places of integers of another type than int32, which must not wrap around
 
     @property
     def signature(self) -> Hashable:
         return self.keywords, self.wide, *map(_TYPE, self.arrays)
-
-    @property
-    def examples(self) -> int:
-        return next((len(array) for array in self.arrays if array.ndim), 1)
 
     @property
     def dtypes(self) -> list[str]:
@@ -70,7 +67,7 @@ def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
             what = f"argument {i}" if i < len(args) else repr(list(kwargs)[i - len(args)])
             given = value if type(value) is np.ndarray and value.dtype != object else as_numeric(_value(value), what)
             arrays[i] = as_array(given, what)
-            if given.itemsize == 8 and given.dtype.kind != "f":
+            if given.dtype.kind in "iu" and given.dtype != np.int32:
                 wide += (i,)
     return Arguments(arrays, tuple(kwargs), wide)
 
@@ -102,6 +99,14 @@ def named_state(function: Any) -> dict[str, Variable]:
         raise UsageError(f"{function.__name__} is a class; pass an instance of it, {function.__name__}(...)")
     named: Mapping[str, State] = getattr(getattr(function, "__self__", function), "_named_state", dict)()
     return {name: state._variable for name, state in named.items()}
+
+
+def reachable_state(*functions: Any) -> list[Variable]:
+    """A function's variables are not known before it is traced. These are all that its code names."""
+    (follower := Follower(Reads())).follow(functions)
+    found = [x for x in follower.seen.values() if not issubclass(type(x), type)]
+    held = [variable for x in found if hasattr(type(x), "_named_state") for variable in named_state(x).values()]
+    return [*(x._variable for x in found if issubclass(type(x), State)), *held]
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -150,7 +155,8 @@ def recording(
     graph._training = training
     names = _input_names(function, arguments, target)
     inputs = [graph.input(name, x.shape, dtype) for name, x, dtype in zip(names, arguments.arrays, arguments.dtypes)]
-    graph._variables.update(named_state(function))
+    with unwatched():
+        graph._variables.update(named_state(function))
     token = tracing.set(graph)
     try:
         yield graph, inputs

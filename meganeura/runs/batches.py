@@ -87,6 +87,7 @@ class Batches(ABC):
 
     examples: int | None = None  # if `fit` cuts the batches
     once = False  # it is an iterator
+    generators: Mapping[str, Any] = {}  # those that it draws from as it serves, and that checkpoints hold
 
     @abstractmethod
     def steps(self, parts: int) -> int | None:
@@ -138,6 +139,8 @@ class NumberedBatches(Batches):
 
     def __init__(self, data: Dataset, size: int, fixed: bool, ranks: Ranks) -> None:
         self._data, self._size, self._fixed, self._ranks, self.examples = data, size, fixed, ranks, len(data)
+        if isinstance(data, Examples):  # other data sets are read ahead, or draw nothing
+            self.generators = generators.of(data)
         # The epoch under way, and the examples of a step when it began, on which its order may depend.
         self._shuffled: tuple[int, int] | None = None
 
@@ -156,7 +159,7 @@ class NumberedBatches(Batches):
     def fingerprint(self) -> Fingerprint:
         if isinstance(self._data, Arrays) and not self._data._prefetched:
             return {"examples": [self.examples], **of_arrays(self._data._arrays)}
-        with generators.kept(generators.of(self._data._source if isinstance(self._data, Examples) else self._data)):
+        with generators.kept(generators.of(self._data)):
             return sampled(self.examples, lambda rows: (self._fetch(np.array([row])).arrays() for row in rows))
 
     def first(self) -> Batch:
@@ -206,7 +209,7 @@ class GivenBatches(Batches):
         self._data, self._what, self._ranks, self._marking = data, what, ranks, saved or ranks.size > 1
         self.once = isinstance(data, Iterator)
         self._count = operator.length_hint(data) or None  # a loader of a stream has a `__len__` that raises
-        self._opening: int | None = None  # the mark of the run's first example
+        self._openings: list[int] = []  # the mark of the run's first example, and of another epoch's if that differs
         self._sought: tuple[Iterator[Batch], int] | None = None  # the rest of an epoch, and the batches before it
 
     def steps(self, parts: int) -> int | None:
@@ -247,17 +250,18 @@ class GivenBatches(Batches):
                 yield number, batch
         self._agree((), total)
 
-    def _mark(self, first: Batch, last: Batch) -> int:
-        self._opening = first.mark(0) if self._opening is None else self._opening
-        return last.mark(-1)
+    def _open(self, first: Batch) -> None:
+        self._openings = list(dict.fromkeys([*self._openings, first.mark(0)]))[:2]
 
     def epoch(self, number: int, seed: int | None, offset: int, parts: int, peek: bool) -> Iterator[Serving]:
         (batches, taken), self._sought = self._sought or (map(Batch.of, self._data), 0), None
         if not (peek := peek and self._count is None) and parts == 1:
             # The usual case, and a small model's step on a GPU is bound by the host.
             for count, batch in enumerate(batches, taken + 1):
+                if self._marking and not offset:
+                    self._open(batch)
                 offset += (examples := batch.examples)
-                mark = self._mark(batch, batch) if self._marking else 0
+                mark = batch.mark(-1) if self._marking else 0
                 yield Serving([batch], True, examples, offset, count == self._count, mark)
             return
         batches = map(Batch.copy, batches)  # an iterator may fill the same arrays each time
@@ -266,20 +270,25 @@ class GivenBatches(Batches):
             itertools.pairwise(itertools.chain(groups, [[]])) if peek else ((x, None) for x in groups)
         ):
             self._agree(group)
+            if not offset:
+                self._open(group[0])
             taken, offset = taken + len(group), offset + (examples := sum(batch.examples for batch in group))
-            final, mark = following == [] or taken == self._count, self._mark(group[0], group[-1])
+            final, mark = following == [] or taken == self._count, group[-1].mark(-1)
             yield Serving(*own_share(group, self._ranks), examples, offset, final, mark)
 
     def state(self, epoch: int, offset: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return {"opening": self._opening}, {}
+        return {"openings": self._openings}, {}
 
     def seek(self, position: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int | None:
-        epoch, offset, opening = position["epoch"], position["offset"], position.get("opening")
+        epoch, offset, openings = position["epoch"], position["offset"], position.get("openings", [])
         if self.once and epoch:
             self._sought = iter(()), 0
             return 0
-        # Each earlier epoch is begun, since an iterable that shuffles itself does it then.
-        begun = [first.mark(0) for _ in range(epoch) for first in map(Batch.of, itertools.islice(self._data, 1))]
+        # One whose epochs may differ, because it shuffles itself, runs through the earlier ones again.
+        alike, begun = len(openings) == 1 and (epoch + bool(offset) > 1 or isinstance(self._data, list)), []
+        for _ in range(min(epoch, 1) if alike else epoch):
+            earlier = enumerate(itertools.islice(self._data, 1 if alike else None))
+            begun += [Batch.of(item).mark(0) for i, item in earlier if not i]
         batches: Iterator[Batch] = map(Batch.of, self._data)
         taken = seen = mark = 0
         while (taken < position["batches"] if "batches" in position else seen < offset) and (x := next(batches, None)):
@@ -288,9 +297,9 @@ class GivenBatches(Batches):
             taken, seen, mark = taken + (rows == x.examples), seen + rows, x.mark(rows - 1)
             if rows < x.examples:
                 batches = itertools.chain([x.rest(rows)], batches)
-        if "batches" not in position and (seen, mark, begun[:1]) != (offset, position["mark"], [opening]):
+        if "batches" not in position and (seen, mark, begun[:1]) != (offset, position["mark"], openings[:1]):
             return None
-        self._sought, self._opening = (batches, taken), next(iter(begun), None)
+        self._sought, self._openings = (batches, taken), list(dict.fromkeys(openings or begun))[:2]
         return seen
 
 

@@ -12,19 +12,36 @@ import numpy as np
 from ..errors import ShapeError, UsageError
 from ..train.ranks import Ranks
 
-
-def _joined(arrays: Sequence[np.ndarray], axes: int) -> np.ndarray:
-    return np.concatenate([array.reshape(-1, *array.shape[axes:]) for array in arrays])
+Pair = tuple[np.ndarray, np.ndarray]  # prediction and target
 
 
-def whole(pairs: Mapping[int, tuple[np.ndarray, np.ndarray]], ranks: Ranks) -> tuple[np.ndarray, np.ndarray]:
-    """The predictions and targets of all ranks' batches, in order. Sequences of several lengths are joined."""
+def gathered(pairs: Mapping[int, Pair], ranks: Ranks) -> list[Pair]:
+    """Those of all ranks, by their batches' numbers."""
     own = {f"{number} {side}": array for number, pair in pairs.items() for side, array in enumerate(pair)}
     found = {key: array for given in ranks.gather(own) for key, array in given.items()}
-    sides = [[found[f"{number} {side}"] for number in range(len(found) // 2)] for side in range(2)]
-    varying = [i for side in sides for i, sizes in enumerate(zip(*(x.shape for x in side))) if len(set(sizes)) > 1]
-    axes = 1 + max(varying, default=0)
-    return _joined(sides[0], axes), _joined(sides[1], axes)
+    return [(found[f"{number} 0"], found[f"{number} 1"]) for number in range(len(found) // 2)]
+
+
+def differing_axes(pairs: Sequence[Pair], axis: int) -> int:
+    """How many leading axes must become one before the batches can be joined; 0 if only their sizes differ."""
+    sizes = [(side, i, set(x)) for side in range(2) for i, x in enumerate(zip(*(pair[side].shape for pair in pairs)))]
+    return max((i + 1 for side, i, found in sizes if len(found) > 1 and i != (axis, 0)[side]), default=0)
+
+
+def joined(pairs: Sequence[Pair], axis: int, axes: int) -> Pair:
+    """Sequences of several lengths become one row of tokens."""
+    if not axes:
+        return np.concatenate([x for x, _ in pairs], axis), np.concatenate([y for _, y in pairs])
+    rows = [(np.moveaxis(x, axis, 0), y) for x, y in pairs]
+    return joined([(x.reshape(-1, *x.shape[axes:]), y.reshape(-1, *y.shape[axes:])) for x, y in rows], 0, 0)
+
+
+def takes_tokens(program: Callable[..., Mapping[str, np.ndarray]], batch: Pair, tokens: Pair) -> bool:
+    """Whether a batch's figures stay the same when it is one row of tokens."""
+    with suppress(Exception):
+        found = program(*tokens)
+        return all(np.allclose(x, found[name], 1e-4, 0, equal_nan=True) for name, x in program(*batch).items())
+    return False
 
 
 class _Unstretched(np.ndarray[Any, Any]):

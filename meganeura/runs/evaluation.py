@@ -21,14 +21,16 @@ from ..program.program import Callee, Program
 from ..program.settings import Settings
 from ..program.traces import Recorded, Traces
 from ..program.tracing import Arguments, unused
+from ..train.doubling import Figures, roles_of
 from ..train.objective import Objective, Traced, compared, outputs_of
 from ..train.ranks import Ranks
 from ..train.roles import Coupling
-from ..train.sums import Figures, Formula, Split, Tally, split
+from ..train.sums import Formula, Tally, split
 from .batches import Batches, noting_flaw
-from .collected import on_arrays, whole
+from .collected import Pair, differing_axes, gathered, joined, on_arrays, takes_tokens
 
 Metric = str | Callable[[Any, Any], Any]
+_Built = tuple[Callee, int, Mapping[str, Formula]]  # with the number of examples
 _MOST_KEPT = 256  # numbers of an example's prediction, if all are to be kept for the loss
 
 
@@ -59,13 +61,14 @@ class Evaluator:
     ) -> None:
         self._objective, self._settings, self._batches, self._ranks = objective, settings, batches, ranks
         self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-        self._traces = Traces[tuple[Callee, Mapping[str, Formula]]](objective.model, objective.loss, *self._metrics)
+        self._traces = Traces[_Built](objective.model, objective.loss, *self._metrics)
         self._warned = False
         # The first batch decides these: the figures, and what is computed of all predictions at once.
         self.names: list[str] = []
         self._functions: dict[str, Callable[..., Any]] = {}
         self._untraced: dict[str, Exception] = {}  # the functions that need values, with what they said of tensors
         self._programs: dict[str, Program] = {}
+        self._axis = 0  # of the prediction, along which its examples lie
         if (first := batches.first()) is None:
             raise UsageError("validation has no batches")
         self._prepare(*first)  # a mistake shows now, not after the first epoch
@@ -73,10 +76,10 @@ class Evaluator:
             with warnings.catch_warnings(action="ignore"):  # a new model's predictions mean nothing
                 self._evaluate(lambda: None)
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[Arguments, list[np.ndarray], Callee, Mapping[str, Formula]]:
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Arguments, list[np.ndarray], _Built]:
         arguments, key = self._objective.arguments(args, kwargs)
         trace = self._traces.current(key) or self._traces.renew(key, arguments, self._record, self._build)
-        return arguments, arguments.arrays + trace.numbers, *trace.built
+        return arguments, arguments.arrays + trace.numbers, trace.built
 
     def _figures(self, arguments: Arguments) -> Figures:
         """A function that needs values has no node."""
@@ -102,7 +105,7 @@ class Evaluator:
                 continue
             names.append(name := unused(getattr(metric, "__name__", "metric"), [*names, "step"]))
             self._functions[name] = metric
-            if name not in self._untraced and name not in self._programs:
+            if name not in self._untraced:
                 try:
                     figures[name] = _of_metric(metric, name, prediction, target)[name]._node
                 except Exception as error:
@@ -114,54 +117,57 @@ class Evaluator:
         self.names = names
         return traced, figures
 
-    def _choose_programs(self, traced: Traced, splits: Mapping[str, Split], examples: int) -> None:
-        for name, each in splits.items():
-            if name in self._functions and each.coupling:
-                self._programs[name] = Program(partial(_of_metric, self._functions[name], name), False, self._settings)
+    def _choose_programs(self, traced: Traced, couplings: Mapping[str, Coupling], examples: int) -> None:
+        for name in (x for x in self._functions if couplings.get(x)):
+            self._programs[name] = Program(partial(_of_metric, self._functions[name], name), False, self._settings)
         # A loss that compares each example with each is another loss for another size of batch.
         small = traced.prediction is not None and traced.prediction.size <= _MOST_KEPT * examples
-        if (loss := self._objective.loss) and traced.bare and small and splits["loss"].coupling is Coupling.SOME:
+        if (loss := self._objective.loss) and traced.bare and small and couplings["loss"] is Coupling.SOME:
             self._programs["loss"] = Program(partial(_of_loss, loss), False, self._settings)
 
     def _record(self, arguments: Arguments) -> Recorded:
         """With the terms of all figures in one output."""
         first = not self.names
-        traced, _ = figures = self._figures(arguments)
-        again = None if self._objective.graph else self._figures
-        splits = split(figures, arguments, again, training=False)
-        if first:
-            self._choose_programs(traced, splits, arguments.examples)
-            splits = {name: x for name, x in splits.items() if name == "loss" or name not in self._programs}
+        traced, scalars = figures = self._figures(arguments)
+        roles, examples = roles_of(self._objective, figures, arguments, self._figures, training=False)
+        if first and (axis := roles.batch_axis()) is not None:
+            self._axis = axis
+            self._choose_programs(traced, dict(zip(scalars, roles.coupling)), examples)
+        splits = {name: split([node], roles) for name, node in scalars.items()}
         terms = [floats(Tensor(term)).reshape(-1) for each in splits.values() for term in each.terms]
         outputs = {"terms": concat(terms)._node}
         if (self._programs or self._untraced) and traced.prediction is not None:
             outputs["prediction"] = traced.prediction._node
         # Validation leaves no trace: what the model assigns to buffers is dropped.
         computation = replace(traced.computation, outputs=outputs, updates=())
-        return Recorded(computation, {}, {name: each.formula for name, each in splits.items()})
+        return Recorded(computation, {}, (examples, {name: each.formula for name, each in splits.items()}))
 
-    def _build(self, recorded: Recorded) -> tuple[Callee, Mapping[str, Formula]]:
-        return Callee(recorded.computation, False, self._settings), recorded.about
+    def _build(self, recorded: Recorded) -> _Built:
+        examples, formulas = recorded.about
+        return Callee(recorded.computation, False, self._settings), examples, formulas
 
     def _evaluate(self, pause: Callable[[], None]) -> dict[str, float]:
         tallies, pairs = {name: Tally() for name in self.names}, {}
         for number, batch in self._batches.in_order():
             pause()
-            arguments, arrays, callee, formulas = self._prepare(*batch)
+            arguments, arrays, (callee, examples, formulas) = self._prepare(*batch)
             outputs, start = callee(arrays, number), 0
             for name, formula in formulas.items():
-                terms = outputs["terms"][start : (start := start + len(formula.degrees))]
-                tallies[name].add(formula, arguments.examples, terms)
+                tallies[name].add(formula, examples, outputs["terms"][start : (start := start + len(formula.degrees))])
             if "prediction" in outputs:
                 pairs[number] = outputs["prediction"], arguments.arrays[-1].copy()
         for tally in tallies.values():
             tally.exchange(self._ranks)
         self._ranks.add(values := np.array([tally.own_share() for tally in tallies.values()], np.float64))
         figures = dict(zip(self.names, values.tolist()))
-        return figures | self._of_all(*whole(pairs, self._ranks)) if self._programs or self._untraced else figures
+        return figures | self._of_all(gathered(pairs, self._ranks)) if self._programs or self._untraced else figures
 
-    def _of_all(self, prediction: np.ndarray, target: np.ndarray) -> dict[str, float]:
-        figures = {name: float(x) for each in self._programs.values() for name, x in each(prediction, target).items()}
+    def _of_all(self, pairs: list[Pair]) -> dict[str, float]:
+        axes, figures = differing_axes(pairs, self._axis), dict[str, float]()
+        prediction, target = joined(pairs, self._axis, axes)
+        for program in self._programs.values():
+            if not axes or takes_tokens(program, pairs[0], joined(pairs[:1], self._axis, axes)):
+                figures |= {name: float(x) for name, x in program(prediction, target).items()}
         for name, of_tensors in self._untraced.items():
             try:
                 figures[name] = on_arrays(self._functions[name], prediction, target)

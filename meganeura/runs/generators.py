@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import json
 import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+_DEPTH, _MOST_ITEMS = 5, 64  # of the search through attributes and lists
 
-def of(*holders: Any) -> dict[str, Any]:
-    """The global ones, and those among the holders' attributes."""
+
+def of(source: Any) -> dict[str, Any]:
+    """The global ones, and those that the source holds, as a data set's transforms or a sampler's sampler may."""
     found: dict[str, Any] = {"python": random, "numpy": np.random}
     kinds: tuple[type, ...] = (random.Random, np.random.RandomState, np.random.Generator)
     if torch := sys.modules.get("torch"):
         found["torch"], kinds = torch.default_generator, (*kinds, torch.Generator)
-    for i, holder in enumerate(holders):
-        for name, value in getattr(holder, "__dict__", {}).items():
-            if isinstance(value, kinds):
-                found[f"{i}.{name}.{type(getattr(value, 'bit_generator', value)).__module__}"] = value
-    return found
+    level, seen = {"": source}, set()
+    for _ in range(_DEPTH):
+        holders, level = level, {}
+        for path, x in holders.items():
+            if isinstance(x, kinds):
+                found[f"{path} {type(getattr(x, 'bit_generator', x)).__module__}"] = x
+            elif id(x) not in seen and not isinstance(x, type | ModuleType):
+                seen.add(id(x))
+                items = dict(enumerate(x[:_MOST_ITEMS])) if type(x) in (list, tuple) else getattr(x, "__dict__", {})
+                level |= {f"{path}.{name}": item for name, item in items.items()}
+    return {name: x for name, x in found.items() if not isinstance(x, random.SystemRandom)}
+
+
+def pack(value: Any) -> np.ndarray:
+    """JSON as an array, for a checkpoint or for other ranks."""
+    return np.frombuffer(json.dumps(value, default=lambda x: x.tolist(), separators=(",", ":")).encode(), np.uint8)
+
+
+def unpack(packed: np.ndarray) -> Any:
+    return json.loads(packed.tobytes())
 
 
 def _state(generator: Any) -> Any:

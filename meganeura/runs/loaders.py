@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -17,16 +16,9 @@ from ..train.ranks import Ranks
 from . import generators
 from .batches import Batch, Batches, Serving, own_share
 from .fingerprints import Fingerprint, sampled
+from .generators import pack, unpack
 
 Order = list[list[Any]]  # the examples' keys, by batch
-
-
-def _pack(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value, default=lambda x: x.tolist(), separators=(",", ":")).encode(), np.uint8)
-
-
-def _unpack(packed: np.ndarray) -> Any:
-    return json.loads(packed.tobytes())
 
 
 def _keys(order: Order) -> Order:
@@ -51,7 +43,9 @@ class LoaderBatches(Batches):
         self._torch, self._loader, self._what, self._ranks = sys.modules["torch"], loader, what, ranks
         self._plain = type(loader.batch_sampler) is self._torch.utils.data.BatchSampler
         self._sampler = loader.batch_sampler.sampler if self._plain else loader.batch_sampler
-        self._generators = generators.of(loader, self._sampler, loader.dataset)
+        self._inner = getattr(self._sampler, "sampler", self._sampler)
+        self._inner = self._sampler if hasattr(self._sampler, "set_epoch") else self._inner
+        self._first_epoch, self.generators = int(getattr(self._inner, "epoch", 0)), generators.of(loader)
         # A copy does the fetching, with the loader's workers. Assigning these in the usual way is refused.
         self._fetcher, self._wanted = copy.copy(loader), Order()
         vars(self._fetcher).update(batch_sampler=self._wanted, generator=self._torch.Generator(), in_order=True)
@@ -60,7 +54,7 @@ class LoaderBatches(Batches):
         self._order, self._start = Order(), 0  # the rest of it from that offset
 
     def steps(self, parts: int) -> int:
-        shards = getattr(self._sampler, "num_replicas", 1) if self._ranks.size > 1 else 1
+        shards = getattr(self._inner, "num_replicas", 1) if self._ranks.size > 1 else 1
         return -(-len(self._loader) * shards // parts)
 
     def _fetch(self, order: Order) -> Iterator[Batch]:
@@ -68,7 +62,7 @@ class LoaderBatches(Batches):
         return map(Batch.of, self._fetcher)
 
     def fingerprint(self) -> Fingerprint:
-        with generators.kept(self._generators), suppress(Exception):  # its keys need not be numbers
+        with generators.kept(self.generators), suppress(Exception):  # its keys need not be numbers
             return sampled(
                 len(self._loader.dataset), lambda rows: (x.arrays() for x in self._fetch([[i] for i in rows]))
             )
@@ -78,30 +72,30 @@ class LoaderBatches(Batches):
         size, whole = self._loader.batch_sampler.batch_size, self._loader.batch_sampler.drop_last
         return [list(keys[i : i + size]) for i in range(0, len(keys) - whole * (size - 1), size)]
 
-    def _draw(self, epoch: int) -> Order:
+    def _draw(self, epoch: int | None) -> Order:
         """It takes from the loader's generators what a loop over the loader would."""
-        torch, library = self._torch, self._torch.utils.data
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
+        torch = self._torch
+        if epoch is not None and hasattr(self._inner, "set_epoch"):
+            self._inner.set_epoch(self._first_epoch + epoch)
         seed = torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator).item()
         self._fetcher.generator.manual_seed(seed + self._ranks.rank)
-        order = [list(self._sampler)] if self._plain else list(map(list, self._sampler))
+        order = [[key] for key in self._sampler] if self._plain else list(map(list, self._sampler))
         if self._ranks.size > 1:
-            whole = type(self._sampler) in (library.RandomSampler, library.WeightedRandomSampler)
-            given = self._ranks.gather({} if whole and self._ranks.rank else {"order": _pack(order)})
-            order = self._joined([_keys(_unpack(x["order"])) for x in given if x])
-        return self._cut(order[0]) if self._plain else order
+            whole = type(self._inner) is torch.utils.data.RandomSampler
+            given = self._ranks.gather({} if whole and self._ranks.rank else {"order": pack(order)})
+            order = self._joined([_keys(unpack(x["order"])) for x in given if x])
+        return self._cut([key for [key] in order]) if self._plain else order
 
     def _joined(self, orders: Sequence[Order]) -> Order:
         """All the ranks' orders as one if each has its own examples, and otherwise the first."""
-        flat = [list(itertools.chain(*order)) for order in orders]
-        padding = len(orders) * (1 if self._plain else max(map(len, orders[0]), default=1))
-        repeats = sum(map(len, flat)) - len(set().union(*flat))
-        if len(orders) > 1 and repeats < padding and (self._plain or orders[0] != orders[1]):
-            turns = itertools.zip_longest(*(flat if self._plain else orders))
-            items = [x for turn in turns for x in turn if x is not None]
-            return [list(dict.fromkeys(items))] if self._plain else items
-        if getattr(self._sampler, "num_replicas", 1) > 1:
+        owned, owners = [set(itertools.chain(*order)) for order in orders], dict[Any, int]()
+        # A DistributedSampler repeats a few, so that all ranks have as many.
+        if sum(map(len, owned)) - len(set().union(*owned)) < min(len(orders), 1 + sum(map(len, owned)) // 3):
+            turns = ((rank, x) for turn in itertools.zip_longest(*orders, fillvalue=[]) for rank, x in enumerate(turn))
+            return list(
+                filter(None, ([x for x in batch if owners.setdefault(x, rank) == rank] for rank, batch in turns))
+            )
+        if getattr(self._inner, "num_replicas", 1) > 1:
             raise UsageError(
                 f"the ranks' samplers of {self._what} overlap, so some examples would be left out; give them one seed, "
                 "or leave the sampler out, since fit shares the examples among the ranks"
@@ -109,12 +103,12 @@ class LoaderBatches(Batches):
         return orders[0]
 
     def first(self) -> Batch | None:
-        with generators.kept(self._generators):
-            return next(self._fetch(self._draw(0)[:1]), None)
+        with generators.kept(self.generators):
+            return next(self._fetch(self._draw(None)[:1]), None)
 
     def in_order(self) -> Iterator[tuple[int, Batch]]:
-        with generators.kept(self._generators):
-            order = self._draw(0)
+        with generators.kept(self.generators):
+            order = self._draw(None)
         rank, size = self._ranks.rank, self._ranks.size
         return zip(itertools.count(rank, size), self._fetch(order[rank::size]))
 
@@ -136,21 +130,22 @@ class LoaderBatches(Batches):
         next(batches, None)  # lets the workers end
 
     def state(self, epoch: int, offset: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        order = self._rest(offset) if epoch == self._epoch else None
-        return {}, {"loader": _pack({"order": order, "generators": generators.states(self._generators)})}
+        return {"first_epoch": self._first_epoch}, {"order": pack(self._rest(offset))} if epoch == self._epoch else {}
 
     def seek(self, position: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int | None:
         epoch, offset = position["epoch"], position["offset"]
-        if "batches" in position:
-            self._order, self._epoch = self._draw(epoch), epoch
+        if "batches" in position:  # its order was not saved, but a seeded one comes again
+            for _ in range(epoch + 1):
+                self._order, self._epoch = self._draw(None), epoch
             return sum(map(len, self._order[: position["batches"]]))
-        if "loader" not in arrays:
+        if "first_epoch" not in position:
             return None
-        state = _unpack(arrays["loader"])
-        if self._ranks.rank == 0:
-            generators.restore(self._generators, state["generators"])
-        if state["order"] is not None:
-            order, self._start, self._epoch = _keys(state["order"]), offset, epoch
+        self._first_epoch = position["first_epoch"]
+        if not all(type(x).__module__.startswith("torch.") for x in (self._sampler, self._inner)):
+            for _ in range(epoch + ("order" in arrays)):  # it may count its epochs itself
+                list(self._sampler)
+        if "order" in arrays:
+            order, self._start, self._epoch = _keys(unpack(arrays["order"])), offset, epoch
             self._order = self._cut(list(itertools.chain(*order))) if self._plain else order
             self._fetcher.generator.manual_seed(hash((epoch, offset, self._ranks.rank)) % 2**63)
         return offset

@@ -18,6 +18,7 @@ from .batches import Batches
 from .callbacks import History, Run
 from .fingerprints import differ
 from .folder import Folder
+from .generators import pack, restore, states, unpack
 from .journal import Journal
 from .stopping import Standing
 
@@ -64,10 +65,12 @@ class Saver:
         run, standing, trainer = self.run, self.standing, self.run.trainer
         self.journal.flush()
         saved, self.saved_at = trainer._gather(), self.journal.now()
+        drawn = trainer._ranks.gather({"states": pack(states(self.data.generators))}) if self.data.generators else []
         if events := self.journal.file:
             events.append([], sync=True)
             more, arrays = self.data.state(run.epoch, run._offset)
             position = {"epoch": run.epoch, "offset": run._offset, "mark": run._mark, "shuffled": self.shuffled, **more}
+            arrays |= {f"generators{rank}": x["states"] for rank, x in enumerate(drawn)}
             arrays["loss"] = np.array(self.history.loss, np.float32)
             saved.arrays.update({f"run/{name}": array for name, array in arrays.items()})
             models = [*self.models, *([trainer._ran.variant.described] if trainer._ran else [])]
@@ -144,6 +147,9 @@ class Saver:
         """Finds the resumed run's place in the data. Other data starts from its beginning."""
         if self._unsought:
             offset = None if self._other_data else self.data.seek(*self._unsought)
+            own = self._unsought[1].get(f"generators{self.run.trainer.rank}")
+            if offset is not None and own is not None:
+                restore(self.data.generators, unpack(own))
             if offset is None and not anyway:
                 raise self._refusal(
                     "had other batches: this data is other data, or does not give them in the same order each time, "

@@ -50,7 +50,7 @@ class Weighing:
                 on_device.add(node)
         terms = dict(enumerate(variant.terms))
         moving, known = [i for i in terms if terms[i] in trained], [i for i in terms if terms[i] not in on_device]
-        self.measured = variant.formula.needed(moving, known)
+        self.measured = variant.summing.formula.needed(moving, known)
         self.weighed = [i for i in terms if i in moving or i not in self.measured]
         self.on_host = self.measured == known
         self.buffers = [x for x in variables.values() if x.kind == "buffer"]  # that the loss reads
@@ -62,6 +62,10 @@ class Part:
     inputs: list[Any]
     loss: StepLoss
     written: dict[Variable, np.ndarray]  # what the caller gave buffers just before it
+
+    def on_host(self, nodes: Sequence[Node]) -> list[np.ndarray]:
+        given = dict(zip(self.call.variant.computation.inputs, self.inputs))
+        return evaluate(nodes, lambda x: given[x] if x.op == "input" else x.attrs[0].read(), "float32")
 
 
 class Parts:
@@ -130,38 +134,42 @@ class Parts:
         rehearsed = [] if on_host else self._rehearse(len(self.waiting), terms=True)
         for number, part in enumerate(self.waiting):
             variant, measured = part.call.variant, part.call.weighing.measured
-            given = dict(zip(variant.computation.inputs, part.inputs))
-
-            def leaf(node: Node, given: Any = given) -> np.ndarray:
-                return given[node] if node.op == "input" else node.attrs[0].read()
-
-            values = (
-                rehearsed[number].values()
-                if rehearsed
-                else evaluate([variant.terms[i] for i in measured], leaf, "float32")
-            )
-            terms = np.zeros(len(variant.formula.degrees))
+            values = rehearsed[number].values() if rehearsed else part.on_host([variant.terms[i] for i in measured])
+            terms = np.zeros(len(variant.summing.formula.degrees))
             for i, value in zip(measured, values):
-                terms[variant.formula.spans[i]] = value.ravel()
+                terms[variant.summing.formula.spans[i]] = value.ravel()
             yield terms
+
+    def _supply_statistics(self, ranks: Ranks, counted: bool) -> None:
+        tally = Tally()
+        users = [(x, x.call.variant, formula) for x in self.waiting if (formula := x.call.variant.summing.of_labels)]
+        for part, variant, formula in users if counted else ():
+            terms = np.concatenate([x.ravel() for x in part.on_host(variant.label_terms)], dtype=np.float64)
+            tally.add(formula, variant.summing.examples, terms)
+        tally.exchange(ranks)
+        for part, _, formula in users:
+            if tally.has(formula):
+                values = formula.value(tally.totals(formula))
+                part.inputs[len(part.call.arguments.arrays)] = values.astype(np.float32).reshape(-1)
 
     def slopes(self, ranks: Ranks, counted: bool) -> list[np.ndarray]:
         """For each part's program. They are not `counted` on a rank that has no batch of its own."""
+        self._supply_statistics(ranks, counted)
         calls, tally = [part.call for part in self.waiting], Tally()
         for call, terms in zip(calls, self._measured()) if counted else ():
-            tally.add(call.variant.formula, call.arguments.examples, terms)
+            tally.add(call.variant.summing.formula, call.variant.summing.examples, terms)
         tally.exchange(ranks)
         if not counted:
-            return [np.zeros(len(call.variant.formula.degrees) + 1, np.float32) for call in calls]
+            return [np.zeros(len(call.variant.summing.formula.degrees) + 1, np.float32) for call in calls]
         found: dict[tuple[Weighing, int], np.ndarray] = {}
         for call in calls:
-            if (key := (call.weighing, call.arguments.examples)) not in found:
-                formula = call.variant.formula
+            if (key := (call.weighing, call.variant.summing.examples)) not in found:
+                formula = call.variant.summing.formula
                 slopes, offset = formula.tangent(tally.totals(formula), call.weighing.weighed)
-                of_terms, share = tally.shares(formula, call.arguments.examples)
+                of_terms, share = tally.shares(formula, call.variant.summing.examples)
                 with np.errstate(all="ignore"):
                     found[key] = np.append(slopes * of_terms, offset * share).astype(np.float32)
-        return [found[call.weighing, call.arguments.examples] for call in calls]
+        return [found[call.weighing, call.variant.summing.examples] for call in calls]
 
     def run(self, slopes: Sequence[np.ndarray], log: StepLog) -> None:
         for number, (part, own) in enumerate(zip(self._in_turn(self.waiting), slopes)):

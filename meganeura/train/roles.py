@@ -15,9 +15,10 @@ from ..ir import Node, toposort
 from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
 from ..program.marks import branch
 
-MARKS = {"if_training", "checked", "width"}
+MARKS = {"if_training", "checked", "width", "plainly"}
 _VIEWS = STRIDED | MARKS
 _IN_PLACE = {*ELEMENTWISE, *UNARY_COMPOSITES, *MARKS, "reshape", "boundary"}
+_PASSING = {"mul", "div", "neg", "reduce"}  # a factor of their operand is one of their result
 _ALONG_AN_AXIS = {"reduce", "logsumexp", "first_max", "softmax", "log_softmax", "cumsum", "concat", "windows"}
 # These give twice the result for twice the operands.
 _LINEAR = _VIEWS | {"add", "sub", "max", "min", "neg", "abs", "relu", "where", "reduce", "concat", "pad", "gather"}
@@ -45,6 +46,7 @@ class Role(NamedTuple):
     coupling: Coupling = Coupling.NONE
     stride: int = 0
     total: bool = False  # a sum over the examples, or a count
+    labelled: bool = True  # made of labels and constants alone
     scaled: bool = False  # by a pooled number, which can be taken out of the sum
 
 
@@ -53,6 +55,7 @@ class Batched(NamedTuple):
     batched: Collection[Node]  # the inputs with an example in each row
     examples: int
     given: Node | None = None  # counts as each example's own, however it was made
+    labels: Collection[Node] = ()  # the inputs whose statistics the host supplies for the whole step
 
 
 def uniform(node: Node) -> float | None:
@@ -64,6 +67,12 @@ def uniform(node: Node) -> float | None:
 
 def _is_sum(node: Node) -> bool:
     return node.op == "reduce" and node.attrs[1] == "sum"
+
+
+def is_flag(node: Node) -> bool:
+    """Whether it is `any` or `all`, which a count can tell."""
+    operand = node.inputs[0] if node.op == "reduce" and not _is_sum(node) else node
+    return operand is not node and operand.op == "to_int32" and operand.inputs[0].dtype == "bool"
 
 
 def _axis_after(node: Node, operand: int, axis: int) -> int | None:
@@ -114,14 +123,44 @@ class Roles:
         labels = [["state" if x.op == "const" else x.op for x in nodes] for nodes in (own, other)]
         self._halves = dict(zip(other, own)) if labels[0] == labels[1] else {}
         self._traced = doubled if doubled and self._halves else traced
-        self._roles: dict[Node, Role] = {}
-        for node in toposort(self._traced.roots, self.operands):
-            role = self._of_op(node) if node.inputs else self._of_leaf(node)
-            if node is self._traced.given and role.kind is Kind.EACH:
-                role = role._replace(coupling=Coupling.NONE, scaled=False)
-            self._roles[node] = role
+        self._counts: dict[Node, Role] = {}
+        self._assign()
+        # Without a second trace the counts must be guessed, unless the figures show no trace of them.
+        if not self._halves and any(self._roles[root].degree != 0 for root in traced.roots):
+            self._guess_counts()
+            self._assign()
         self.coupling = [self._roles[root].coupling for root in self._traced.roots]
         self._found: Mapping[Node, Role] = {self._halves.get(x, x): role for x, role in self._roles.items()}
+        self.supplied = [self._halves.get(x, x) for x in self._supplied]
+
+    def _assign(self) -> None:
+        self._roles: dict[Node, Role] = {}
+        self._supplied: dict[Node, None] = {}
+        for node in toposort(self._traced.roots, self.operands):
+            role = self._counts.get(node) or (self._of_op(node) if node.inputs else self._of_leaf(node))
+            if node is self._traced.given and role.kind is Kind.EACH:
+                role = role._replace(coupling=Coupling.NONE, scaled=False)
+            self._roles[node] = role._replace(labelled=self._is_labelled(node, role))
+
+    def _is_labelled(self, node: Node, role: Role) -> bool:
+        if not node.inputs:
+            constant = node.op in ("const", "iota") or (node.op == "state" and node.attrs[0].kind == "constant")
+            return constant or node in self._traced.labels
+        operands = self.operands(node)
+        # The host has one turn, so what uses a supplied statistic cannot go into another.
+        if node.op == "grad" or (role.kind is Kind.EACH and any(self.origin(x) in self._supplied for x in operands)):
+            return False
+        return all(self._roles[x].labelled for x in operands)
+
+    def batch_axis(self) -> int | None:
+        """That of the given value along which batches could be joined."""
+        node = self._traced.given
+        if node is None or (role := self._roles.get(node)) is None or role.kind is not Kind.EACH:
+            return None
+        axis = self._axis(node)
+        return (
+            axis if axis is not None and math.prod(node.shape[axis:]) == role.stride * self._traced.examples else None
+        )
 
     def __getitem__(self, node: Node) -> Role:
         """That of a view is its origin's."""
@@ -130,7 +169,7 @@ class Roles:
     def operands(self, node: Node) -> Sequence[Node]:
         if node.op == "if_training":
             return [branch(node, self._training)]
-        return node.inputs[:1] if node.op == "checked" else node.inputs
+        return node.inputs[:1] if node.op == "checked" else node.inputs[node.op == "plainly" :]
 
     def origin(self, node: Node) -> Node:
         while node.op in _VIEWS:
@@ -149,26 +188,29 @@ class Roles:
         degree = 1 if math.isclose(value, 2 * before) else -1 if math.isclose(2 * value, before) else None
         return Role(Kind.POOLED, degree, total=True) if degree else Role(Kind.MIXED, None, Coupling.SOME)
 
-    def _guess_count(self, node: Node) -> None:
-        """Without a second trace: what divides a sum is a count if the batch's size goes into it."""
-        examples = self._traced.examples
-        for total, number in (node.inputs, node.inputs[::-1])[: 1 + (node.op == "mul")]:
-            role, value = self._roles[total], uniform(self.origin(number))
-            if role.kind is not Kind.POOLED or role.degree != 1 or not value or not math.isfinite(value):
-                continue
-            summed = total
-            while _is_sum(self.origin(summed)):
-                summed = self.origin(summed).inputs[0]
-            counts = examples, summed.size // total.size
-            if node.op == "div" and value % examples == 0:
-                guess = Role(Kind.POOLED, 1, total=True)
-            elif node.op == "mul" and any(math.isclose(value * count, 1, rel_tol=1e-6) for count in counts):
-                guess = Role(Kind.POOLED, -1, total=True)
-            elif node.op == "div" and value + 1 in counts:
-                guess = Role(Kind.MIXED, None, Coupling.SOME)
-            else:
-                continue
-            self._roles[number] = self._roles[self.origin(number)] = guess
+    def _guess_counts(self) -> None:
+        """A number that a sum, or each of its summands, is divided by is one if the batch's size goes into it."""
+        examples, counted = self._traced.examples, set[Node]()
+
+        def guess(node: Node) -> bool:
+            for number in node.inputs[node.op == "div" :] if node.op in ("mul", "div") else ():
+                if (value := uniform(number := self.origin(number))) and math.isfinite(value):
+                    count = abs(value if node.op == "div" else 1 / value)
+                    if math.isclose(count, max(1, round(count / examples)) * examples, rel_tol=1e-6):
+                        self._counts[number] = Role(Kind.POOLED, 1 if node.op == "div" else -1, total=True)
+                    elif math.isclose(count + 1, examples) and count != 1:
+                        self._counts[number] = Role(Kind.MIXED, None, Coupling.SOME)
+                    return number in self._counts
+            return False
+
+        for node, role in self._roles.items():
+            if role.total:
+                summand = node.inputs[0]
+                while not (found := guess(summand := self.origin(summand))) and summand.op in _PASSING:
+                    summand = next((x for x in summand.inputs if self._roles[x].kind is Kind.EACH), summand.inputs[0])
+                counted.update([node] if found else [])
+            elif role[:2] == (Kind.POOLED, 1) and (not counted.isdisjoint(self.operands(node)) or guess(node)):
+                counted.add(node)
 
     def _axis(self, node: Node) -> int | None:
         """The one along which its examples lie."""
@@ -191,10 +233,10 @@ class Roles:
 
     def _adds_up(self, node: Node, roles: Sequence[Role], strides: Collection[int]) -> bool:
         """Whether it sums over the examples."""
-        if not _is_sum(node) and node.op != "matmul":
+        if node.op != "matmul" and not _is_sum(node) and not is_flag(node):
             return False
         if half := self._halves.get(node):
-            axis = node.attrs[0] if _is_sum(node) else -1 - node.attrs[0]
+            axis = node.attrs[0] if node.op == "reduce" else -1 - node.attrs[0]
             return half.shape == node.shape and node.inputs[0].shape[axis] == 2 * half.inputs[0].shape[axis]
         axes = [self._axis(x) if role.kind is Kind.EACH else None for x, role in zip(node.inputs, roles)]
         return not strides and None not in axes
@@ -209,11 +251,19 @@ class Roles:
             return any(roles[i].scaled and uniform(self.origin(operands[3 - i])) == 0 for i in (1, 2))
         return roles[0].scaled and (node.op in _VIEWS or node.op in ("neg", "stop_gradient") or _is_sum(node))
 
+    def _supply(self, node: Node) -> bool:
+        """Whether it is a statistic of the labels, which the host can find for the whole step."""
+        role = self._roles[origin := self.origin(node)]
+        fixed = origin.shape == self._halves.get(origin, origin).shape
+        if self._traced.labels and role.kind is Kind.POOLED and role.labelled and not role.coupling and fixed:
+            self._supplied[origin] = None
+        return origin in self._supplied
+
     def _of_op(self, node: Node) -> Role:
-        if node.op in ("mul", "div") and not self._halves:
-            self._guess_count(node)
         operands = self.operands(node)
         roles = [self._roles[x] for x in operands]
+        if any(role.kind is Kind.EACH for role in roles) and not self._is_scaled(node, operands, roles):
+            roles = [Role(Kind.FREE) if self._supply(x) else role for x, role in zip(operands, roles)]
         kinds, coupling = {role.kind for role in roles}, max(role.coupling for role in roles)
         coupled = max(coupling, Coupling.SOME)
         if node.op == "grad":
@@ -229,7 +279,8 @@ class Roles:
         shared = Kind.POOLED in kinds or any(role.scaled for role in roles)
         own = Kind.MIXED not in kinds and (scaled or not shared)
         if self._adds_up(node, roles, strides) and degree is not None:
-            return Role(Kind.POOLED, degree + 1, coupling if own else coupled, total=True, scaled=scaled)
+            degree += not is_flag(node)
+            return Role(Kind.POOLED, degree, coupling if own else coupled, total=True, scaled=scaled)
         if len(strides) == 1:
             coupling = coupling if own and None not in after else coupled
             return Role(Kind.EACH, degree, coupling, strides.pop(), scaled=scaled)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
+from weakref import WeakSet
 
 from ..errors import UsageError, nearest
 from ..ir import Node, Variable, toposort
@@ -24,13 +25,13 @@ def reached_parameters(loss: Node) -> dict[Variable, Node]:
     return {node.attrs[0]: node for node in nodes if node.op == "state" and node.attrs[0].kind == "parameter"}
 
 
-def chosen_parameters(params: Any) -> set[Variable] | None:
+def chosen_parameters(params: Any) -> WeakSet[Variable] | None:
     if params is None:
         return None
     listed = list(params) if isinstance(params, Iterable) and not isinstance(params, Parameter) else [params]
     if not all(isinstance(x, Parameter) for x in listed):
         raise UsageError("params must be parameters, such as those of module.parameters()")
-    return {x._variable for x in listed}
+    return WeakSet(x._variable for x in listed)
 
 
 def warn_of_strays(model: Module, parameters: Mapping[Variable, Node]) -> None:

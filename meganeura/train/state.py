@@ -13,7 +13,7 @@ from ..ops.graph import Graph
 from ..ops.state import load_values
 from ..optim import Optimizer
 from ..process import undivided
-from ..program.tracing import Arguments, blank, named_state, unused
+from ..program.tracing import Arguments, blank, named_state, reachable_state, unused
 from .checkpoint import Saved, shared
 from .objective import Model, Objective
 from .ranks import Ranks
@@ -27,14 +27,19 @@ class Names:
         self._model = model
         self.variables: dict[str, Variable] = model._named() if isinstance(model, Graph) else named_state(model)
         self.batches: list[dict[str, Any]] = []
-        self._modules = set(named_state(model).values())
+        self._modules = set(self._held())
+
+    def _held(self) -> Iterable[Variable]:
+        own = named_state(self._model).values()
+        return own if own or isinstance(self._model, Graph) else reachable_state(self._model)
 
     def refresh(self) -> None:
-        """Takes the names afresh from the module, in which growth may have moved them, or merging removed them."""
-        own = named_state(self._model)
+        """Takes the names afresh from the module, in which growth may have moved them. What has left the model goes."""
+        own, held = named_state(self._model), set(self._held())
         with undivided:
-            others = [(name, variable) for name, variable in self.variables.items() if variable not in self._modules]
-            self.variables, self._modules = own, set(own.values())
+            gone = self._modules - held
+            others = [(name, variable) for name, variable in self.variables.items() if variable not in gone]
+            self.variables, self._modules = own, held
             self._add(others)
 
     def _add(self, pairs: Iterable[tuple[str, Variable]]) -> bool:

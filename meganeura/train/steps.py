@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -42,6 +42,9 @@ class Sums:
     def __init__(self) -> None:
         self.loss = Variable.zeros(())
         self._gradients: dict[Variable, Variable] = {}
+
+    def keep_only(self, parameters: Container[Variable]) -> None:
+        self._gradients = {x: total for x, total in self._gradients.items() if x in parameters}
 
     def of(self, parameter: Variable) -> Variable:
         if parameter not in self._gradients:
@@ -85,7 +88,7 @@ def summing_step(
 
     Its last inputs are the log's position, whether the batch is its step's first, and the slopes with the offset.
     """
-    own, fault, spans = variant.computation, variant.resolved.fault(), variant.formula.spans
+    own, fault, spans = variant.computation, variant.resolved.fault(), variant.summing.formula.spans
     first, slopes = Feed.FIRST.tensor("bool"), Feed.SLOPES.tensor("float32", (spans[-1].stop + 1,))
     share = slopes[-1]
     for i in terms:

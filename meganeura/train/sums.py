@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -18,14 +17,13 @@ import numpy as np
 from ..autodiff import differentiate
 from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
-from ..ops.core import full
+from ..ops.core import cast, floats, full
 from ..ops.graph import grad
+from ..ops.layout import concat
 from ..ops.reference import evaluate
-from ..program.reads import reading
-from ..program.tracing import Arguments, blank
-from .objective import Traced
+from ..program.marks import Feed
 from .ranks import Ranks
-from .roles import MARKS, Batched, Coupling, Kind, Roles, uniform
+from .roles import MARKS, Kind, Roles, is_flag, uniform
 
 
 class Formula:
@@ -72,8 +70,8 @@ class Formula:
 
         return evaluate(roots, leaf, integers="int64")
 
-    def value(self, totals: np.ndarray) -> float:
-        return float(self._evaluate([self._result], totals)[0])
+    def value(self, totals: np.ndarray) -> np.ndarray:
+        return self._evaluate([self._result], totals)[0]
 
     def tangent(self, totals: np.ndarray, terms: Sequence[int]) -> tuple[np.ndarray, float]:
         """Its slopes in those terms, and what must be added to slopes · totals to give its value."""
@@ -85,14 +83,19 @@ class Formula:
             return slopes, float(value - slopes[used := slopes != 0] @ totals[used])
 
 
+class Split(NamedTuple):
+    terms: list[Node]
+    formula: Formula
+
+
 class _Factor(NamedTuple):
     number: Node
     op: str  # "mul" or "div"
     stopped: bool  # no gradient flows to it
 
 
-def _split(figure: Node, roles: Roles) -> tuple[list[Node], Formula]:
-    """The terms of a scalar, and the formula that makes it of them."""
+def split(figures: Sequence[Node], roles: Roles) -> Split:
+    """The terms of a scalar, or of several values end to end, and the formula that makes it of them."""
 
     @cache
     def unscaled(node: Node) -> tuple[Node, list[_Factor]]:
@@ -108,7 +111,7 @@ def _split(figure: Node, roles: Roles) -> tuple[list[Node], Formula]:
             for number, op, stopped in inner:
                 inverse = (op == "div") != (node.op == "div" and i == 1)
                 factors.append(_Factor(number, "div" if inverse else "mul", stopped or node.op == "stop_gradient"))
-        return operands[0] if node.op == "if_training" else node.with_inputs(operands), factors
+        return operands[0] if node.op in MARKS else node.with_inputs(operands), factors
 
     def operands(node: Node) -> Sequence[Node]:
         role = roles[node]
@@ -130,11 +133,15 @@ def _split(figure: Node, roles: Roles) -> tuple[list[Node], Formula]:
         """A constant takes one slot, whatever its shape."""
         return made[node]._node if made[node].shape == node.shape else make("broadcast", [made[node]._node], node.shape)
 
-    for node in toposort([figure], operands):
+    for node in toposort(figures, operands):
         role, degree = roles[node], roles[node].degree or 0
         if not node.inputs and (role.total or node.op == "const") and (number := uniform(node)) is not None:
             count = full((), 1 / number if degree < 0 else number, node.dtype)._node
             made[node] = 1 / slot(count, 1) if degree < 0 else slot(count, degree)
+        elif role.total and is_flag(node):
+            some = node.attrs[1] == "max"
+            found = slot(floats(Tensor(node) if some else 1 - Tensor(node))._node, 1)
+            made[node] = cast(found > 0 if some else found == 0, "int32")
         elif not operands(node):
             made[node] = slot(node, degree if role.total else 0)
         elif role.total and role.scaled and roles.origin(node) is node:
@@ -148,40 +155,23 @@ def _split(figure: Node, roles: Roles) -> tuple[list[Node], Formula]:
         else:
             inputs = [operand(x) for x in operands(node)]
             made[node] = Tensor(inputs[0] if node.op in MARKS else make(node.op, inputs, *node.attrs))
-    return terms, Formula(operand(figure), slots, degrees, roles[figure].degree or 0)
+    if len(figures) == 1 and not figures[0].shape and figures[0].dtype == "float32":
+        return Split(terms, Formula(operand(figures[0]), slots, degrees, roles[figures[0]].degree or 0))
+    flat = concat([floats(Tensor(operand(x))).reshape(-1) for x in figures])
+    return Split(terms, Formula(flat._node, slots, degrees, 0))
 
 
-Figures = tuple[Traced, Mapping[str, Node]]  # a trace, and scalars of it
-
-
-class Split(NamedTuple):
-    terms: list[Node]
-    formula: Formula
-    coupling: Coupling
-
-
-def split(
-    figures: Figures, arguments: Arguments, trace: Callable[[Arguments], Figures] | None, training: bool
-) -> dict[str, Split]:
-    """`trace` gives the figures for other arguments. A graph, whose shapes are fixed, has none."""
-    examples = arguments.examples
-    rows = [array.shape[:1] == (examples,) for array in arguments.arrays]
-
-    def batched(figures: Figures, count: int) -> Batched:
-        traced, scalars = figures
-        inputs = set(itertools.compress(traced.computation.inputs, rows))
-        return Batched(
-            list(scalars.values()), inputs, count, None if traced.prediction is None else traced.prediction._node
-        )
-
-    doubled, reads = None, reading.get()
-    if trace:
-        doubles = [(2 * examples, *x.shape[1:]) if row else x.shape for x, row in zip(arguments.arrays, rows)]
-        shapes = list(zip(doubles, arguments.dtypes))
-        with reads.again() if reads else nullcontext(), suppress(Exception):  # the code may take only one size
-            doubled = batched(trace(blank(shapes, arguments.keywords)), 2 * examples)
-    roles = Roles(batched(figures, examples), doubled, training)
-    return {name: Split(*_split(x, roles), coupling) for (name, x), coupling in zip(figures[1].items(), roles.coupling)}
+def supplied(terms: Sequence[Node], roles: Roles) -> tuple[list[Node], Node, Split]:
+    """The terms with one input in place of the statistics of the labels that they use, that input, and its values."""
+    flat = Feed.STATISTICS.tensor("float32", (sum(x.size for x in roles.supplied),))
+    new, start = dict[Node, Node](), 0
+    for node in roles.supplied:
+        new[node] = cast(flat[start : (start := start + node.size)].reshape(node.shape), node.dtype)._node
+    # Where a statistic is a term itself, it stays the batch's own.
+    for node in toposort(terms):
+        new.setdefault(node, node.with_inputs([new[x] for x in node.inputs]))
+    changed = [x.with_inputs([new[y] for y in x.inputs]) for x in terms]
+    return changed, flat._node, split(roles.supplied, roles)
 
 
 class Tally:
@@ -200,6 +190,9 @@ class Tally:
     def exchange(self, ranks: Ranks) -> None:
         self._sums = _added(ranks.gather(self._sums))
 
+    def has(self, formula: Formula) -> bool:
+        return formula.key in self._sums
+
     def totals(self, formula: Formula) -> np.ndarray:
         row = self._sums[formula.key]
         totals = row[1:] / row[0] ** (1 - formula.degrees)
@@ -214,7 +207,7 @@ class Tally:
 
     def own_share(self) -> float:
         """These add up to the figure, over the ranks."""
-        return sum(x.value(self.totals(x)) * self.shares(x, examples)[1] for x, examples in self._own.items())
+        return sum(float(x.value(self.totals(x))) * self.shares(x, examples)[1] for x, examples in self._own.items())
 
 
 def _added(books: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -54,10 +54,14 @@ class _Fixed:
         self._name = name
 
     def __get__(self, trainer: object, owner: type) -> Any:
-        raise AttributeError(f"Trainer has no attribute {self._name!r}")
+        if self._name not in getattr(trainer, "__dict__", ()):
+            raise AttributeError(f"Trainer has no attribute {self._name!r}")
+        return vars(trainer)[self._name]
 
     def __set__(self, trainer: object, value: object) -> None:
-        raise UsageError(f"a trainer's {self._name} is fixed; make a new Trainer, and load what this one saves")
+        if type(trainer) is Trainer:  # a subclass may have its own use for the name
+            raise UsageError(f"a trainer's {self._name} is fixed; make a new Trainer, and load what this one saves")
+        vars(trainer)[self._name] = value
 
 
 class Trainer(Inspectable):
@@ -105,6 +109,7 @@ class Trainer(Inspectable):
         self.steps = 0
         self._objective, self._chosen = Objective(model, loss), chosen_parameters(params)
         self._names, self._sums = state.Names(model), Sums()
+        self._named = dict(self._names.variables)  # as of the last trace
         self._ranks = ranks = world() if distributed else Ranks()
         threads = ranks.threads if threads is None else threads
         self._settings = Settings.of(
@@ -124,7 +129,7 @@ class Trainer(Inspectable):
         self._log = StepLog(None if max_skipped is None else integer("Trainer", "max_skipped", max_skipped, 0))
         self._seed, self._debug_nans = int(ranks.share(b"%d" % self._settings.seed)), debug_nans
         self._traces = Traces[Variant](model, loss)
-        self._updates: dict[Hashable, Compiled] = {}
+        self._updates: dict[tuple[Any, ...], Compiled] = {}
         self._ran: Call | None = None
         self._parts = Parts(self._settings)
         self._agreed: set[Variable] = set()  # what the ranks have taken from rank 0
@@ -337,15 +342,26 @@ class Trainer(Inspectable):
         if (program := variant.programs.get(which)) is None:
             with collector_paused(), originating(user_line()):
                 variant.programs[which] = program = self._build(summed, variant)
-        return Call(arguments, arguments.arrays + trace.numbers, variant, *program)
+        return Call(arguments, arguments.arrays + variant.blanks + trace.numbers, variant, *program)
 
     def _variant(self, arguments: Arguments, recorded: Recorded) -> Variant:
         variant = Variant(recorded, self._settings.optimize)
         self._names.learn(variant.computation, arguments)
+        if self._chosen is not None:  # what takes the place of a chosen parameter is chosen
+            now = self._names.variables
+            gone = set(self._chosen) - set(now.values())
+            self._chosen.update(now[name] for name, x in self._named.items() if x in gone and name in now)
+            self._named = dict(now)
         return variant
 
     def _admit(self, variant: Variant, parameters: Parameters) -> None:
         self._names.refresh()
+        # A layer that has been replaced may come back for as long as a trace with it is kept.
+        live = {*self._names.variables.values(), *(x for each in (variant, *self._traces) for x in each.reached)}
+        with undivided:
+            self._state.keep_only(live)
+            self._sums.keep_only(live)
+            self._updates = {key: x for key, x in self._updates.items() if live.issuperset(key[1:])}
         if self._recipe.admit(parameters, variant.computation.outputs["loss"], self._names.variables, self._state):
             self._updates.clear()  # these are bound to the old moments and counts
             for each in (x for x in self._traces if not x.terms):

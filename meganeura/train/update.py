@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -32,6 +32,12 @@ class OptimizerState:
     counts: dict[Variable, Variable] = field(default_factory=dict)
     # Values that start as the parameter's own, by kind: its "average", and its "initial" value for measuring drift.
     copies: dict[str, dict[Variable, Variable]] = field(default_factory=dict)
+
+    def keep_only(self, parameters: Container[Variable]) -> None:
+        tables: list[dict[Variable, Any]] = [self.moments, self.counts, *self.copies.values()]
+        for held in tables:
+            for gone in [x for x in held if x not in parameters]:
+                del held[gone]
 
     def drop_others(self, moments: Mapping[Variable, Sequence[str]]) -> bool:
         """Forgets moments that are not of these kinds, as after a change of optimizer. True if there were any."""

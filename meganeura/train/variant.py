@@ -6,18 +6,27 @@ import hashlib
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..ir import Computation, Node, toposort
 from ..program.disk import build
-from ..program.marks import Resolved
+from ..program.marks import Feed, Resolved
 from ..program.traces import Recorded
 from ..program.tracing import Arguments, blank
+from .doubling import Figures, roles_of
 from .objective import Objective
 from .selection import reached_parameters
-from .sums import Figures, Formula, split
+from .sums import Formula, split, supplied
 
 _OWN_TO_A_TRACE = ("input", "random_key", "boundary")
+
+
+class Summing(NamedTuple):
+    examples: int
+    formula: Formula
+    of_labels: Formula | None  # of their statistics, if the examples' losses use any
 
 
 def _whole_numbers(attrs: Any) -> Any:
@@ -53,28 +62,37 @@ def record(objective: Objective, summed: bool, arguments: Arguments) -> Recorded
         return traced, {"loss": traced.computation.outputs["loss"]}
 
     traced, _ = figures = trace(arguments)
-    computation, formula = traced.computation, None
+    computation, summing = traced.computation, None
     about = list(computation.outputs), {**arguments.described(), "ops": _fingerprint(computation), "build": build()}
     if summed:
-        again = None if objective.graph else trace
-        terms, formula, _ = split(figures, arguments, again, training=True)["loss"]
+        roles, examples = roles_of(objective, figures, arguments, trace, training=True)
+        terms, formula = split([computation.outputs["loss"]], roles)
+        summing = Summing(examples, formula, None)
+        if roles.supplied:
+            terms, statistics, of_labels = supplied(terms, roles)
+            terms, summing = terms + of_labels.terms, Summing(examples, formula, of_labels.formula)
+            computation = replace(computation, inputs=(*computation.inputs, statistics))
         outputs = {f"<term {i}>": term for i, term in enumerate(terms)}
         computation = replace(computation, outputs={**computation.outputs, **outputs})
     extras = {f"tap {name}": node for name, node in traced.taps.items()}
     if objective.loss and traced.prediction is not None:
         extras["prediction"] = traced.prediction._node
-    return Recorded(computation, extras, (*about, formula))
+    return Recorded(computation, extras, (*about, summing))
 
 
 class Variant:
-    formula: Formula  # only if its batches are summed
-
     def __init__(self, recorded: Recorded, optimize: bool) -> None:
-        names, self.described, self.formula = recorded.about
+        names, self.described, summing = recorded.about
+        self.summing: Summing = summing  # only if its batches are summed
         self.resolved = Resolved(recorded.computation, True, optimize)
         outputs = self.resolved.computation.outputs
         self.computation = replace(self.resolved.computation, outputs={name: outputs[name] for name in names})
-        self.terms = list(outputs.values())[len(names) :]
+        terms, count = list(outputs.values())[len(names) :], len(summing.formula.slots) if summing else 0
+        self.terms, self.label_terms = terms[:count], terms[count:]
+        # The place of the labels' statistics among the inputs, until they are known.
+        self.blanks = [
+            np.zeros(x.shape, np.float32) for x in recorded.computation.inputs if x.attrs[0] is Feed.STATISTICS
+        ]
         self.reached = reached_parameters(outputs["loss"])
         self.taps = {name[4:]: node for name, node in recorded.extras.items() if name.startswith("tap ")}
         self.prediction = recorded.extras.get("prediction")

@@ -1,7 +1,12 @@
 """A change takes effect at the next call, whatever was compiled before."""
 
+import collections
 import copy
+import dataclasses
+import gc
+import os
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -134,6 +139,8 @@ def test_a_large_array_of_a_module_cannot_be_changed_unseen():
         model.table[-2] = 1
     model.table = model.table + 1
     assert_allclose(program(X), X + 1, rtol=1e-6)
+    del program
+    model.table[-2] = 1
 
 
 def test_switching_back_and_forth_compiles_nothing(compiled):
@@ -252,3 +259,120 @@ def test_each_fit_and_each_seed_has_its_own_shuffles_and_masks():
     inner = Drawn()
     assert losses(lambda x: inner(x)) == losses(Drawn()) != losses(lambda x: inner(x))
     assert losses(model := Drawn(), seed=3) == losses(model, seed=3)
+
+
+@dataclasses.dataclass
+class Config:
+    k: float = 2.0
+
+
+class Wrapped:
+    def __init__(self):
+        self._items = {"k": 2.0}
+
+    def __getattr__(self, name):
+        return self._items[name]
+
+
+class Parent(nn.Module):
+    factor = 1.0
+
+    def __call__(self, x):
+        return x * self.read(self.held) * type(self).factor
+
+
+class Child(Parent):
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (Config, lambda c: c.k, lambda c: setattr(c, "k", 3.0)),
+        (Config, lambda c: sum(dataclasses.asdict(c).values()), lambda c: setattr(c, "k", 3.0)),
+        (Config, lambda c: getattr(c, "K".lower()), lambda c: setattr(c, "k", 3.0)),
+        (Config, lambda c: 2.0, lambda c: setattr(Child, "factor", 1.5)),
+        (Wrapped, lambda c: c.k, lambda c: c._items.update(k=3.0)),
+        (lambda: collections.UserDict(k=2.0), lambda c: c["k"], lambda c: c.update(k=3.0)),
+        (lambda: collections.deque([2.0]), lambda c: c[-1], lambda c: c.append(3.0)),
+        (lambda: {"a": 2.0, "b": 3.0}, lambda c: next(iter(c.values())), lambda c: c.update(a=c.pop("a"))),
+        (lambda: torch.tensor(2.0), lambda c: c.numpy(), lambda c: c.fill_(3.0)),
+        (lambda: [mn.sqrt(np.full(3, 4.0))], lambda c: c[0], lambda c: c.__setitem__(0, mn.sqrt(np.full(3, 9.0)))),
+        (lambda: nn.Parameter(0.0), lambda c: 2.0 + c.frozen, lambda c: c.freeze()),
+        (dict, lambda c: float(os.environ.get("GAIN", 2)), lambda c: os.environ.update(GAIN="3")),
+    ],
+)
+def test_a_change_is_seen_however_the_code_reaches_it(make, read, change, monkeypatch):
+    monkeypatch.setattr(Child, "factor", 1.0, raising=False)
+    monkeypatch.setenv("GAIN", "2")
+    model = Child()
+    model.held, model.read = make(), read
+    program = mn.compile(model, "reference")
+    assert_allclose([program(X), program(X)], [2 * X] * 2, rtol=1e-6)
+    change(model.held)
+    assert_allclose(program(X), 3 * X, rtol=1e-6)
+
+
+def test_what_forward_does_not_use_costs_no_trace():
+    class Logged(nn.Module):
+        def __init__(self):
+            self.w, self.history, self.replay, self.traces = nn.Parameter(1.0), [], np.zeros(2**18), 0
+
+        def forward(self, x):
+            self.traces += 1
+            self.terms = []
+            self.terms.append((self.w * x).mean())
+            return sum(self.terms)
+
+    trainer = mn.Trainer(model := Logged(), device="reference")
+    for step in range(5):
+        model.history.append(trainer.step(X))
+        model.replay[step] = 1
+    assert model.traces == 1
+
+
+@pytest.mark.parametrize("base", [nn.Module, object])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_counter_in_the_code_counts_every_batch(base, accumulate):
+    class Counted(base):
+        calls = 0
+
+        def __call__(self, prediction, target):
+            self.calls += 1
+            return (prediction * 0 + self.calls).mean()
+
+    settings = {"batch_size": 10, "accumulate": accumulate, "device": "reference"}
+    history = mn.fit(nn.Linear(3, 1), (X, Y), loss=Counted(), **settings)
+    assert_allclose(history.loss, np.arange(1, 5).reshape(-1, accumulate).mean(1))
+
+
+def test_replaced_layers_are_forgotten(tmp_path):
+    def trainer():
+        model = Net()
+        return model, mn.Trainer(lambda x: model(x), mn.cross_entropy, device="reference", params=model.parameters())
+
+    (model, first), (other, second), heads = trainer(), trainer(), []
+    first.step(X, Y)
+    for _ in range(12):
+        model.head = nn.Linear(4, 2)
+        heads.append(weakref.ref(model.head.weight._variable))
+        before = model.head.weight.numpy()
+        first.step(X, Y)
+        assert (model.head.weight.numpy() != before).all()
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert_equal(other.state_dict(), model.state_dict())
+    gc.collect()
+    assert heads[1]() is None
+
+
+def test_train_calls_that_of_each_child():
+    class Held(Net):
+        def train(self, mode=True):
+            super().train(mode)
+            self.norm.eval()
+
+    model = nn.Sequential(Held())
+    model[0].parent = model
+    assert [x.training for x in (model.eval().train()[0].head, model[0].norm)] == [True, False]

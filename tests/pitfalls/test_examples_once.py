@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_equal
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import meganeura as mn
 from meganeura import nn
@@ -40,15 +49,21 @@ class Reshuffled:
         return iter(self.rng.permutation(24).reshape(-1, self.size))
 
 
+class Batching(BatchSampler):
+    pass
+
+
 def on_ranks(folder):
     from mpi4py import MPI
 
     torch.manual_seed(rank := MPI.COMM_WORLD.rank)
-    found, rows = {}, numbered(509)
+    found, rows, own = {}, numbered(509), torch.arange(509) % 2 == rank
     sources = {
         "shuffled": lambda: DataLoader(rows, 32, shuffle=True),
         "sharded": lambda: DataLoader(rows, 32, sampler=DistributedSampler(rows, 2, rank)),
         "by hand": lambda: DataLoader(rows, 32, sampler=SubsetRandomSampler(range(rank, 509, 2))),
+        "weighted": lambda: DataLoader(rows, 32, sampler=WeightedRandomSampler(own * 1.0, int(own.sum()), False)),
+        "batched": lambda: DataLoader(rows, batch_sampler=Batching(DistributedSampler(rows, 2, rank), 32, False)),
         "overlapping": lambda: DataLoader(rows, 32, sampler=DistributedSampler(rows, 2, rank, seed=rank)),
         "halves": lambda: (np.arange(rank, 508, 2),),
         "stream": lambda: Reshuffled(rank),
@@ -69,7 +84,8 @@ def on_ranks(folder):
 def test_loaders_across_ranks(tmp_path):
     code = "import sys; from tests.pitfalls.test_examples_once import on_ranks; on_ranks(sys.argv[1])"
     found = json.loads(run_python("-c", code, tmp_path, launcher=launcher()))
-    assert found["shuffled"] == found["sharded"] == found["by hand"] == [2] and found["validation"] == -509
+    assert found["shuffled"] == found["sharded"] == found["by hand"] == found["weighted"] == found["batched"] == [2]
+    assert found["validation"] == -509
     assert "overlap" in found["overlapping"] and "other examples on one rank" in found["halves"]
     assert "gives each rank other batches" in found["stream"]
 
@@ -190,3 +206,57 @@ def test_another_activation_is_refused_unless_it_is_wanted(tmp_path, rng):
             run(steps=4, **other)
     assert len(run(mn.relu, 3, p=0.2).loss) == 3
     assert len(run(nn.Tanh(), 4, "anyway").loss) == 4 and len(run(nn.Tanh(), 5).loss) == 5
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, number):
+        return self.rng.normal(size=2), np.float32([number])
+
+
+class SelfCounting:
+    epoch = 0
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        yield from np.random.default_rng(self.epoch).permutation(12).tolist()
+        self.epoch += 1
+
+
+class Stream(SelfCounting):
+    def __iter__(self):
+        for rows in np.reshape(list(super().__iter__()), (3, 4)):
+            yield np.random.normal(size=(4, 2)), rows[:, None]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        Noisy,
+        Stream,
+        lambda: DataLoader(Subset(Augmented(), range(12)), 4),
+        lambda: DataLoader(Noisy(), 4, sampler=SelfCounting()),
+        lambda: DataLoader(
+            Noisy(), batch_sampler=Batching(RandomSampler(Noisy(), generator=torch.Generator()), 4, False)
+        ),
+    ],
+)
+def test_seeded_sources_resume_as_if_unbroken(source, tmp_path):
+    def losses(steps, **settings):
+        torch.manual_seed(1), np.random.seed(1), mn.seed(0)
+        settings |= {"loss": mn.mse_loss, "batch_size": 4, "device": "reference"}
+        return mn.fit(nn.Linear(2, 1), source(), steps=steps, **settings).loss
+
+    losses(3, run_dir=tmp_path), losses(7, run_dir=tmp_path, resume=True)
+    assert losses(12, run_dir=tmp_path, resume=True) == pytest.approx(losses(12), rel=1e-6)
+
+
+def test_a_samplers_epoch_counts_on_from_the_users():
+    sampler = DistributedSampler(numbered(16), 1, 0)
+    sampler.set_epoch(5)
+    first = list(sampler)[:4]
+    assert_equal(np.flatnonzero(counts(DataLoader(numbered(16), 4, sampler=sampler), 16, steps=1)), sorted(first))

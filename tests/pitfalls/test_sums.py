@@ -229,3 +229,72 @@ def test_a_step_that_would_make_a_statistic_infinite_is_skipped(device, parts):
     trainer.step(x, 0 * x)
     assert trainer.skipped == 1
     assert_equal(norm.state_dict(), before)
+
+
+def balanced(z, y):
+    counts = mn.one_hot(y, 2).sum(0)
+    return (each(z, y) * mn.take(len(y) / (counts + 1), y, axis=0)).mean()
+
+
+def both_ways(model, loss, batches, whole, **settings):
+    """The losses, figures and weights of a step on the batches, and of one on all as one."""
+    for data in batches, [whole]:
+        mn.seed(0)
+        layer = nn.Linear(3, 2)
+        settings |= {"validation": data, "accumulate": len(data), "optimizer": mn.SGD(1), "device": "reference"}
+        history = mn.fit(lambda *x, layer=layer: model(layer, *x), data, loss=loss, **settings)
+        yield [*history.loss, *history.validation[0].values(), *layer.weight.numpy().ravel()]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        balanced,
+        lambda z, y: (each(z, y) * mn.where(y > 0, 1 - y.mean(), y.mean())).sum() / len(y) + y.mean() * z.mean(),
+        lambda z, y: mn.where(mn.any(y > 0), (each(z, y) * y).sum() / mn.maximum(y.sum(), 1), 0.0),
+        lambda z, y: mn.norm(z[:, 0] - y) / mn.norm(y + 1),
+        lambda z, y: -mn.log_softmax(z)[np.arange(len(y)), y].mean(),
+    ],
+)
+def test_statistics_of_the_labels_and_norms(loss, rng):
+    x, y = rng.normal(size=(12, 3)), np.arange(12) // 8
+    batches = list(zip(np.split(x, [1, 7]), np.split(y, [1, 7])))
+    assert_allclose(*both_ways(lambda layer, x: layer(x), loss, batches, (x, y)), rtol=1e-5)
+
+
+def test_other_layouts_of_a_batch(rng):
+    def last(z, y):
+        return (z[np.arange(len(y)), -1].argmax(-1) == y[:, -1]).mean()
+
+    x, y, mix = rng.normal(size=(12, 4, 3)), np.sort(rng.integers(0, 2, (12, 4)), 0), rng.normal(size=(4, 4))
+    y[:3, :2] = -100
+    for model, loss, batch, metrics in [
+        (lambda f, x: f(x).reshape(-1, 2), mn.cross_entropy, lambda i: (x[i], y[i].ravel()), ["accuracy"]),
+        (lambda f, a, x: f(a @ x), mn.cross_entropy, lambda i: (mix, x[i], y[i]), ["accuracy", last]),
+        (
+            lambda f, x: mn.concat([f(x[:, t]) for t in range(4)]),
+            lambda z, y: mn.cross_entropy(z, y.T.reshape(-1)),
+            lambda i: (x[i], y[i]),
+            [],
+        ),
+        (
+            lambda f, x: f(x.swapaxes(0, 1)),
+            lambda z, y: mn.cross_entropy(z, y.T),
+            lambda i: (x[i], y[i]),
+            [lambda z, y: np.median(z[..., 0] * y.T)],
+        ),
+    ]:
+        batches = [batch(slice(0, 2)), batch(slice(2, 6)), batch(slice(6, 12))]
+        assert_allclose(*both_ways(model, loss, batches, batch(slice(12)), metrics=metrics), rtol=1e-5)
+    z = [np.eye(2)[y[:, 2:]], np.eye(2)[y[3:]]]
+    assert validated(z, [y[:, 2:], y[3:]], None, metrics=[last])["last"] == 1
+
+
+@pytest.mark.parametrize(
+    "mean", [lambda d: -1 / 4 * (-d).sum(), lambda d: (d / 4).sum(), lambda d: (2 * d).sum() * (0.5 / 4)]
+)
+def test_a_graphs_mean_may_be_written_in_any_way(mean):
+    graph, data = mn.Graph(), (np.ones(40),)
+    graph.output("loss", mean(graph.input("x", 4) + graph.parameter("w", 0.0)))
+    history = mn.fit(graph, data, validation=data, accumulate=10, optimizer=mn.SGD(0), device="reference")
+    assert_allclose([*history.loss, history.validation[0]["loss"]], 1, rtol=1e-6)

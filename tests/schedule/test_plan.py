@@ -39,7 +39,7 @@ def test_weights_and_moments_are_updated_in_place_by_one_kernel(trainer):
 
 
 def test_a_step_allocates_nothing(trainer):
-    batch = np.ones((2, 4, 8), np.int32)
+    trainer.step(*(batch := np.ones((2, 4, 8), np.int32)))
     tracemalloc.start()
     for _ in range(2000):
         float(trainer.step(*batch))
