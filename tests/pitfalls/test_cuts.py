@@ -87,7 +87,7 @@ def check(seed, device, folder):
     def run(data, validation, steps, device, **more):
         mn.seed(seed)
         more |= {"validation": validation, "validate_every": 1, "steps": steps, "optimizer": mn.SGD(0.1, momentum=0.5)}
-        return mn.fit(nn.Linear(2, CLASSES), data, device=device, **settings, **more)
+        return mn.fit(nn.Sequential(nn.Linear(2, CLASSES), mn.tanh), data, device=device, **settings, **more)
 
     batches = [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
     whole = run(batches, [(x, y)], steps, "reference")
@@ -96,7 +96,7 @@ def check(seed, device, folder):
         broken = run(pieces, cut(rng, (x, y), 3), stop, device, accumulate=parts, run_dir=folder, resume=True)
     assert_allclose(broken.loss, whole.loss, rtol=2e-5, atol=1e-6)
     assert broken.validation == [pytest.approx(figures, rel=2e-5, abs=1e-6) for figures in whole.validation]
-    assert_allclose(broken.trainer.model.weight.numpy(), whole.trainer.model.weight.numpy(), rtol=0, atol=2e-5)
+    assert_allclose(broken.trainer.model[0].weight.numpy(), whole.trainer.model[0].weight.numpy(), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 150))])
