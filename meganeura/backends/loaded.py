@@ -70,12 +70,15 @@ class Loaded:
             side.bring_variables()
         for turn in self.image.turns:
             if turn.transfers:
-                here, there = self.sides[turn.side], self.sides[1 - turn.side]
-                arrived = there.device.read_all([there.locate(source) for source, _ in turn.transfers])
-                for (_, destination), data in zip(turn.transfers, arrived):
-                    memory, offset, _ = here.locate(destination)
-                    memory.write(offset, data)
+                self._transfer(turn)
             yield turn
+
+    def _transfer(self, turn: Turn) -> None:
+        here, there = self.sides[turn.side], self.sides[1 - turn.side]
+        arrived = there.device.read_all([there.locate(source) for source, _ in turn.transfers])
+        for (_, destination), data in zip(turn.transfers, arrived):
+            memory, offset, _ = here.locate(destination)
+            memory.write(offset, data)
 
     def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
@@ -85,7 +88,10 @@ class Loaded:
                 self._enter()
             for side in self.sides:
                 side.upload(inputs)
-            for turn in self._turns():
+                side.bring_variables()
+            for turn in self.image.turns:
+                if turn.transfers:
+                    self._transfer(turn)
                 self.sides[turn.side].launch(turn.packs)
 
     def read(self, name: str) -> np.ndarray:

@@ -93,7 +93,7 @@ class Optimizer(ABC):
         return ()
 
     def _rate(self, step: int) -> float:
-        return setting(f"the learning rate at step {step}", self.lr(step) if callable(self.lr) else self.lr)
+        return setting(f"the learning rate at step {step}", self.lr(step)) if callable(self.lr) else self.lr
 
     def _moments_for(self, matrix: bool) -> tuple[str, ...]:
         """Those that one parameter has. `matrix` says that it is the weight of products alone, and not excluded."""

@@ -75,7 +75,8 @@ class Reads:
     def hold(self) -> bool:
         """Whether a new trace would read the same."""
         try:
-            untouched = self._wholes == self._copies and list(map(list, self._orders)) == self._ordered
+            untouched = self._wholes == self._copies
+            untouched &= not self._orders or list(map(list, self._orders)) == self._ordered
         except Exception:  # arrays and tensors refuse to be compared, unless they are one object
             untouched = False
         for source, key, value in self._singles:

@@ -65,9 +65,9 @@ def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argume
     for i, value in enumerate(arrays):
         if type(value) is not np.ndarray or value.dtype not in _COMPUTED:
             what = f"argument {i}" if i < len(args) else repr(list(kwargs)[i - len(args)])
-            given = value if type(value) is np.ndarray and value.dtype != object else as_numeric(_value(value), what)
-            arrays[i] = as_array(given, what)
-            if given.dtype.kind in "iu" and given.dtype != np.int32:
+            given = value if type(value) is np.ndarray else as_numeric(_value(value), what)
+            arrays[i] = array = as_array(given, what)
+            if array is not given and array.dtype.kind == "i":
                 wide += (i,)
     return Arguments(arrays, tuple(kwargs), wide)
 

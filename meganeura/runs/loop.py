@@ -131,17 +131,19 @@ class Loop:
         )
         for callback in options.callbacks:
             callback.on_start(self._run)
+        watchful = self._saver is not None or self._ranks.size > 1  # otherwise no signal is held back
         with undivided.often(), closing(self._servings()) as servings:
             while True:
                 if options.validate_every and trainer.steps % options.validate_every == 0:
                     self._validate()
-                self._settle()
+                if watchful:
+                    self._settle()
                 if self._reason():
                     break
                 # The end of an epoch may bring a validation, or the run's end, and then one checkpoint serves all.
                 if self._save_due and not self._epoch_ending:
                     self._save()
-                if serving := self._fetch(servings):
+                if serving := self._fetch(servings) if watchful else next(servings):
                     if self._save_due:  # an iterable was longer than it said
                         self._save()
                     self._step(serving)
@@ -196,7 +198,8 @@ class Loop:
         trainer, options = self._trainer, self._options
         summed = self._parts > 1 or bool(trainer._parts.waiting)
         with trainer._lock:
-            rate, watched = trainer.optimizer._rate(trainer.steps), self._is_watched(trainer.steps + 1, serving.final)
+            rate = trainer.optimizer._rate(trainer.steps)
+            watched = options.watch_every and self._is_watched(trainer.steps + 1, serving.final)
             calls = [trainer._call(summed, *batch) for batch in serving.batches]
             if not self._run._offset:
                 self._check_first(calls[0])
