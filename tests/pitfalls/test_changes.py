@@ -202,12 +202,12 @@ def test_a_change_that_cannot_take_effect_is_refused_at_the_assignment():
             setattr(owner, name, value)
 
 
-@pytest.mark.parametrize("hold", [nn.Module.freeze, nn.Module.eval, lambda x: setattr(x, "training", False)])
-@pytest.mark.slow_cases("gpu-eval", "gpu-<lambda>")
+@pytest.mark.parametrize("hold", ["freeze", "eval", "training"])
+@pytest.mark.slow_cases("gpu-eval", "gpu-training")
 def test_a_batch_norm_holds_its_statistics(device, hold):
     trainer = mn.Trainer(model := Net(), mn.cross_entropy, device=device)
     trainer.step(X, Y)
-    hold(model.norm)
+    setattr(model.norm, hold, False) if hold == "training" else getattr(model.norm, hold)()
     held, evaluated = (
         model.norm.running_var.numpy(),
         mn.compile(lambda x: mn.cross_entropy(model(x), Y), "reference")(X),

@@ -44,6 +44,14 @@ def run(folder, steps):
     )
 
 
+def run_of_batches(folder, steps):
+    """The stored one ends in the middle of its second epoch. Its place in the data is a number of batches."""
+    mn.seed(0)
+    batches = [(X[:1], Y[:1]), (X[1:4], Y[1:4]), (X[4:], Y[4:])]
+    settings = {"loss": mn.cross_entropy, "optimizer": mn.SGD(0.5), "device": "reference", "resume": bool(folder)}
+    return mn.fit(nn.Linear(2, 2), batches, steps=steps, run_dir=folder, **settings)
+
+
 def trainer():
     """Of a plain function, whose parameters are found by the shapes in the checkpoint."""
     layer = nn.Linear(2, 2)
@@ -83,6 +91,11 @@ def copy(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_a_run_goes_on_with_the_same_examples_and_draws(copy, expected):
     assert_allclose(run(copy("run"), 5).loss, expected["run"], rtol=1e-6)
+
+
+def test_a_run_of_batches_goes_on_with_the_next(copy):
+    resumed = run_of_batches(copy("batches"), 9)
+    assert_allclose(resumed.loss, run_of_batches(None, 9).loss, rtol=1e-6)
 
 
 @pytest.mark.parametrize("averaged", [False, True])
