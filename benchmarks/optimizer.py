@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 import meganeura as mn
-from meganeura.backends import Loaded, open_device
-from meganeura.backends.device import Executable
+from meganeura.runtime import Loaded, open_device
+from meganeura.runtime.device import Executable
 
 from . import bare
 from .timing import Process, heading, mib, ms, row, run_parts, step_times, workloads_of

@@ -40,7 +40,6 @@ from .ops.elementwise import (
     tanh,
     where,
 )
-from .ops.graph import Graph, grad, is_training, tap
 from .ops.indexing import one_hot, put, take, take_along_axis
 from .ops.layout import broadcast_to, concat, expand_dims, flip, pad, reshape, split, squeeze, stack, transpose
 from .ops.linalg import einsum, matmul
@@ -66,16 +65,19 @@ from .ops.reductions import (
     var,
 )
 from .ops.scan import ssm_scan
+from .tracing.graph import Graph, grad, is_training, tap
+from .version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
     from . import data, models, nn
+    from .interop.onnx import load_onnx
     from .nn.init import seed
-    from .onnx import load_onnx
     from .optim import SGD, Adam, AdamW, Muon, warmup_cosine
-    from .program import Program, compile, trace
-    from .runs import Callback, EarlyStopping, History, Run, load_weights
-    from .runs.fit import fit
+    from .program import Program, compile
+    from .tracing.calls import trace
     from .train import Trainer
+    from .train.fit import Callback, EarlyStopping, History, Run, load_weights
+    from .train.fit.fit import fit
 
 # These take as long to import as NumPy and all the above together, so they wait for their first use.
 _LATER = {
@@ -83,14 +85,13 @@ _LATER = {
     "models": [],
     "nn": [],
     "nn.init": ["seed"],
-    "onnx": ["load_onnx"],
+    "interop.onnx": ["load_onnx"],
     "optim": ["SGD", "Adam", "AdamW", "Muon", "warmup_cosine"],
-    "program": ["Program", "compile", "trace"],
-    "runs": ["Callback", "EarlyStopping", "History", "Run", "fit", "load_weights"],
+    "program": ["Program", "compile"],
+    "tracing.calls": ["trace"],
+    "train.fit": ["Callback", "EarlyStopping", "History", "Run", "fit", "load_weights"],
     "train": ["Trainer"],
 }
-
-__version__ = "0.1.0"
 
 __all__ = [
     "SGD",

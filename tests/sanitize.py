@@ -23,7 +23,7 @@ _GAP = 4096
 
 
 def pytest_configure(config):
-    from meganeura.backends.cpu.backend import Cpu, HostMemory, _CpuExecutable
+    from meganeura.runtime.cpu.backend import Cpu, HostMemory, _CpuExecutable
     from meganeura.schedule.memory import Arena
 
     process = ctypes.CDLL(None)

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.backends.cpu import Cpu, find_compiler
-from meganeura.backends.cpu.compiler import Compiler
-from meganeura.backends.gpu import backend, native
 from meganeura.egraph import engine
 from meganeura.ir import Variable
 from meganeura.ops.state import State
 from meganeura.process import collector_paused
+from meganeura.runtime.cpu import Cpu, find_compiler
+from meganeura.runtime.cpu.compiler import Compiler
+from meganeura.runtime.wgpu import backend, native
 from tests.support import run_python
 
 

@@ -2,7 +2,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// wgpu's functions, in the order in which backends/gpu/native.py lists them.
+// wgpu's functions, in the order in which runtime/wgpu/native.py lists them.
 typedef struct {
   void *(*create_encoder)(void *device, const void *descriptor);
   void *(*begin_pass)(void *encoder, const void *descriptor);

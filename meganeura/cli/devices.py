@@ -6,10 +6,10 @@ import argparse
 import importlib.util
 import shlex
 
-from ..backends import find_compiler
 from ..errors import Error
 from ..process import usable_cores
 from ..resources import cache_dir
+from ..runtime import find_compiler
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software, never picked by auto"}
 _EXTRAS = {
@@ -38,7 +38,7 @@ def _cpu() -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends import gpu  # importing wgpu loads the graphics drivers
+    from ..runtime import wgpu as gpu  # importing wgpu loads the graphics drivers
 
     infos = [adapter.info for adapter in gpu.adapters()]
     rows = [

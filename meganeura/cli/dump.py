@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, UsageError, nearest
+from ..inspect.dump import FORMATS, STAGES
 from ..ops import Tensor, losses
-from ..ops.graph import Graph
 from ..program import compile
-from ..program.dump import FORMATS, STAGES
-from ..program.pipeline import Inspectable
+from ..program.compiled import Inspectable
+from ..tracing.graph import Graph
 from ..train import Trainer
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "mse_loss", "l1_loss")

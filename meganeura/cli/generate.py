@@ -11,7 +11,7 @@ from .. import models, nn
 from ..errors import UsageError
 from ..models.language import LanguageModel
 from ..nn import adapter_files
-from ..runs.folder import find_checkpoint, put_weights
+from ..train.fit.folder import find_checkpoint, put_weights
 from .language import KEY, build_model, pretrained, vocabulary_of
 
 

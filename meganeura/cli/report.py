@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..resources import extra
-from ..runs.events import read_events
+from ..train.fit.events import read_events
 
 _MOST_LAYERS = 40  # rows of a map; beyond that, a block is one row
 _MOST_POINTS = 2000  # of a curve

@@ -14,9 +14,9 @@ from ..errors import UsageError
 from ..models.language import LanguageModel
 from ..ops.losses import cross_entropy
 from ..optim import AdamW, Muon, warmup_cosine
-from ..runs import Callback, Run, fit, load_weights
-from ..runs.events import FILE, read_events
-from ..runs.folder import Folder
+from ..train.fit import Callback, Run, fit, load_weights
+from ..train.fit.events import FILE, read_events
+from ..train.fit.folder import Folder
 from ..train.ranks import Ranks, world
 from .corpus import Corpus, are_shards, read_corpus
 from .language import KEY, build_model, vocabulary_of

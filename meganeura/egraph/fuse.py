@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from ..cost import compute_cost, load_cost, store_cost
 from ..ir import Computation, Node, Target
 from ..ir.flash import SCORED
 from ..ir.kernel import STRUCTURED, Fused, Strides
 from ..ir.shapes import ELEMENTWISE
 from .boundaries import junctions, pinned, storable, widely_read
-from .cost import compute_cost, load_cost, store_cost
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
 from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph

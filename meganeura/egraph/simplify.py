@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import Computation, Node, Target, make, rebuild, toposort
-from ..ops.lowering import lower
+from ..passes.lowering import lower
 from .engine import Effort, EGraph
 from .rewrite import cheapest
 from .rules import RuleFile

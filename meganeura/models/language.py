@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from ..backends import open_device
 from ..errors import UsageError
 from ..ir.node import user_line
 from ..ir.types import as_array, as_numeric
@@ -18,6 +17,7 @@ from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.core import Operand, integer, integers, shape_error, tensor
 from ..ops.indexing import Bounds
+from ..runtime import open_device
 from .decoding import continuation
 from .generation import Generation
 from .saving import Savable

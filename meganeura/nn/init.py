@@ -12,7 +12,7 @@ from ..ir import Variable
 from ..ops.core import integer, integers
 from ..ops.habits import OF_INIT, refuse
 from ..ops.state import Parameter, State
-from ..program.seeds import seeds
+from ..tracing.seeds import seeds
 
 _generator = np.random.default_rng(0)
 _skipping = ContextVar("skipping", default=False)

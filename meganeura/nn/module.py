@@ -16,7 +16,7 @@ from ..ops.habits import OF_MODULES, missing
 from ..ops.modes import evaluating
 from ..ops.state import Buffer, Parameter, State, load_values, tracing
 from ..process import turn
-from ..program.reads import reading
+from ..tracing.reads import reading
 
 _switching = ContextVar[tuple[int, ...]]("switching", default=())  # the modules whose `train` is under way
 

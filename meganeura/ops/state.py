@@ -4,22 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
 from ..errors import UsageError
-from ..ir import Variable, make
+from ..ir import Node, Variable, make
 from ..ir.types import as_array
 from ..process import undivided
 from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
 from .habits import OF_TENSORS, refuse
 from .tensor import Tensor
 
-if TYPE_CHECKING:
-    from .graph import Graph
 
-tracing: ContextVar[Graph | None] = ContextVar("tracing", default=None)
+class Recorder(Protocol):
+    """What state needs of the `Graph` that it is used in."""
+
+    _training: bool
+    _assigned: dict[Variable, Node]
+    _looked_at: list[Variable]
+
+    def _assign(self, buffer: Buffer, value: Tensor) -> None: ...
+
+
+tracing: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 
 
 class State(Tensor):
@@ -34,7 +42,7 @@ class State(Tensor):
                 refuse(type(self).__name__, name, OF_TENSORS)
             super().__setattr__(name, value)
 
-    def _owned_by(self, graph: Graph) -> Self:
+    def _owned_by(self, graph: Recorder) -> Self:
         self._node = make("state", (), self._variable, owner=graph)
         return self
 
@@ -82,7 +90,7 @@ class Buffer(State):
             raise argument_error("assign", "it works in a traced function or a graph; elsewhere use load_state_dict")
         self._assign(expand(cast(value, self.dtype), self.shape), value)
 
-    def _graph(self, beside: Tensor) -> Graph | None:
+    def _graph(self, beside: Tensor) -> Recorder | None:
         return tracing.get() or self._node.owner or beside._node.owner
 
     def _assign(self, value: Tensor, beside: Tensor) -> None:

@@ -1,8 +1,5 @@
-"""Tracing, the pipeline from a graph to something that runs, and the views into it."""
+"""`compile`, and the programs that it returns."""
 
-from .profile import Profile
 from .program import Program, compile
-from .report import Report
-from .tracing import trace
 
-__all__ = ["Profile", "Program", "Report", "compile", "trace"]
+__all__ = ["Program", "compile"]

@@ -13,16 +13,16 @@ from ..errors import UsageError
 from ..ir import Computation
 from ..ops import Tensor
 from ..ops.elementwise import where
-from ..ops.graph import Graph
 from ..ops.layout import stack
 from ..ops.state import Buffer, State
+from ..passes.resolve import Resolved
+from ..pipeline.settings import Settings
 from ..process import turn
-from .marks import Resolved
-from .pipeline import Compiled, Inspectable
-from .seeds import seeds
-from .settings import Settings
-from .traces import Recorded, Trace, Traces
-from .tracing import Arguments, function_arguments, graph_arguments, map_structure, record
+from ..tracing.calls import Arguments, function_arguments, graph_arguments, map_structure, record
+from ..tracing.graph import Graph
+from ..tracing.seeds import seeds
+from ..tracing.traces import Recorded, Trace, Traces
+from .compiled import Compiled, Inspectable
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..egraph import work
+from ..cost import work
 from ..ir import Node, Target, Variable
 from ..ir.kernel import Fused, Kernel
 

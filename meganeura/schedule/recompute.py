@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..egraph import KernelGraph, work
+from ..cost import work
+from ..egraph import KernelGraph
 from ..ir import Node, Target
 from ..ir.kernel import Fused
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 
 from ..ir import Node
-from ..program.reads import reading
-from ..program.tracing import Arguments, blank
+from ..tracing.calls import Arguments, blank
+from ..tracing.reads import reading
 from .objective import Objective, Traced
 from .roles import Batched, Roles
 

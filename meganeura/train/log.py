@@ -15,9 +15,9 @@ from ..ops.core import arange, full
 from ..ops.elementwise import where
 from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
+from ..passes.resolve import Feed, Resolved
 from ..process import undivided
-from ..program.marks import Feed, Resolved
-from ..program.pipeline import Compiled
+from ..program.compiled import Compiled
 from ..program.program import only_if
 
 _LENGTH = 1024  # steps between two reads, at most

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..autodiff import differentiate
 from ..ir import Computation, Node, toposort
 from ..ir.shapes import STRIDED
 from ..ir.types import not_finite
 from ..ops.reference import evaluate
+from ..passes.autodiff import differentiate
 from .steps import Parameters, carried_over, gradients_of
 
 

@@ -10,16 +10,8 @@ from ..errors import ShapeError, UsageError
 from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
 from ..ops.core import shape_error, tensor
-from ..ops.graph import Graph
-from ..program.tracing import (
-    Arguments,
-    call,
-    function_arguments,
-    graph_arguments,
-    map_structure,
-    recording,
-    unused,
-)
+from ..tracing.calls import Arguments, call, function_arguments, graph_arguments, map_structure, recording, unused
+from ..tracing.graph import Graph
 
 Model = Graph | Callable[..., Any]
 Loss = Callable[[Any, Tensor], Any]

@@ -11,10 +11,10 @@ import numpy as np
 from ..errors import UsageError
 from ..ir import Node, Variable, toposort
 from ..ops.reference import evaluate
+from ..passes.resolve import Feed
+from ..pipeline.settings import Settings
 from ..process import undivided
-from ..program.marks import Feed
-from ..program.pipeline import Compiled
-from ..program.settings import Settings
+from ..program.compiled import Compiled
 from .log import StepLog, StepLoss
 from .ranks import Ranks
 from .steps import Call, Parameters

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..ir import Node, toposort
 from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
-from ..program.marks import branch
+from ..passes.resolve import branch
 
 MARKS = {"if_training", "checked", "width", "plainly"}
 _VIEWS = STRIDED | MARKS

@@ -12,7 +12,7 @@ from ..errors import UsageError, nearest
 from ..ir import Node, Variable, toposort
 from ..ir.shapes import STRIDED
 from ..nn import Module, Parameter
-from ..program.tracing import named_state
+from ..tracing.calls import named_state
 
 
 def reached_parameters(loss: Node) -> dict[Variable, Node]:

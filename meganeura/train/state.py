@@ -9,11 +9,11 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ir import Computation, Variable
-from ..ops.graph import Graph
 from ..ops.state import load_values
 from ..optim import Optimizer
 from ..process import undivided
-from ..program.tracing import Arguments, blank, named_state, reachable_state, unused
+from ..tracing.calls import Arguments, blank, named_state, reachable_state, unused
+from ..tracing.graph import Graph
 from .checkpoint import Saved, shared
 from .objective import Model, Objective
 from .ranks import Ranks

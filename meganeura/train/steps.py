@@ -12,12 +12,12 @@ from ..ir import Computation, Node, Variable, toposort
 from ..ops import Tensor
 from ..ops.core import full
 from ..ops.elementwise import isfinite, where
-from ..ops.graph import grad
 from ..ops.layout import stack
 from ..ops.state import State
-from ..program.marks import Feed
-from ..program.pipeline import Compiled
-from ..program.tracing import Arguments
+from ..passes.resolve import Feed
+from ..program.compiled import Compiled
+from ..tracing.calls import Arguments
+from ..tracing.graph import grad
 from .log import StepLog
 from .update import OptimizerState, Recipe
 from .variant import Variant

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..autodiff import differentiate
 from ..ir import Computation, Node, make, toposort
 from ..ops import Tensor
 from ..ops.core import cast, floats, full
-from ..ops.graph import grad
 from ..ops.layout import concat
 from ..ops.reference import evaluate
-from ..program.marks import Feed
+from ..passes.autodiff import differentiate
+from ..passes.resolve import Feed
+from ..tracing.graph import grad
 from .ranks import Ranks
 from .roles import MARKS, Kind, Roles, is_flag, uniform
 

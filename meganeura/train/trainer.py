@@ -18,16 +18,16 @@ from ..ir import Variable, originating
 from ..ir.node import user_line
 from ..nn import Module
 from ..ops.core import integer
-from ..ops.graph import Graph
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
+from ..passes.resolve import Resolved
+from ..pipeline.settings import Settings
 from ..process import collector_paused, turn, undivided
-from ..program.marks import Resolved
-from ..program.pipeline import Compiled, Inspectable
-from ..program.seeds import seeds
-from ..program.settings import Settings
-from ..program.traces import Recorded, Traces
-from ..program.tracing import Arguments, blank
+from ..program.compiled import Compiled, Inspectable
+from ..tracing.calls import Arguments, blank
+from ..tracing.graph import Graph
+from ..tracing.seeds import seeds
+from ..tracing.traces import Recorded, Traces
 from . import checkpoint, state
 from .checkpoint import Saved
 from .log import StepLog, StepLoss

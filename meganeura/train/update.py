@@ -18,8 +18,8 @@ from ..ops.layout import stack
 from ..ops.state import State
 from ..optim import Optimizer
 from ..optim.optimizers import setting
+from ..passes.resolve import Feed
 from ..process import undivided
-from ..program.marks import Feed
 from .selection import matrices, selected
 
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir import Computation, Node, toposort
-from ..program.disk import build
-from ..program.marks import Feed, Resolved
-from ..program.traces import Recorded
-from ..program.tracing import Arguments, blank
+from ..passes.resolve import Feed, Resolved
+from ..pipeline.disk import build
+from ..tracing.calls import Arguments, blank
+from ..tracing.traces import Recorded
 from .doubling import Figures, roles_of
 from .objective import Objective
 from .selection import reached_parameters

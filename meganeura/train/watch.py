@@ -20,9 +20,9 @@ from ..ops.core import arange, floats
 from ..ops.elementwise import isnan, where
 from ..ops.layout import stack
 from ..ops.state import State
+from ..passes.resolve import Feed, Resolved
 from ..process import collector_paused
-from ..program.marks import Feed, Resolved
-from ..program.pipeline import Compiled
+from ..program.compiled import Compiled
 from .selection import reached_parameters
 from .steps import Call, gradients_of
 from .trainer import Trainer

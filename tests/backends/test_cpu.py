@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.backends.cpu import Cpu, find_compiler
-from meganeura.backends.cpu.emit import emit, prelude
-from meganeura.backends.cpu.tiling import Machine
+from meganeura.codegen.c.emit import emit, prelude
+from meganeura.codegen.c.tiling import Machine
 from meganeura.resources import resource
+from meganeura.runtime.cpu import Cpu, find_compiler
 from tests import sanitize
 from tests.support import against_reference, archetypes, finish, plan_of, run_python, start_python
 
@@ -119,7 +119,7 @@ def test_libraries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
 
 OVERRUN = """
 import numpy as np, meganeura as mn, tests.sanitize
-from meganeura.backends.cpu import Cpu
+from meganeura.runtime.cpu import Cpu
 tests.sanitize.pytest_configure(None)
 print(mn.compile(mn.exp, "cpu")(np.zeros(21)).sum(), flush=True)
 source = Cpu.source

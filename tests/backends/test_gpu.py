@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import backends, nn
-from meganeura.backends import gpu
-from meganeura.backends.gpu import backend, commands, driver, memory, native
+from meganeura import nn
+from meganeura import runtime as backends
+from meganeura.runtime import wgpu as gpu
+from meganeura.runtime.wgpu import backend, commands, driver, memory, native
 from tests.support import against_reference, assert_close, plan_of, run_python
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.backends import Cpu, open_device, tuning
-from meganeura.backends.cpu.backend import _CpuExecutable
-from meganeura.program import disk, tuned
+from meganeura.pipeline import disk, tuned
+from meganeura.runtime import Cpu, open_device, tuning
+from meganeura.runtime.cpu.backend import _CpuExecutable
 from tests.support import against_reference, assert_close
 
 

@@ -6,14 +6,14 @@ from unittest import mock
 import numpy as np
 
 import meganeura as mn
-from meganeura.autodiff import differentiate
-from meganeura.backends.cpu.backend import CPU_TARGET
 from meganeura.egraph import Effort, recognise, simplify
 from meganeura.ir import toposort
 from meganeura.ir.shapes import STRIDED
-from meganeura.ops.lowering import lower
 from meganeura.ops.reference import REFERENCE, evaluate
-from meganeura.program.marks import Resolved
+from meganeura.passes.autodiff import differentiate
+from meganeura.passes.lowering import lower
+from meganeura.passes.resolve import Resolved
+from meganeura.runtime.cpu.backend import CPU_TARGET
 from tests.support import assert_close
 
 # A GPU prices arithmetic far lower against memory than a CPU does, so it may choose otherwise.

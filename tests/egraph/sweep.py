@@ -19,11 +19,11 @@ from itertools import islice
 import numpy as np
 
 import meganeura as mn
-from meganeura.autodiff import differentiate
-from meganeura.backends import Cpu, find_compiler
 from meganeura.ops.reference import evaluate
+from meganeura.passes.autodiff import differentiate
+from meganeura.passes.resolve import Resolved
 from meganeura.process import usable_cores
-from meganeura.program.marks import Resolved
+from meganeura.runtime import Cpu, find_compiler
 from tests.egraph.random_graphs import random_graph
 
 _TOLERANCE = 1e-4

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.egraph import fuse, partition
+from meganeura.egraph import fuse
 from meganeura.egraph.cycles import acyclic
 from meganeura.egraph.extract import Claim, Option, extract
+from meganeura.passes.partition import partition
 from tests.egraph.random_graphs import random_graph
 from tests.egraph.rewriting import TARGETS, Rewriting, with_gradients
 

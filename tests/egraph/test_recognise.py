@@ -5,7 +5,8 @@ import pytest
 
 import meganeura as mn
 from meganeura import exp, log, nn
-from meganeura.egraph import fuse, partition
+from meganeura.egraph import fuse
+from meganeura.passes.partition import partition
 from tests.egraph.rewriting import TARGETS, Rewriting, arrays_of, nodes_of, with_gradients
 from tests.egraph.spellings import ATTENTIONS, CROSS_ENTROPIES, HEADS, ONE_ROW_EMPTY, ROWS, attention, mean, softmax
 from tests.support import against_reference, archetypes, assert_close, plan_of

@@ -10,9 +10,10 @@ from egglog import bindings
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.autodiff import differentiate
-from meganeura.egraph import loading, partition
+from meganeura.egraph import loading
 from meganeura.ir import toposort
+from meganeura.passes.autodiff import differentiate
+from meganeura.passes.partition import partition
 from tests.egraph.rewriting import GPU_TARGET, Rewriting, arrays_of, nodes_of, with_gradients
 from tests.egraph.spellings import softmax
 from tests.support import against_reference, archetypes, plan_of

@@ -8,13 +8,13 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.cpu.backend import CPU_TARGET
 from meganeura.egraph import Effort, engine, read_rules, recognise
 from meganeura.egraph.checks import fault_in
 from meganeura.egraph.terms import term_of
 from meganeura.ir import toposort
-from meganeura.ops.lowering import lower
-from meganeura.program.marks import Resolved
+from meganeura.passes.lowering import lower
+from meganeura.passes.resolve import Resolved
+from meganeura.runtime.cpu.backend import CPU_TARGET
 from tests.support import assert_close
 
 X = np.random.default_rng(0).normal(size=(3, 4))

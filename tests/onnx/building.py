@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from meganeura.onnx import load_onnx
+from meganeura.interop.onnx import load_onnx
 
 
 def parse(text, opset=18, **initializers):

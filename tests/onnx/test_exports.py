@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import meganeura as mn
-from meganeura.backends import open_device
 from meganeura.egraph import Effort, recognise
 from meganeura.ir import toposort
-from meganeura.program.marks import Resolved
+from meganeura.passes.resolve import Resolved
+from meganeura.runtime import open_device
 from tests.onnx.exports import MODELS, Function, build, export, images, sequences
 from tests.support import assert_close
 

@@ -2,15 +2,15 @@
 
 import re
 
-from meganeura.autodiff.derivatives import DERIVATIVES, SPELLED_OUT
-from meganeura.backends.codegen import archetypes, expressions, render
-from meganeura.backends.cpu import tiling as cpu_tiling
-from meganeura.backends.cpu.emit import prelude
-from meganeura.backends.gpu import tiling as gpu_tiling
+from meganeura.codegen import archetypes, expressions, render
+from meganeura.codegen.c import tiling as cpu_tiling
+from meganeura.codegen.c.emit import prelude
+from meganeura.codegen.wgsl import tiling as gpu_tiling
 from meganeura.ir import shapes
-from meganeura.ops import lowering
 from meganeura.ops.reference import REFERENCE
 from meganeura.ops.scan import SCANS
+from meganeura.passes import lowering
+from meganeura.passes.derivatives import DERIVATIVES, SPELLED_OUT
 from meganeura.resources import resource
 
 UNCOMPUTED = {"input", "state", "flash", "sweep", "handover"}  # given, or made only by lowering
@@ -27,9 +27,9 @@ def missing_for_ops():
     absent = {
         "type in meganeura/ir/shapes.py": {*REFERENCE, *derived, *lowered} - typed,
         "value in meganeura/ops/reference.py": typed - UNCOMPUTED - REFERENCE.keys(),
-        "derivative in meganeura/autodiff/derivatives.py": set(filter(_gives_floats, typed - UNCOMPUTED - NO_GRADIENT))
+        "derivative in meganeura/passes/derivatives.py": set(filter(_gives_floats, typed - UNCOMPUTED - NO_GRADIENT))
         - derived,
-        "lowering in meganeura/ops/lowering.py": shapes.COMPOSITES.keys() - lowered,
+        "lowering in meganeura/passes/lowering.py": shapes.COMPOSITES.keys() - lowered,
     }
     missing = [f"{op} has no {what}" for what, ops in absent.items() for op in sorted(ops)]
     for file, text in (("c/prelude.c", prelude(4)), ("wgsl/prelude.wgsl", render("wgsl/prelude.wgsl", {}))):
@@ -45,9 +45,9 @@ def missing_for_archetypes():
         return {path.stem for path in (resource("kernels") / language).iterdir()}
 
     tables = {
-        "geometry in meganeura/backends/codegen/archetypes.py": archetypes._DESCRIPTIONS,
-        "tiling in meganeura/backends/cpu/tiling.py": cpu_tiling.TILINGS,
-        "tiling in meganeura/backends/gpu/tiling.py": gpu_tiling.TILINGS,
+        "geometry in meganeura/codegen/archetypes.py": archetypes._DESCRIPTIONS,
+        "tiling in meganeura/codegen/c/tiling.py": cpu_tiling.TILINGS,
+        "tiling in meganeura/codegen/wgsl/tiling.py": gpu_tiling.TILINGS,
     }
     known = sorted({name for table in tables.values() for name in table})
     tables |= {f"template in kernels/{language}": templates(language) for language in ("c", "wgsl")}

@@ -6,10 +6,10 @@ import pytest
 import meganeura as mn
 from meganeura import nn
 from meganeura.ir import toposort
-from meganeura.ops.constants import generated
 from meganeura.ops.core import tensor
 from meganeura.ops.reference import evaluate
-from meganeura.program.marks import Resolved
+from meganeura.passes.constants import generated
+from meganeura.passes.resolve import Resolved
 from tests.support import assert_same_bits
 
 CAUSAL = np.tri(5, dtype=bool)

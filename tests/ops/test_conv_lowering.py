@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.autodiff import differentiate
-from meganeura.ops.lowering import lower
 from meganeura.ops.reference import evaluate
+from meganeura.passes.autodiff import differentiate
+from meganeura.passes.lowering import lower
 from tests.egraph.rewriting import nodes_of, with_gradients
 from tests.support import assert_close
 

@@ -9,9 +9,9 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.cpu.backend import Cpu
-from meganeura.backends.gpu.backend import Gpu
-from meganeura.program import disk
+from meganeura.pipeline import disk
+from meganeura.runtime.cpu.backend import Cpu
+from meganeura.runtime.wgpu.backend import Gpu
 from tests.support import assert_close, assert_same_bits
 
 X = np.random.default_rng(0).normal(size=(4096, 2)).astype(np.float32)

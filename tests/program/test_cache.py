@@ -9,9 +9,9 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.cpu import Cpu, find_compiler
 from meganeura.egraph import engine
-from meganeura.program import disk
+from meganeura.pipeline import disk
+from meganeura.runtime.cpu import Cpu, find_compiler
 from tests.support import assert_close, assert_same_bits, run_python
 
 X = np.random.default_rng(0).normal(size=(4, 4))

@@ -10,7 +10,7 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.program.dump.repeats import outline
+from meganeura.inspect.dump.repeats import outline
 from tests.support import ROOT
 
 NAME = 'a"b</script>*/ (x)'

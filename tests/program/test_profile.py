@@ -6,7 +6,7 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.gpu.backend import DEFAULT_LIMITS, Gpu
+from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
 from tests.support import assert_same_bits
 
 X = np.random.default_rng(0).normal(size=(6, 4))

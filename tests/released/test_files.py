@@ -16,7 +16,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.cli import main
 from meganeura.cli.generate import _load
-from meganeura.runs.events import read_events
+from meganeura.train.fit.events import read_events
 
 HERE = Path(__file__).parent
 X, Y = np.sin(np.arange(12.0)).reshape(6, 2), np.array([0, 1, 1, 0, 1, 0])

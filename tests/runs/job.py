@@ -82,8 +82,8 @@ def contents(folder):
 
 def _die_in(where, calls):
     """Kills the process in the midst of that many-th write."""
-    from meganeura.runs import events, folder
     from meganeura.train import checkpoint
+    from meganeura.train.fit import events, folder
 
     def cut_short(path):
         os.truncate(path, max(0, os.path.getsize(path) - 9))

@@ -6,7 +6,7 @@ from numpy.testing import assert_equal
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.runs import journal
+from meganeura.train.fit import journal
 from tests.runs.job import X, Y, assert_alike, events, figures, train
 
 NAME = 'a"b</script>*/ (x)\n'

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import meganeura as mn
-from meganeura.runs import loop
+from meganeura.train.fit import loop
 from tests.runs.job import Model, X, Y, contents, events, figures, train
 from tests.support import finish, start_python
 

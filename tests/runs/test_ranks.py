@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from meganeura.backends.gpu import backend, driver
+from meganeura.runtime.wgpu import backend, driver
 from tests.runs.job import assert_alike, events, figures, without_state
 from tests.support import finish, run_python, start_python
 

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
-from meganeura.backends.cpu.backend import _CpuExecutable
-from meganeura.program import disk
+from meganeura.pipeline import disk
+from meganeura.runtime.cpu.backend import _CpuExecutable
 from meganeura.train import Trainer, watch
 from tests.runs.job import Model, X, Y, assert_alike, contents, events, figures, train
 from tests.support import finish, start_python

@@ -3,9 +3,9 @@
 from itertools import permutations
 
 import meganeura as mn
-from meganeura.program.marks import Resolved
-from meganeura.program.settings import Settings
-from meganeura.program.stages import Stages
+from meganeura.passes.resolve import Resolved
+from meganeura.pipeline.settings import Settings
+from meganeura.pipeline.stages import Stages
 from meganeura.schedule import Region
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.cpu.backend import CPU_TARGET
+from meganeura.runtime.cpu.backend import CPU_TARGET
 from meganeura.schedule import schedule
 from tests.egraph.random_graphs import random_graph
 from tests.schedule.invariants import check_schedule, planned

@@ -5,8 +5,8 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.gpu.backend import DEFAULT_LIMITS, Gpu
 from meganeura.ir import Variable
+from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
 from tests.egraph.random_graphs import random_graph
 from tests.schedule.invariants import check_schedule, planned, written
 from tests.support import against_reference, assert_close, plan_of, schedule_of

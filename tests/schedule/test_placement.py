@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import backends, nn
-from meganeura.backends import Interpreter
-from meganeura.backends.gpu.backend import DEFAULT_LIMITS, Gpu
-from meganeura.program import stages
+from meganeura import nn
+from meganeura import runtime as backends
+from meganeura.pipeline import stages
+from meganeura.runtime import Interpreter
+from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
 from tests.schedule.invariants import check_schedule
 from tests.support import assert_close, schedule_of
 

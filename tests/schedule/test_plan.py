@@ -8,8 +8,8 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.cpu.backend import CPU_TARGET
 from meganeura.ir import Variable
+from meganeura.runtime.cpu.backend import CPU_TARGET
 from meganeura.schedule.memory import Arena
 from tests.schedule.invariants import check_schedule, overlap
 from tests.support import against_reference, plan_of, schedule_of

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import backends, nn
+from meganeura import nn
+from meganeura import runtime as backends
 from meganeura.ir import Variable
 from meganeura.ops.state import State
 from tests.support import assert_close, assert_same_bits

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.backends.gpu import backend
+from meganeura.runtime.wgpu import backend
 
 
 def test_rate_multipliers_by_name_pattern_module_and_parameter():

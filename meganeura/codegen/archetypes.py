@@ -1,0 +1,197 @@
+"""What each archetype's template must know of a kernel, whichever the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..ir.flash import Flash
+from ..ir.index import Index, ravel
+from ..ir.kernel import Product, neutral
+from ..ir.sweep import CHUNK, Sweep
+from ..resources import resource
+from .expressions import SUFFIX, Writer
+
+if TYPE_CHECKING:
+    import jinja2
+
+Context = dict[str, Any]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Reducer(NamedTuple):
+    name: str
+    operand: int
+    type: str
+    suffix: str
+    combine: str
+    neutral: str
+
+
+class Rows(NamedTuple):
+    """An operand or a result of attention: for the current batch and head, a row of `width` at each position."""
+
+    value: int | None
+    width: int
+    index: Callable[[Index, Index | int], Index]  # type: ignore[assignment]
+
+
+def _reducer(writer: Writer, position: int) -> Reducer:
+    value = writer.kernel.values[position]
+    kind, suffix = value.attrs[0].kind, SUFFIX[value.dtype]
+    start = writer.literal(neutral(kind, value.dtype), value.dtype)
+    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", start)
+
+
+def _reductions(writer: Writer) -> Context:
+    """Reductions that do not depend on each other make a round, which takes one pass."""
+    kernel = writer.kernel
+    depth: list[int] = []
+    for value in kernel.values:
+        depth.append(max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce"))
+    reducers = {position: _reducer(writer, position) for position in kernel.anchors}
+    rounds = [[r for position, r in reducers.items() if depth[position] == level + 1] for level in range(max(depth))]
+    sizes = {kernel.values[value].size for value, _ in kernel.stores}
+    anchored = (kernel.values[anchor].attrs[0][1:] for anchor in kernel.anchors)
+    outer, length, inner = next(anchored, (min(sizes), max(sizes) // min(sizes), 1))
+
+    def terms(round: Sequence[Reducer]) -> list[tuple[str, int]]:
+        return [(f"{r.name}_term", r.operand) for r in round]
+
+    shape = (
+        {"rows": outer, "rounds": rounds, "sizes": sizes}
+        if inner == 1
+        else {"outer": outer, "inner": inner, "r": rounds[0][0]}
+    )
+    return {**shape, "length": length, "terms": terms, "known": {position: r.name for position, r in reducers.items()}}
+
+
+def _matmul(writer: Writer) -> Context:
+    [anchor] = writer.kernel.anchors
+    value = writer.kernel.values[anchor]
+    p: Product = value.attrs[0]
+
+    def indexer(rows: int, columns: int, flipped: bool) -> Callable[[Index, Index, Index], Index]:
+        return lambda b, r, c: b * (rows * columns) + (c * rows + r if flipped else r * columns + c)
+
+    return {
+        "p": p,
+        "left": value.args[0],
+        "right": value.args[1],
+        "left_index": indexer(p.m, p.k, p.flip_a),
+        "right_index": indexer(p.k, p.n, p.flip_b),
+        "anchor": anchor,
+    }
+
+
+def _scatter(writer: Writer) -> Context:
+    value = writer.kernel.values[-1]
+    start = writer.kernel.values[value.args[0]]
+    in_place = start.op == "load" and start.attrs[0] == writer.kernel.stores[0][1]
+    return {"t": value.attrs[0], "in_place": in_place, **dict(zip(("table", "indices", "values"), value.args))}
+
+
+def _attention(writer: Writer) -> Context:
+    """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
+    value = writer.kernel.values[-1]
+    f: Flash = value.attrs[0]
+    given = f.form.named(value.args)
+    by_keys, group = f.part == "keys", f.heads // f.kv_heads
+    own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
+    b, own_head = Index.var("b", f.batch), Index.var("own_head", own_heads)
+    head = own_head * members + Index.var("member", members)
+
+    def per_query(value: int | None, width: int, start: int = 0) -> Rows:
+        return Rows(value, width, lambda t, d: ravel([b, head, t, d], [f.batch, f.heads, f.queries, width]) + start)
+
+    def per_key(value: int | None, width: int, start: int = 0) -> Rows:
+        shape = [f.batch, f.kv_heads, f.keys, width]
+        return Rows(value, width, lambda t, d: ravel([b, head // group, t, d], shape) + start)
+
+    query_rows, key_rows = f.batch * f.heads * f.queries, f.batch * f.kv_heads * f.keys
+    queries = per_query(given["q"], f.width), per_query(given.get("gradient"), f.value_width)
+    keys = per_key(given["k"], f.width), per_key(given["v"], f.value_width)
+    results = {
+        "forward": [
+            per_query(None, f.value_width),
+            *(per_query(None, 1, query_rows * (f.value_width + i)) for i in (0, 1)),
+        ],
+        "queries": [per_query(None, f.width)],
+        "keys": [per_key(None, f.width), per_key(None, f.value_width, key_rows * f.width)],
+    }
+    roles = ("own_near", "own_far", "other_near", "other_far")
+    return {
+        **dict(zip(roles, (*keys, *queries) if by_keys else (*queries, *keys))),
+        "f": f,
+        "part": f.part,
+        "own": f.keys if by_keys else f.queries,
+        "other": f.queries if by_keys else f.keys,
+        # An own position sees the other side's from `behind` before it to `ahead` after it.
+        "behind": -f.form.nearest if by_keys else f.form.farthest,
+        "ahead": f.form.farthest if by_keys else -f.form.nearest,
+        "own_heads": own_heads,
+        "members": members,
+        "results": results[f.part],
+        "scale": writer.literal(f.form.scale),
+        "filled": f.form.fill is not None,
+        # Filled positions have no slope, so they are nothing to the queries' gradient. Elsewhere they may be skipped
+        # only in rows whose top score is `clear` of the fill, where their weight is 0 in float32.
+        "fill": None if f.form.fill is None or f.part == "queries" else writer.literal(f.form.fill),
+        "clear": None if f.form.fill is None else writer.literal(f.form.fill + 128),
+        **{name: given.get(name) for name in ("bias", "keep", "stats")},
+        "score_index": per_query(None, f.keys).index,
+        "stat_index": lambda which, t: per_query(None, 1, which * query_rows).index(t, 0),
+    }
+
+
+def _scan(writer: Writer) -> Context:
+    """Operands are fetched and results put by name and coordinates."""
+    value = writer.kernel.values[-1]
+    f: Sweep = value.attrs[0]
+    operands, out = dict(zip(f.operands, value.args)), writer.kernel.stores[0][1]
+
+    def fetch(target: str, name: str, *coordinates: Index) -> str:
+        return writer.assign(target, operands[name], ravel(coordinates, f.shape(name)))
+
+    def put(name: str, expression: str, *coordinates: Index) -> str:
+        start, shape = f.results[name]
+        return writer.write(out, ravel(coordinates, shape) + start, expression)
+
+    return {"f": f, "L": min(CHUNK, f.time), "fetch": fetch, "put": put}
+
+
+_DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {
+    "map": lambda writer: {},
+    "rows": _reductions,
+    "columns": _reductions,
+    "matmul": _matmul,
+    "scatter": _scatter,
+    "attention": _attention,
+    "scan": _scan,
+}
+
+
+def describe(writer: Writer) -> Context:
+    """The variables of the kernel's template that do not depend on the device."""
+    kernel = writer.kernel
+    result, out = kernel.stores[0]
+    calls = {name: getattr(writer, name) for name in ("assign", "assign_all", "store", "read", "write", "type_of")}
+    common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
+    common["template"] = kernel.archetype  # a tiling may name another
+    return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    import jinja2
+
+    loader = jinja2.FileSystemLoader(resource("kernels"))
+    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, auto_reload=False)
+
+
+def render(template: str, context: Context) -> str:
+    return _environment().get_template(template).render(context)

@@ -1,0 +1,52 @@
+"""A kernel as WGSL."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...ir.kernel import Kernel
+from .. import ceil_div, describe, render
+from .tiling import THREADS, TILINGS
+from .writer import WgslWriter
+
+# Workgroup memory is one array for each type, which the kernels of a pack share: its name and its elements' bytes.
+POOLS = {"f32": ("floats", 4), "i32": ("ints", 4), "vec2<f32>": ("pairs", 8), "vec4<f32>": ("fours", 16)}
+
+
+class WgslKernel(NamedTuple):
+    code: str  # without its bindings and the prelude
+    types: tuple[str, ...]  # of each slot's elements
+    groups: int
+    threads: int
+    shared: tuple[tuple[str, int], ...]  # how much it uses of each of the arrays in POOLS
+    longest_loop: int  # iterations of one thread, where only the shapes bound them
+
+
+def _pooled(code: str) -> tuple[str, dict[str, int]]:
+    """Moves the arrays that a template declares in workgroup memory into the pools."""
+    used: dict[str, int] = {}
+    for line, name, type, length in re.findall(r"^(var<workgroup> (\w+): array<(\S+), (\d+)>.*\n)", code, re.MULTILINE):
+        start = used.get(type, 0)
+        code = re.sub(rf"\b{name}\[", f"{POOLS[type][0]}[{f'{start} + ' * bool(start)}", code.replace(line, ""))
+        used[type] = start + ceil_div(int(length), 4) * 4
+    return code, used
+
+
+@lru_cache(maxsize=1024)
+def emit(kernel: Kernel, shared_bytes: int, variant: int = 0) -> WgslKernel | None:
+    """None past the last variant."""
+    writer = WgslWriter(kernel)
+    context = describe(writer) | {name: getattr(writer, name) for name in ("assign_four", "assign_fours", "store_four")}
+    ways = TILINGS[kernel.archetype](writer, context, shared_bytes)
+    if variant >= len(ways):
+        return None
+    context |= {"threads": THREADS} | ways[variant]
+    code, shared = _pooled(render(f"wgsl/{context['template']}.wgsl", context))
+    types = tuple(
+        "vec4<f32>" if slot in writer.wide else "f32" if dtype == "float32" else "i32"
+        for slot, dtype in enumerate(kernel.slots)
+    )
+    sizes = context["groups"], context["threads"], tuple(shared.items()), context.get("longest_loop", 0)
+    return WgslKernel(code, types, *sizes)

@@ -1,0 +1,96 @@
+"""Expressions in WGSL, where every value is a scalar. A block may take four neighbouring elements at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir import DType
+from ...ir.index import Atom, Index
+from ...ir.kernel import Kernel
+from .. import Address, Writer
+from ..expressions import SUFFIX, Known, Piece
+
+
+class WgslWriter(Writer):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.wide: set[int] = set()  # the slots that are bound as arrays of vec4
+        self._lane: int | None = None
+
+    def four_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
+        """The vec4 that holds the value's elements from `first` on, `step` apart, if one does."""
+        lane = Index.var("lane", 4)
+        if self.kernel.values[value].dtype != "float32" or not (pieces := self.pieces(value, first + lane * step)):
+            return None
+        for tests, (_, at) in pieces:
+            if at % 4 != lane or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
+                return None
+        return [Piece(tests, Address(slot, at // 4)) for tests, (slot, at) in pieces]
+
+    def _four(self, values: Sequence[int], first: Index, known: Known, step: int = 1) -> list[tuple[str, ...]]:
+        """Each value's four elements. A known value's name has # where the lane goes."""
+        lanes = []
+        for self._lane in range(4):
+            own = {value: name.replace("#", str(self._lane)) for value, name in known.items()}
+            lanes.append(self._evaluate(values, first + self._lane * step, own))
+        self._lane = None
+        return list(zip(*lanes))
+
+    def assign_four(self, target: str, value: int, first: Index, step: int = 1) -> str:
+        """A block that sets a vec4. It reads every part of a concat, for a branch would hold up the prefetch."""
+        self.begin()
+        if not (pieces := self.four_in_memory(value, first, step)):
+            return self.end([f"{target} = vec4({', '.join(self._four([value], first, {}, step)[0])});"])
+        four = ""
+        for tests, (slot, at) in reversed(pieces):
+            self.wide.add(slot)
+            load, inside = f"load_four{slot}({self.index(at)})", " & ".join(f"({self.index(x)} >= 0)" for x in tests)
+            four = f"select({four}, {load}, {inside})" if tests else load
+        return self.end([f"{target} = {four};"])
+
+    def assign_fours(self, pairs: Sequence[tuple[str, int]], first: Index, known: Known | None = None) -> str:
+        self.begin()
+        results = self._four([value for _, value in pairs], first, known or {})
+        return self.end([f"{target} = vec4({', '.join(four)});" for (target, _), four in zip(pairs, results)])
+
+    def store_four(self, first: Index, known: Known | None = None, size: int | None = None) -> str:
+        """Like `store`, from an index that is a multiple of four."""
+        self.begin()
+        results, statements = self._four([value for value, _ in self.stores(size)], first, known or {}), []
+        for (_, slot), four in zip(self.stores(size), results):
+            if self.kernel.slots[slot] == "float32":
+                self.wide.add(slot)
+                statements.append(f"store_four{slot}({self.index(first // 4)}, vec4({', '.join(four)}));")
+            else:
+                statements += [self.write(slot, first + lane, result) for lane, result in enumerate(four)]
+        return self.end(statements)
+
+    def type_of(self, dtype: DType) -> str:
+        return SUFFIX[dtype]
+
+    def declaration(self, type_name: str, name: str, expression: str) -> str:
+        return f"let {name}: {type_name} = {expression};"
+
+    def truth(self, value: bool) -> str:
+        return str(value).lower()
+
+    def atom(self, atom: Atom, lanes: bool) -> str:
+        if atom.of is None:
+            return atom.name
+        expression = self.arithmetic(atom, self.index(atom.of))
+        # Unsigned division by a constant takes fewer instructions.
+        return self.define("i32", expression if atom.kind == "clamp" else f"i32(u32{expression})")
+
+    def index_value(self, index: Index) -> str:
+        return f"splat_int({self.index(index)})"
+
+    def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
+        in_step = self._lane is not None and index.terms and index % 4 == Index(self._lane)
+        if in_step and self.kernel.slots[slot] == "float32" and (not row or row[2] % 4 == 0):
+            self.wide.add(slot)
+            at = self.index(index // 4) + (f" + {row[0]} * {row[2] // 4}" if row else "")
+            return f"{self.define('vec4<f32>', f'load_four{slot}({at})')}[{self._lane}]"
+        return f"load{slot}({self.index(index)}{f' + {row[0]} * {row[2]}' if row else ''})"
+
+    def save(self, slot: int, index: Index, value: str) -> str:
+        return f"store{slot}({self.index(index)}, {value});"

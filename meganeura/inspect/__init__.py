@@ -1,0 +1,1 @@
+"""Views into a compiled program: its report, its profile and its dumps."""

@@ -1,0 +1,142 @@
+"""Where a program's time goes, as measured on its device."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..cost import work
+from ..errors import UsageError
+from ..ir.kernel import Kernel
+from ..ops.core import integer
+from ..pipeline.stages import Stages
+from ..process import collector_paused
+from ..runtime import Interpreted, Loaded, Timing
+from ..schedule import Launch
+
+_TRACE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One run of a kernel, or one dispatch of several."""
+
+    name: str  # as in the dump of the stage "source"
+    what: str
+    source: str  # the user's line
+    seconds: float
+    predicted_seconds: float  # by the cost model
+    nbytes: int
+    flops: int
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.nbytes / max(self.seconds, 1e-9)
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.flops / max(self.seconds, 1e-9)
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """It prints as a table of the different kernels, the costliest first."""
+
+    device: str
+    kernels: list[Measured]  # in the order of running, each timed alone
+    dispatches: list[Measured]  # as the program runs them, with small kernels side by side
+
+    @property
+    def seconds(self) -> float:
+        """The device's time for one call."""
+        return sum(x.seconds for x in self.dispatches)
+
+    def __repr__(self) -> str:
+        runs: dict[str, list[Measured]] = {}
+        for x in self.kernels:
+            runs.setdefault(x.name, []).append(x)
+        totals = {name: max(sum(x.seconds for x in group), 1e-9) for name, group in runs.items()}
+        whole = sum(totals.values())
+        rows = [("kernel", "what", "runs", "µs each", "share", "GB/s", "GFLOP/s", "line")]
+        for name in sorted(runs, key=lambda name: -totals[name]):
+            first, count = runs[name][0], len(runs[name])
+            each = totals[name] / count
+            figures = f"{each * 1e6:,.1f}", f"{totals[name] / whole:.1%}"
+            rates = f"{first.nbytes / each / 1e9:,.1f}", f"{first.flops / each / 1e9:,.1f}"
+            rows.append((name, first.what, str(count), *figures, *rates, repr(os.path.basename(first.source))[1:-1]))
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(f"{x:{side}{width}}" for x, side, width in zip(row, "<<>>>>><", widths)) for row in rows]
+        summary = (
+            f"{self.device}: {len(self.kernels):,} kernels take {whole * 1e3:,.3f} ms one by one, "
+            f"and {self.seconds * 1e3:,.3f} ms as {len(self.dispatches):,} dispatches"
+        )
+        return "\n".join([*map(str.rstrip, lines), summary])
+
+    def trace(self) -> str:
+        """JSON in the Trace Event Format, for Perfetto or chrome://tracing. A track lays its medians end to end."""
+        events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.device}}]
+        for tid, (track, items) in enumerate([("dispatches", self.dispatches), ("kernels alone", self.kernels)], 1):
+            events.append({"ph": "M", "pid": 1, "tid": tid, "name": "thread_name", "args": {"name": track}})
+            now = 0  # in whole nanoseconds, so that no slice overlaps the next
+            for x in items:
+                rates = {"GB/s": x.bytes_per_second / 1e9, "GFLOP/s": x.flops_per_second / 1e9}
+                details = {"kernel": x.name, "source": x.source, "predicted µs": x.predicted_seconds * 1e6, **rates}
+                length = max(2, round(x.seconds * 1e9))
+                span = {"ts": now / 1e3, "dur": (length - 1) / 1e3}
+                events.append({"ph": "X", "pid": 1, "tid": tid, "name": x.what, **span, "args": details})
+                now += length
+        return json.dumps({"traceEvents": events, "otherData": {"format": "meganeura trace", "version": _TRACE_FORMAT}})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the trace."""
+        try:
+            Path(path).write_text(self.trace(), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot write the trace {path}: {error.strerror}") from None
+
+
+def _what(kernel: Kernel) -> str:
+    if not kernel.anchors:
+        return f"map {kernel.size}"
+    form = kernel.values[kernel.anchors[0]].attrs[0]
+    sizes = {"rows": form[1:3], "columns": form[1:], "matmul": form[form[0] == 1 : 4], "scatter": form[1:4]}
+    if kernel.archetype in sizes:
+        return f"{kernel.archetype} {'×'.join(map(str, sizes[kernel.archetype]))}"
+    return f"{kernel.archetype} {form.part}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(name if count == 1 else f"{count} of {name}" for name, count in Counter(names).items())
+
+
+def measure(executable: Loaded | Interpreted, stages: Stages, runs: int) -> Profile:
+    runs = integer("profile", "runs", runs, 1)
+    if isinstance(executable, Interpreted):
+        raise UsageError(f"{stages.settings.device.name} runs no kernels, so there is nothing to profile")
+    with collector_paused():
+        plans = stages.scheduled.plans
+    numbers = stages.scheduled.kernel_numbers()
+
+    def measured(timings: Sequence[Timing]) -> Measured:
+        side, calls, _ = timings[0]
+        launches: list[Launch] = [plans[side].launches[call] for call in calls]
+        target, works = stages.devices[side].target, [work(launch.kernel) for launch in launches]
+        return Measured(
+            name=_listed([f"kernel{numbers[side, launch.kernel]}" for launch in launches]),
+            what=_listed([_what(launch.kernel) for launch in launches]),
+            source=launches[0].fused.writes[0].source,
+            seconds=statistics.median(timing.seconds for timing in timings),
+            predicted_seconds=sum(x.seconds(target) for x in works) - (len(works) - 1) * target.launch_seconds,
+            nbytes=sum(x.nbytes for x in works),
+            flops=sum(x.flops for x in works),
+        )
+
+    # The first run of each kind only warms up.
+    alone, packed = (list(map(measured, zip(*executable.time(runs + 1, packed)[1:]))) for packed in (False, True))
+    return Profile(stages.settings.device.name, alone, packed)

@@ -1,0 +1,42 @@
+"""ONNX files as trainable modules.
+
+`files` reads the model, `steps` turns its nodes into a flat list of supported ops, `weights` decides which stored
+tensors are trained, from what `noted` or `unnoted` finds, and `model` traces the list with the `operators`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from ...errors import UsageError
+from ...formats.files import as_path
+from ...nn import Module
+from ...resources import extra
+
+__all__ = ["load_onnx"]
+
+
+def load_onnx(
+    path: str | os.PathLike[str], *, trained: Iterable[str] | str = (), fixed: Iterable[str] | str = ()
+) -> Module:
+    """The model in an ONNX file, as a module that can be compiled and trained.
+
+    Its weights are parameters under their names in the file. It takes its inputs by position or by name, and returns
+    a tensor, or a dict if the model has several outputs. Symbolic sizes are bound at each call.
+
+    Where the file does not tell whether a tensor is a weight, training is an error until it is frozen, or named in
+    `trained` or `fixed`. `trained="*"` stands for all such tensors that are not in `fixed`.
+    """
+    extra("onnx", "onnx")
+    from .files import read_model
+    from .model import OnnxModel
+    from .steps import flatten
+    from .weights import separate
+
+    file = as_path(path, "file")
+    try:
+        model = read_model(file)
+        return OnnxModel(*separate(flatten(model, file), model, trained, fixed))
+    except UsageError as error:
+        raise UsageError(f"cannot load {os.fspath(path)!r}: {error}") from None

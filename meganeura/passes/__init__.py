@@ -1,0 +1,1 @@
+"""Passes from one graph to another, other than the e-graph's."""

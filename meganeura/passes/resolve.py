@@ -1,0 +1,146 @@
+"""Resolves what a graph leaves open until a program is built: the mode, random keys and index checks."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from ..errors import RangeError, UsageError
+from ..ir import Computation, DType, Node, Variable, make, toposort
+from ..ir.shapes import STRIDED
+from ..ir.types import INT_MIN, Shape
+from ..ops import Tensor
+from ..ops.core import apply, full
+from ..ops.elementwise import where
+from ..ops.indexing import Bounds
+from ..ops.reference import evaluate, hash_bits
+from ..ops.wide import with_overflow_checks
+from .constants import generated
+
+_WHOLE_VIEWS = "reshape", "transpose", "broadcast"  # which show every element
+
+
+class Feed(Enum):
+    """Numbers that the host supplies at each call. They are inputs that no user's name can collide with."""
+
+    KEY = "random key"
+    RATE = "learning rate"
+    SLOT = "log position"
+    FIRST = "first batch of the step"
+    SLOPES = "slopes of the loss"
+    STATISTICS = "statistics of the labels"
+    SETTINGS = "settings of the optimizer"
+
+    def __str__(self) -> str:
+        return f"<{self.value}>"
+
+    def tensor(self, dtype: DType, shape: Shape = ()) -> Tensor:
+        return Tensor(make("input", (), self, shape, dtype))
+
+
+def branch(mark: Node, training: bool) -> Node:
+    """The operand that an `if_training` stands for."""
+    return mark.inputs[not training or any(x.frozen or x.lone for x in mark.attrs)]
+
+
+def _origin(node: Node, views: Container[str] = STRIDED) -> Node:
+    while node.op in views:
+        node = node.inputs[0]
+    return node
+
+
+def _unchanged(group: Mapping[Variable, Node]) -> bool:
+    def source(node: Node) -> Node:
+        while node.op == "reshape":
+            node = node.inputs[0]
+        return node
+
+    return all(source(node).op == "state" and source(node).attrs[0] is variable for variable, node in group.items())
+
+
+class Resolved:
+    """A computation with its marks taken out, and what must be done at each call in their place."""
+
+    def __init__(self, traced: Computation, training: bool, optimize: bool = False) -> None:
+        self._lone: str | None = None
+
+        def choose(node: Node) -> Node:
+            if node.op != "if_training":
+                return make("reshape", node.inputs[:1], node.shape) if node.op == "plainly" else node
+            if training and any(x.lone and not x.frozen for x in node.attrs):
+                self._lone = node.source
+            # The result stays a node of its own, because it may be the variable of a gradient.
+            return make("reshape", [branch(node, training)], node.shape)
+
+        chosen = with_overflow_checks(traced.rebuild(choose))
+        # An assignment that is only for training may have become the buffer's own value.
+        chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
+        serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
+        places = {serial: place for place, serial in enumerate(serials)}
+        key = Feed.KEY.tensor("int32")
+        self._draws = bool(serials)
+        self._on_host: list[tuple[Node, Bounds, str]] = []
+        self._on_device: list[tuple[Node, Bounds, str]] = []
+
+        constants: dict[tuple[Any, ...], Node] = {}
+
+        def shared(node: Node) -> Node:
+            """Equal arrays become one, so that what each layer derives from its own copy is computed once."""
+            array = node.attrs[0].read()
+            content = node.shape, node.dtype, hashlib.sha256(array).digest()
+            if content not in constants:
+                constants[content] = generated(node, array)
+            return make("reshape", [constants[content]], node.shape)
+
+        def resolve(node: Node) -> Node:
+            if node.op == "random_key":
+                return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
+            if node.op == "checked":
+                checks = self._on_host if _origin(node.inputs[-1]).op == "input" else self._on_device
+                checks.append((_origin(node.inputs[-1], _WHOLE_VIEWS), node.attrs[0], node.source))
+                return node.inputs[0]
+            return shared(node) if optimize and node.op == "state" and node.attrs[0].kind == "constant" else node
+
+        self.traced = traced
+        self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
+
+    def refuse_lone(self) -> None:
+        if self._lone is not None:
+            raise UsageError(
+                f"a batch norm (at {self._lone}) gets one value for each channel, which has no variance. Train with "
+                "larger batches, or call .eval() on the layer"
+            )
+
+    def feed(self, arrays: Sequence[np.ndarray], seed: int, calls: int, part: int = 0) -> list[np.ndarray]:
+        """The computation's inputs for one call, once the indices among the arrays are known to be in range.
+
+        `part` tells apart the draws of the batches that make up one step, on one rank or on several.
+        """
+        given: Mapping[Node, np.ndarray] = dict(zip(self.traced.inputs, arrays))
+        for node, bounds, source in self._on_host:
+            values = given[node] if node in given else evaluate([node], given.__getitem__)[0]
+            bounds.verify(values, f"input {_origin(node).attrs[0]!r}", source)
+        if not self._draws:
+            return list(arrays)
+        key = hash_bits(hash_bits(seed >> 32, seed), calls)
+        return [*arrays, hash_bits(key, -part) if part else key]
+
+    def fault(self) -> tuple[Tensor, Tensor] | None:
+        """For indices that are computed: the number of a check that fails (0 if none), and an offending value."""
+        number, value = full((), 0, "int32"), full((), 0, "int32")
+        for i, (node, bounds, _) in reversed(list(enumerate(self._on_device, 1))):
+            indices = Tensor(node)
+            bad = (indices < bounds.low) | (indices >= bounds.high)
+            bad = bad if bounds.ignored is None else bad & (indices != bounds.ignored)
+            failed = bad.max()
+            number, value = where(failed, i, number), where(failed, where(bad, indices, INT_MIN).max(), value)
+        return (number, value) if self._on_device else None
+
+    def error(self, number: int, value: int) -> RangeError:
+        _, bounds, source = self._on_device[number - 1]
+        return bounds.error("a computed index", value, source)

@@ -1,0 +1,103 @@
+"""The way from a computation to a schedule. A stage is made when it is first asked for."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import Any
+
+from ..egraph import Effort, KernelGraph, fuse, recognise, simplify, unfused
+from ..errors import DeviceError
+from ..ir import Computation
+from ..ir.kernel import Kernel
+from ..passes.autodiff import differentiate
+from ..passes.lowering import lower
+from ..passes.partition import partition
+from ..passes.resolve import Resolved
+from ..runtime import Interpreter, open_device
+from ..schedule import Schedule, host_kernels, schedule
+from .fallback import scan_fallback
+from .settings import Settings, is_gpu
+from .tuned import codes_of
+
+
+class Stages:
+    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
+        """`whole` is the user's computation, `resolved`, with whatever a trainer or a program has added."""
+        self.traced, self.settings, self.whole, self.lasting = resolved.traced, settings, whole, lasting
+        self._own = resolved.computation
+        self.reserved = 0  # bytes of the memory limit that other programs take
+        self.effort = Effort()
+
+    def leaving(self, reserved: int) -> Stages:
+        """The same up to fusion, with a schedule that leaves that much of the limit to others."""
+        stages = copy.copy(self)
+        stages.reserved, stages.effort = reserved, copy.deepcopy(self.effort)
+        for name in ("scheduled", "codes"):
+            vars(stages).pop(name, None)
+        return stages
+
+    def forget(self) -> None:
+        """Frees the results, if they would come out the same when they are asked for again."""
+        if self.effort.repeatable:
+            for name in ("differentiated", "simplified", "fused", "scheduled", "codes"):
+                vars(self).pop(name, None)
+            self.effort = Effort()
+
+    @cached_property
+    def differentiated(self) -> Computation:
+        if not self.settings.optimize:
+            return differentiate(self.whole)
+        target, rules = self.settings.device.target, self.settings.rules
+        return differentiate(recognise(self.whole, self._own.roots, target, rules, self.effort))
+
+    @cached_property
+    def on_cpu(self) -> dict[str, str]:
+        """The parts of a GPU program that run on the CPU, and why."""
+        parts, device = {"optimizer": "asked for"} if self.whole.on_cpu else {}, self.settings.device
+        asked = "ssm_scan" in self.settings.on_cpu
+        if is_gpu(device) and (why := scan_fallback(self.differentiated, device.target, asked)):
+            parts["ssm_scan"] = why
+        return parts
+
+    @cached_property
+    def devices(self) -> list[Any]:
+        if not self.on_cpu:
+            return [self.settings.device]
+        if isinstance(cpu := open_device("cpu", self.settings.threads), Interpreter):
+            parts = " and ".join(f"{part} ({why})" for part, why in self.on_cpu.items())
+            raise DeviceError(f"{parts} must run on the CPU's kernels, which need a C compiler, and there is none")
+        return [self.settings.device, cpu]
+
+    @cached_property
+    def simplified(self) -> Computation:
+        device = self.settings.device
+        lowered = lower(
+            self.differentiated, "fallback" if "ssm_scan" in self.on_cpu else "gpu" if is_gpu(device) else "cpu"
+        )
+        return simplify(lowered, device.target, self.settings.rules, self.effort) if self.settings.optimize else lowered
+
+    @cached_property
+    def fused(self) -> KernelGraph:
+        target = self.settings.device.target
+        parted = partition(self.simplified, target)
+        return fuse(parted, target, self.effort, self.settings.greedy) if self.settings.optimize else unfused(parted)
+
+    @cached_property
+    def scheduled(self) -> Schedule:
+        graph, limit, scratch = self.fused, self.settings.memory_limit, 0
+        if isinstance(self.settings.device, Interpreter):
+            limit = None
+        elif limit:
+            last, hosted = self.devices[-1], host_kernels(graph) if self.on_cpu else None  # only a CPU has scratch
+            scratch = last.scratch_bytes(
+                last.emit(x.kernel) for x in graph.kernels if not hosted or x.writes[0] in hosted
+            )
+        targets = [device.target for device in self.devices]
+        return schedule(graph, targets, self.settings.optimize, limit, scratch + self.reserved, self.lasting)
+
+    @cached_property
+    def codes(self) -> list[dict[Kernel, Any]]:
+        """Of each side's kernels."""
+        chosen, limited = self.settings.tuned if self.settings.tune else None, self.settings.memory_limit is not None
+        return [codes_of(plan, device, chosen, limited) for plan, device in zip(self.scheduled.plans, self.devices)]

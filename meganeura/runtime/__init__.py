@@ -1,0 +1,60 @@
+"""Devices. `open_device` finds one by name; a schedule then becomes an `Image`, which is `Loaded` on it."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import Any
+
+from ..errors import UsageError
+from .cpu import Cpu, find_compiler
+from .device import Device
+from .image import Image, image_of
+from .interpreter import Interpreted, Interpreter
+from .loaded import Loaded, Timing
+from .tuning import fastest_variant
+from .workspace import Footprint, Workspace
+
+__all__ = [
+    "Cpu",
+    "Device",
+    "Footprint",
+    "Image",
+    "Interpreted",
+    "Interpreter",
+    "Loaded",
+    "Timing",
+    "Workspace",
+    "fastest_variant",
+    "find_compiler",
+    "image_of",
+    "open_device",
+]
+
+
+@cache
+def _numpy() -> Interpreter:
+    warnings.warn(
+        "meganeura found no C compiler, so it runs on NumPy, many times slower. For the fast path install gcc or "
+        "clang, name a compiler in $CC, or run `pip install ziglang`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return Interpreter("cpu (NumPy)", "float32")
+
+
+def open_device(name: str | Device[Any], threads: int | None = None, adapter: int = 0) -> Device[Any] | Interpreter:
+    if isinstance(name, Device):
+        return name
+    if not isinstance(name, str):
+        raise UsageError(f'device must be a name such as "cpu", not {type(name).__name__}')
+    if name == "reference":
+        return Interpreter("reference", "float64")
+    if name not in ("auto", "cpu", "gpu"):
+        raise UsageError(f'unknown device {name!r}: the devices are "auto", "cpu", "gpu" and "reference"')
+    if name != "cpu":
+        from . import wgpu as gpu  # importing wgpu loads the graphics drivers
+
+        if name == "gpu" or gpu.has_hardware():
+            return gpu.shared_gpu(adapter)
+    return Cpu(compiler, threads) if (compiler := find_compiler()) else _numpy()

@@ -1,0 +1,168 @@
+"""Runs a plan on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...codegen.c.emit import CKernel, emit, prelude
+from ...codegen.c.tiling import Machine
+from ...errors import DeviceError
+from ...ir import Target
+from ...ir.kernel import Kernel
+from ...ir.variable import HOST_STORE
+from ...process import physical_bytes, usable_cores
+from ...resources import resource
+from ..device import Device, Executable, Memory, Timer
+from ..image import Side
+from .compiler import Compiler
+
+CPU_TARGET = Target(
+    launch_seconds=1.5e-6,
+    bytes_per_second=40e9,
+    ops_per_second=80e9,
+    matmul_flops=130e9,
+    small_seconds=1e-4,
+    max_buffers=30,
+    max_bytes=2**40,
+    alignment=64,
+    parallel_results=2**13,
+)
+
+
+class HostMemory(Memory):
+    def __init__(self, nbytes: int) -> None:
+        try:
+            spare = np.zeros(nbytes + 64, np.uint8)
+        except MemoryError:
+            raise DeviceError(f"the CPU cannot allocate {nbytes:,} more bytes") from None
+        self.bytes = spare[-spare.ctypes.data % 64 :][:nbytes]
+        self.address: int = self.bytes.ctypes.data
+        self.nbytes = nbytes
+
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        return self.bytes[offset : offset + nbytes].copy()
+
+    def write(self, offset: int, data: np.ndarray) -> None:
+        self.bytes[offset : offset + data.nbytes] = data
+
+
+class Cpu(Device[HostMemory]):
+    name = "cpu"
+    target = CPU_TARGET
+    Code = CKernel
+
+    def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
+        """By default there is a thread for each core that the process may use."""
+        self.compiler, self.capacity = compiler, physical_bytes()
+        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or len(usable_cores()))
+
+    @property
+    def store(self) -> Hashable:
+        return HOST_STORE
+
+    @property
+    def identity(self) -> str:  # type: ignore[override]
+        return repr((self.target, self.machine))
+
+    @cached_property
+    def runtime(self) -> ctypes.CDLL:
+        library = self.compiler.library((resource("kernels") / "c" / "runtime.c").read_text(encoding="utf-8"))
+        pointer, number = ctypes.c_void_p, ctypes.c_int
+        library.run_plan.argtypes = [pointer, number, number, pointer, pointer, ctypes.c_longlong, pointer]
+        library.run_plan.restype = None
+        return library
+
+    def allocate(self, nbytes: int) -> HostMemory:
+        return HostMemory(nbytes)
+
+    def emit(self, kernel: Kernel, variant: int = 0) -> Any:
+        return emit(kernel, self.machine, variant)
+
+    def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
+        return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)
+
+    def source(self, code: CKernel, name: str) -> str:
+        return code.source.replace("NAME", name)
+
+    def load(self, side: Side) -> Executable:
+        return _CpuExecutable(self, side)
+
+
+def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
+    for library in libraries:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+
+
+class _CpuExecutable(Executable):
+    def __init__(self, cpu: Cpu, side: Side) -> None:
+        super().__init__(cpu, side)
+        self._functions = self._build(cpu, side.codes)
+        self._slots = [np.zeros(len(call.slots), np.uint64) for call in side.calls]
+        self._steps, self._tasks = self._tables(side.packs)
+        self.dispatches = len(side.packs)
+        self._threads = min(cpu.machine.threads, int(self._steps[:, 1].max()))
+        self._scratch_each = cpu.scratch_bytes(side.codes) // cpu.machine.threads
+        self._counters = HostMemory(64 * len(side.calls) * (self._threads + 1))
+        self._run_plan = cpu.runtime.run_plan
+        self._first_step = self._steps.ctypes.data
+
+    def bind(self, chunks: Sequence[HostMemory]) -> None:
+        self.chunks = chunks
+        for slots, call in zip(self._slots, self.side.calls):
+            slots[:] = [memory.address + offset for memory, offset, _ in map(self.locate, call.slots)]
+        scratch = chunks[-1].address if self._scratch_each else 0
+        self._working = self._threads, self._counters.address, scratch, self._scratch_each
+        self._inputs = [(i, port.within(chunks[port.region.chunk].bytes)) for i, port in self.side.inputs.items()]
+
+    def unbind(self) -> None:
+        self.chunks, self._inputs = (), []
+
+    def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
+        """Compiles the kernels as several libraries at once, and gives each kernel's address."""
+        parts = min(cpu.machine.threads, -(-len(codes) // 4))
+        named = [cpu.source(code, f"kernel{i // parts}") for i, code in enumerate(codes)]
+        sources = ["\n".join([prelude(cpu.machine.width), *named[part::parts]]) for part in range(parts)]
+        with ThreadPoolExecutor(parts) as pool:
+            libraries = list(pool.map(cpu.compiler.library, sources))
+        weakref.finalize(self, _unload, libraries).atexit = False
+        functions = (libraries[i % parts][f"kernel{i // parts}"] for i in range(len(codes)))
+        return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+
+    def _tables(self, packs: Sequence[range]) -> tuple[np.ndarray, np.ndarray]:
+        """runtime.c's steps, and the tasks that they point into."""
+        rows, starts = list[tuple[int, ...]](), []
+        for pack in packs:
+            starts.append(len(rows))
+            # Every kernel's tasks are spread over the whole step, so a thread gets the same part of each.
+            spread = []
+            for i in pack:
+                code, slots = self.side.calls[i].code, self._slots[i].ctypes.data
+                count = self.side.codes[code].tasks
+                spread += [((task + 0.5) / count, i, self._functions[code], slots, task) for task in range(count)]
+            rows += [row[2:] for row in sorted(spread)]
+        tasks = np.array(rows, np.uint64)
+        steps = [tasks.ctypes.data + np.array(starts) * tasks.strides[0], np.diff([*starts, len(rows)])]
+        return np.stack(steps, 1).astype(np.uint64), tasks
+
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
+        for i, room in self._inputs:
+            room[...] = inputs[i]
+
+    def launch(self, packs: range) -> None:
+        self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._working, None)
+
+    def timer(self, packs: Sequence[range]) -> Timer:
+        tables, times = self._tables(packs), np.zeros(len(packs) + 1)
+
+        def run() -> list[tuple[Sequence[int], float]]:
+            self._run_plan(tables[0].ctypes.data, len(packs), *self._working, times.ctypes.data)
+            return list(zip(packs, np.diff(times).tolist()))
+
+        return run

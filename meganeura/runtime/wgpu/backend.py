@@ -1,0 +1,127 @@
+"""A GPU as a device."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from ...codegen.wgsl.emit import WgslKernel, emit
+from ...codegen.wgsl.shader import Use, shader, with_prelude
+from ...errors import CompileError, DeviceError
+from ...ir import Target
+from ...ir.kernel import Kernel
+from ...process import physical_bytes
+from ..device import Device, Executable
+from ..image import Side
+from . import native
+from .driver import best_adapters, guarded, is_lost
+from .executable import GpuExecutable
+from .memory import GpuMemory
+
+# The limits that the kernels can use more of, at the values that WebGPU guarantees.
+DEFAULT_LIMITS = {
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-storage-buffer-binding-size": 2**27,
+    "max-buffer-size": 2**28,
+    "max-compute-workgroup-storage-size": 2**14,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+}
+_SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
+
+
+class Gpu(Device[GpuMemory]):
+    """One of the best adapters, with all that it offers or with the given `limits`."""
+
+    Code = WgslKernel
+
+    @guarded
+    def __init__(self, limits: dict[str, int] | None = None, number: int = 0) -> None:
+        if not best_adapters():
+            raise DeviceError(
+                "no GPU adapter was found. Install the Vulkan, Metal or Direct3D 12 driver of your GPU (on Debian, "
+                'mesa-vulkan-drivers also has a software one), or use device="cpu"'
+            )
+        adapter = best_adapters()[number]
+        features = [] if limits else sorted({"timestamp-query"} & adapter.features)
+        limits = limits or {name: adapter.limits[name] for name in DEFAULT_LIMITS}
+        self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
+        self.name = f"gpu ({adapter.info['device']})"
+        self.is_software = adapter.info["adapter_type"] == "CPU"
+        self.capacity = math.inf if adapter.info["adapter_type"] == "DiscreteGPU" else physical_bytes()
+        self.shared_bytes = limits["max-compute-workgroup-storage-size"]
+        self.target = Target(
+            launch_seconds=2.8e-6,
+            bytes_per_second=2.6e12,
+            ops_per_second=2e13,
+            matmul_flops=4.2e13,
+            small_seconds=3e-5,
+            max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
+            max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
+            alignment=256,
+            parallel_results=2**22,
+        )
+        self.identity = repr((self.name, self.target, self.shared_bytes))
+        self.reader = native.Reader(self.device)
+        self.submissions: deque[int] = deque()
+        self.pipeline = lru_cache(maxsize=512)(self._pipeline)
+
+    @guarded
+    def allocate(self, nbytes: int) -> GpuMemory:
+        if self.submissions:  # memory that was let go is free only once the calls that use it are done
+            native.wait_for(self.device, self.submissions[-1])
+        return GpuMemory(self.device, self.reader, nbytes)
+
+    def emit(self, kernel: Kernel, variant: int = 0) -> Any:
+        code = emit(kernel, self.shared_bytes, variant)
+        return self.emit(kernel) if variant and code and self.cuts_short(code) else code
+
+    def cuts_short(self, code: WgslKernel) -> bool:
+        return self.is_software and code.longest_loop > _SOFTWARE_LOOP_LIMIT
+
+    def source(self, code: WgslKernel, name: str) -> str:
+        return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
+
+    @guarded
+    def load(self, side: Side) -> Executable:
+        return GpuExecutable(self, side)
+
+    @guarded
+    def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
+        """Waits for the device once, not once for each."""
+        starts = [0, *accumulate(nbytes for *_, nbytes in ranges)]
+        if len(ranges) < 2 or starts[-1] > self.target.max_bytes:
+            return super().read_all(ranges)
+        data = self.reader([(memory.buffer, offset, nbytes) for memory, offset, nbytes in ranges])
+        return np.split(data, starts[1:-1])
+
+    def _pipeline(self, code: str, buffers: int, tables: int) -> tuple[Any, Any]:
+        """A shader's pipeline, and the layout of its bindings."""
+        types = ["storage"] * buffers + ["uniform"] * tables
+        entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": type}} for i, type in enumerate(types)]
+        try:
+            bindings = self.device.create_bind_group_layout(entries=entries)
+            layout = self.device.create_pipeline_layout(bind_group_layouts=[bindings])
+            stage = {"module": native.trusted_shader(self.device, with_prelude(code)), "entry_point": "main"}
+            return self.device.create_compute_pipeline(layout=layout, compute=stage), bindings
+        except wgpu.GPUError as error:
+            if is_lost(error):
+                raise
+            raise CompileError(f"the shader compiler of {self.name} failed: {error.message}") from None
+
+
+def shared_gpu(number: int = 0) -> Gpu:
+    """The process's one device on an adapter. The numbers go round the best adapters."""
+    return _opened(number % max(1, len(best_adapters())))
+
+
+@cache
+def _opened(number: int) -> Gpu:
+    return Gpu(number=number)

@@ -1,0 +1,220 @@
+"""Calling a Python function on symbolic inputs to get its graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ShapeError, UsageError
+from ..ir import Node, Variable
+from ..ir.types import as_array, as_dtype, as_numeric
+from ..ops import Tensor
+from ..ops.state import State, tracing
+from .following import Follower
+from .graph import Graph
+from .reads import Reads, reading, unwatched
+
+_TYPE = attrgetter("shape", "dtype")
+_COMPUTED = frozenset(map(np.dtype, ["float32", "int32", "bool"]))
+
+
+class Arguments(NamedTuple):
+    """A call's arrays. The last `len(keywords)` were given by name."""
+
+    arrays: list[np.ndarray]
+    keywords: tuple[str, ...] = ()
+    wide: tuple[int, ...] = ()  # the places of integers of another type than int32, which must not wrap around
+
+    @property
+    def signature(self) -> Hashable:
+        return self.keywords, self.wide, *map(_TYPE, self.arrays)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return ["int64" if i in self.wide else array.dtype.name for i, array in enumerate(self.arrays)]
+
+    def described(self) -> dict[str, Any]:
+        """For JSON, and from there for `blank`."""
+        shapes = [[list(x.shape), dtype] for x, dtype in zip(self.arrays, self.dtypes)]
+        return {"shapes": shapes, "keywords": list(self.keywords)}
+
+
+def blank(shapes: Sequence[Any], keywords: Sequence[str] = ()) -> Arguments:
+    """A batch that takes no memory, of the given (shape, type) pairs."""
+    arrays = [np.broadcast_to(np.zeros((), as_dtype(dtype)), shape) for shape, dtype in shapes]
+    return Arguments(arrays, tuple(keywords), tuple(i for i, (_, dtype) in enumerate(shapes) if dtype == "int64"))
+
+
+def _value(x: Any) -> Any:
+    return x.numpy() if isinstance(x, State) else x
+
+
+def _listed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    return ", ".join([*[f"{len(args)} by position"][: len(args)], *map(repr, kwargs)]) or "none"
+
+
+def function_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    arrays = [*args, *kwargs.values()]
+    wide: tuple[int, ...] = ()
+    for i, value in enumerate(arrays):
+        if type(value) is not np.ndarray or value.dtype not in _COMPUTED:
+            what = f"argument {i}" if i < len(args) else repr(list(kwargs)[i - len(args)])
+            given = value if type(value) is np.ndarray else as_numeric(_value(value), what)
+            arrays[i] = array = as_array(given, what)
+            if array is not given and array.dtype.kind == "i":
+                wide += (i,)
+    return Arguments(arrays, tuple(kwargs), wide)
+
+
+def by_name(whose: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that must supply exactly these inputs."""
+    given = {**dict(zip(names, args)), **kwargs}
+    if given.keys() != set(names) or len(args) + len(kwargs) != len(names):
+        got = _listed(args, kwargs)
+        raise UsageError(f"the {whose}'s inputs are {', '.join(map(repr, names)) or 'none'}, but it got {got}")
+    return given
+
+
+def graph_arguments(inputs: Mapping[str, Node], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """The arrays for a graph's inputs, in their order and of their types."""
+    given = by_name("graph", inputs, args, kwargs)
+    arrays = [as_array(_value(given[name]), f"input {name!r}", node.dtype) for name, node in inputs.items()]
+    for (name, node), array in zip(inputs.items(), arrays):
+        if array.shape != node.shape:
+            raise ShapeError(
+                f"input {name!r} must have shape {node.shape}, not {array.shape}; a graph's shapes are fixed"
+            )
+    return Arguments(arrays)
+
+
+def named_state(function: Any) -> dict[str, Variable]:
+    """The parameters and buffers of a module, or of the module that a method belongs to."""
+    if isinstance(function, type):
+        raise UsageError(f"{function.__name__} is a class; pass an instance of it, {function.__name__}(...)")
+    named: Mapping[str, State] = getattr(getattr(function, "__self__", function), "_named_state", dict)()
+    return {name: state._variable for name, state in named.items()}
+
+
+def reachable_state(*functions: Any) -> list[Variable]:
+    """A function's variables are not known before it is traced. These are all that its code names."""
+    (follower := Follower(Reads())).follow(functions)
+    found = [x for x in follower.seen.values() if not issubclass(type(x), type)]
+    held = [variable for x in found if hasattr(type(x), "_named_state") for variable in named_state(x).values()]
+    return [*(x._variable for x in found if issubclass(type(x), State)), *held]
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, with as many primes as make it new."""
+    while name in taken:
+        name += "'"
+    return name
+
+
+def _signature(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):  # some built-in callables have none
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _declared_inputs(function: Any) -> list[str]:
+    """A module whose `forward` takes *args may name them with a method `_input_names`."""
+    if hasattr(function, "_input_names"):
+        return function._input_names()
+    parameters = _signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def _input_names(function: Any, arguments: Arguments, target: bool) -> list[str]:
+    declared = _declared_inputs(function)
+    names: list[str] = []
+    for i in range(len(arguments.arrays) - len(arguments.keywords)):
+        name = declared[i] if i < len(declared) else f"argument {i}"
+        name = "target" if target and i == len(arguments.arrays) - 1 else name
+        names.append(unused(name, [*names, *arguments.keywords]))
+    return [*names, *arguments.keywords]
+
+
+@contextmanager
+def recording(
+    function: Any, arguments: Arguments, training: bool, target: bool = False
+) -> Iterator[tuple[Graph, list[Tensor]]]:
+    """A new graph with an input for each array, which is the current trace inside the block.
+
+    `target` says that the last array is for a loss, not for the function.
+    """
+    if not callable(function):
+        raise UsageError(f"expected a module or a function, not {type(function).__name__}")
+    graph = Graph()
+    graph._training = training
+    names = _input_names(function, arguments, target)
+    inputs = [graph.input(name, x.shape, dtype) for name, x, dtype in zip(names, arguments.arrays, arguments.dtypes)]
+    with unwatched():
+        graph._variables.update(named_state(function))
+    token = tracing.set(graph)
+    try:
+        yield graph, inputs
+        if reads := reading.get():
+            for variable in graph._looked_at:
+                reads.values(variable)
+    finally:
+        tracing.reset(token)
+
+
+def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Sequence[str], hint: str = "") -> Any:
+    count = len(inputs) - len(keywords)
+    args, kwargs = inputs[:count], dict(zip(keywords, inputs[count:]))
+    if isinstance(function, MethodType) and hasattr(function.__self__, "_in_its_mode"):
+        function = function.__self__._in_its_mode(function)
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        signature = _signature(function)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            name = getattr(function, "__name__", type(function).__name__)
+            takes, got = ", ".join(signature.parameters), _listed(args, kwargs)
+            raise UsageError(f"{name} takes ({takes}), but it got {got}: {error}{hint}") from None
+        raise
+
+
+def map_structure(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
+    """Applies `function` to each leaf of nested tuples, lists and dicts, and to its path."""
+
+    def inner(key: Any, item: Any) -> Any:
+        return map_structure(function, item, f"{path}.{key}" if path else str(key))
+
+    if isinstance(value, Mapping):
+        return {key: inner(key, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [inner(i, item) for i, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    return None if value is None else function(value, path or "output")
+
+
+def record(function: Callable[..., Any], arguments: Arguments, training: bool) -> tuple[Graph, Any]:
+    """The function's graph, and its result with the names of outputs in place of tensors."""
+    with recording(function, arguments, training) as (graph, inputs):
+
+        def output(value: Any, path: str) -> str:
+            name = unused(path, graph._outputs)  # the keys 0 and "0" have one path
+            graph.output(name, value)
+            return name
+
+        return graph, map_structure(output, call(function, inputs, arguments.keywords))
+
+
+def trace(fn_or_module: Callable[..., Any], /, *example_arrays: Any, training: bool = False, **named: Any) -> Graph:
+    """The graph that the call builds. Only the arrays' shapes and types matter.
+
+    Inputs are named after the function's parameters. The output is "output", or one for each position or key of a
+    tuple or dict.
+    """
+    return record(fn_or_module, function_arguments(example_arrays, named), training)[0]

@@ -1,0 +1,140 @@
+"""The graph builder."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..ir import Computation, Node, Variable, make, toposort
+from ..ir.types import as_dtype
+from ..ops.core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
+from ..ops.identity import may_be_identity
+from ..ops.modes import evaluating
+from ..ops.state import Buffer, Parameter, load_values, tracing
+from ..ops.tensor import Tensor
+from ..ops.wide import widened
+from ..process import turn
+
+
+class Graph:
+    """A model built by hand: declare inputs and parameters, compute with the tensors, and name the outputs."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[str, Node] = {}
+        self._outputs: dict[str, Node] = {}
+        self._variables: dict[str, Variable] = {}
+        self._assigned: dict[Variable, Node] = {}
+        self._taps: dict[str, Node] = {}
+        self._looked_at: list[Variable] = []  # those whose values the traced code read
+        self._training = False
+        self._edits = 0  # lets a program see that the graph has grown since it was compiled
+
+    def input(self, name: str, shape: int | Iterable[int], dtype: Any = "float32") -> Tensor:
+        """A tensor that each call supplies under `name`."""
+        self._claim("input", name, self._inputs, self._variables)
+        sizes, declared = integers("input", "a size", shape, 0), dtype_of("input", dtype)
+        self._inputs[name] = node = make("input", (), name, sizes, as_dtype(declared), owner=self)
+        return widened(Tensor(node)) if declared == "int64" else Tensor(node)
+
+    def parameter(self, name: str, value: Any, decay: bool = True) -> Parameter:
+        """A trained tensor that starts as a copy of `value`."""
+        self._claim("parameter", name, self._inputs, self._variables)
+        parameter = Parameter(value, decay)._owned_by(self)
+        self._variables[name] = parameter._variable
+        return parameter
+
+    def buffer(self, name: str, value: Any) -> Buffer:
+        """State that is not trained; see `nn.Buffer`."""
+        self._claim("buffer", name, self._inputs, self._variables)
+        buffer = Buffer(value)._owned_by(self)
+        self._variables[name] = buffer._variable
+        return buffer
+
+    def output(self, name: str, tensor: Operand) -> Tensor:
+        """Returns `tensor` from each call under `name`. Training minimises the output "loss"."""
+        result = self._own("output", tensor)
+        self._claim("output", name, self._outputs)
+        self._outputs[name] = result._node
+        return result
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the current values of the parameters and buffers."""
+        with turn:
+            return {name: variable.read() for name, variable in self._named().items()}
+
+    def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
+        """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
+        load_values(self._named(), values, strict)
+
+    def _claim(self, op: str, name: str, *taken: Mapping[str, object]) -> None:
+        if not isinstance(name, str) or not name:
+            raise argument_error(op, f"the name must be a non-empty string, not {name!r}")
+        if any(name in names for names in taken):
+            raise argument_error(op, f"the name {name!r} is already taken in this graph")
+        self._edits += 1
+
+    def _own(self, op: str, value: Operand) -> Tensor:
+        result = tensor(value)
+        if result._node.owner not in (None, self):
+            raise argument_error(op, "the tensor belongs to a different graph, and lives only in the one that made it")
+        return result
+
+    def _assign(self, buffer: Buffer, value: Tensor) -> None:
+        self._own("assign", buffer)
+        self._assigned[buffer._variable] = self._own("assign", value)._node
+        self._edits += 1
+
+    def _named(self) -> dict[str, Variable]:
+        """All parameters and buffers. Those that came in through layers or closures are numbered in order of use."""
+        nodes = toposort([*self._outputs.values(), *self._assigned.values()])
+        used = [*(node.attrs[0] for node in nodes if node.op == "state"), *self._assigned]
+        named, known = dict(self._variables), set(self._variables.values())
+        for i, variable in enumerate(v for v in dict.fromkeys(used) if v not in known and v.kind != "constant"):
+            name = f"{variable.kind}.{i}"
+            while name in named:
+                name += "'"
+            named[name] = variable
+        return named
+
+    def _computation(self) -> Computation:
+        names = {variable: name for name, variable in reversed(self._named().items())}
+        updates = tuple({variable: node} for variable, node in self._assigned.items())
+        return Computation(tuple(self._inputs.values()), dict(self._outputs), updates, names)
+
+    def _discard(self) -> None:
+        """Nodes point back at their graph. That cycle would keep dropped weights on a device until Python collects."""
+        for held in self._inputs, self._outputs, self._variables, self._assigned, self._taps:
+            held.clear()
+
+
+def is_training() -> bool:
+    """Whether the function being traced is traced for training, and outside any module that `eval` was called on."""
+    graph = tracing.get()
+    return graph is not None and graph._training and not evaluating.get()
+
+
+@may_be_identity
+def tap(x: Operand, name: str) -> Tensor:
+    """`x`, marked so that `fit(watch_every=...)` logs its statistics. A repeated name gets .1, .2 and so on."""
+    x = tensor(x)
+    if not isinstance(name, str) or not name:
+        raise argument_error("tap", f"the name must be a non-empty string, not {name!r}")
+    if isinstance(graph := tracing.get() or x._node.owner, Graph):
+        names = itertools.chain([name], (f"{name}.{i}" for i in itertools.count(1)))
+        graph._taps[next(name for name in names if name not in graph._taps)] = graph._own("tap", x)._node
+    return x
+
+
+def grad(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """The gradients of the scalar `y` with respect to each of `xs`: zeros for one that `y` does not depend on."""
+    y, variables = tensor(y), [xs] if isinstance(xs, Tensor) else list(xs)
+    if y.size != 1:
+        raise shape_error("grad", "y must be a scalar; sum or average it first", y)
+    if not all(isinstance(x, Tensor) for x in variables):
+        raise argument_error("grad", "xs must be tensors that y was computed from, not arrays")
+    if any(x.dtype != "float32" for x in (y, *variables)):
+        raise type_error("grad", "only floats have gradients", y, *variables)
+    return [apply("grad", [y, *variables], i) for i in range(len(variables))]

@@ -1,0 +1,187 @@
+"""`fit`: checks its arguments, and runs the loop."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import signal
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+from ...data import Dataset
+from ...errors import DTypeError, TrainingError, UsageError, nearest
+from ...ops.core import integer
+from ...tracing.graph import Graph
+from .. import Trainer
+from ..objective import Model
+from ..sources.batches import Batches, noting_flaw
+from .callbacks import Callback, History, Run, as_callbacks
+from .evaluation import Evaluator, Metric
+from .folder import Folder
+from .loop import Loop, Options
+from .sources import as_batches
+from .stopping import EarlyStopping
+
+
+def _batch_size(model: Model, asked: int | None, data: Iterable[Any]) -> int:
+    if not isinstance(model, Graph):
+        return 32 if asked is None else asked
+    sizes = {node.shape[0] if node.shape else 0 for node in model._inputs.values()}
+    if (len(sizes) != 1 or 0 in sizes) and any(isinstance(x, tuple | dict | Dataset) for x in data):
+        shapes = ", ".join(f"{name!r} is {node.shape}" for name, node in model._inputs.items()) or "it has none"
+        raise UsageError(
+            f"to cut arrays into batches a graph's inputs need one leading size, but {shapes}; pass batches"
+        )
+    size = max([1, *sizes])
+    if asked not in (None, size):
+        raise UsageError(f"batch_size={asked}, but the graph's inputs fix it at {size}")
+    return size
+
+
+def _evaluator(
+    trainer: Trainer, batches: Batches, metrics: Iterable[Metric], rule: EarlyStopping, size: int
+) -> Evaluator:
+    if isinstance(trainer.model, Graph) and batches.examples and batches.examples % size:
+        raise UsageError(
+            f"validation has {batches.examples} examples, but the graph's batch is fixed at {size} and its loss "
+            f"is one number, so the last {batches.examples % size} cannot be counted exactly once. Pass a "
+            f"multiple of {size}, or write the model as a function or module, which takes a short last batch"
+        )
+    evaluator = Evaluator(trainer._objective, metrics, trainer._settings, batches, trainer._ranks)
+    names = [*evaluator.names, *(f"ema_{name}" for name in evaluator.names if trainer._recipe.ema is not None)]
+    if rule.monitor not in names:
+        raise UsageError(
+            f"early stopping monitors {rule.monitor!r}, but validation gives {', '.join(map(repr, names))}"
+        )
+    if rule.maximize is None:
+        raise UsageError(
+            f"is a higher {rule.monitor!r} better, or a lower? Say so with EarlyStopping's maximize=True or False"
+        )
+    return evaluator
+
+
+@contextmanager
+def _naming_flaws(suspects: list[Batches]) -> Iterator[None]:
+    """A model may mask its NaNs, so the data is searched only after a failure. One among labels makes them floats."""
+    try:
+        yield
+    except (TrainingError, DTypeError) as error:
+        error.args = (f"{error}{''.join(map(noting_flaw, suspects))}",)
+        raise
+
+
+def _described(trainer: Trainer, settings: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """The `config` of the `run_start` event."""
+
+    def plain(value: Any) -> Any:
+        if getattr(value, "shape", None) == () and hasattr(value, "item"):
+            return value.item()
+        return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "__name__", type(value).__name__)
+
+    if not isinstance(config, Mapping | None):
+        raise UsageError(f"config must be a dict, not {type(config).__name__}")
+    optimizer = {name: value for name, value in vars(trainer.optimizer).items() if not name.startswith("_")}
+    own = {"model": trainer.model, "optimizer": {"name": trainer.optimizer, **optimizer}}
+    return json.loads(json.dumps({**settings, **own, **(config or {})}, default=plain, skipkeys=True))
+
+
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    accumulate: int = 1,
+    validation: Any = None,
+    validate_every: int | None = None,
+    metrics: Iterable[Metric] | None = (),
+    early_stopping: EarlyStopping | int | None = None,
+    callbacks: Iterable[Callback | Callable[[Run], object]] = (),
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool | Literal["anyway"] = False,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = 3,
+    watch_every: int | None = None,
+    config: Mapping[str, Any] | None = None,
+    shuffle: bool = True,
+    progress: bool | None = None,
+    **trainer_arguments: Any,
+) -> History:
+    """Trains `model` on `data`. It takes `Trainer`'s arguments too: loss, optimizer, device, clip_norm, seed and so on.
+
+    `data` and `validation` are a tuple or dict of arrays, a data set of `mn.data`, or an iterable of batches. A step
+    takes `accumulate` batches on each rank. Training stops after `epochs` or `steps`, whichever comes first; by default
+    after one epoch. Validation runs after each epoch, or every `validate_every` steps, and at the end. `metrics` are
+    "accuracy" or functions of prediction and target. `early_stopping` is an `EarlyStopping`, or its patience.
+    `progress` shows a bar, by default on a terminal.
+
+    `run_dir` gets a log of events, with `config` in its first, and checkpoints: every `checkpoint_every` steps or by
+    default every ten minutes, at each best validation, on Ctrl-C or SIGTERM, and at the end. The best and the last
+    `keep_checkpoints` stay. `resume` continues from the newest, with the same bits. Other data or another
+    model is an error, unless it is "anyway". Every `watch_every` steps the log gets statistics of each parameter and
+    each `mn.tap`.
+    """
+    counts = {"batch_size": batch_size, "epochs": epochs, "steps": steps, "validate_every": validate_every}
+    counts |= {"checkpoint_every": checkpoint_every, "watch_every": watch_every}
+    for name, count in counts.items():
+        if count is not None:
+            integer("fit", name, count, 1)
+    known = [*inspect.signature(fit).parameters, *inspect.signature(Trainer).parameters]
+    for name in sorted(trainer_arguments.keys() - set(known)):
+        rate = "; it is the optimizer's, as in optimizer=mn.AdamW(lr=1e-3)" * (name in ("lr", "learning_rate"))
+        raise UsageError(f"fit has no argument {name!r}{rate or nearest(name, known)}")
+    if isinstance(resume, str | os.PathLike) and resume != "anyway":
+        raise UsageError(f'resume is True, False or "anyway", not {resume!r}; the folder is run_dir=')
+    if run_dir is None and (resume or checkpoint_every or watch_every):
+        raise UsageError("resume, checkpoint_every and watch_every are for a run with a folder; pass run_dir= too")
+    if validation is None and (metrics or validate_every or early_stopping is not None):
+        raise UsageError("metrics, validate_every and early_stopping are for validation; pass validation= too")
+    if not isinstance(early_stopping, EarlyStopping):
+        if isinstance(early_stopping, bool):  # True would be a patience of 1
+            raise UsageError(f"early_stopping is a patience, an mn.EarlyStopping or None, not {early_stopping}")
+        early_stopping = EarlyStopping(early_stopping, restore_best=early_stopping is not None)
+
+    trainer = Trainer(model, **trainer_arguments)
+    suspects: list[Batches] = []
+    with _naming_flaws(suspects), trainer._ranks.together():
+        size = _batch_size(model, batch_size, [data, validation])
+        training = as_batches(trainer, data, "data", size, saved=run_dir is not None)
+        suspects.append(training)
+        if training.once and (epochs or 1) > 1:
+            raise UsageError(
+                "data is an iterator, which runs only once; for several epochs pass a list or a re-iterable object"
+            )
+        settings = {**counts, "batch_size": size, "accumulate": accumulate, "shuffle": shuffle, **trainer_arguments}
+        options = Options(
+            epochs=1 if epochs is None and steps is None else epochs,
+            steps=steps,
+            accumulate=integer("fit", "accumulate", accumulate, 1),
+            shuffle=shuffle,
+            anyway=resume == "anyway",
+            validate_every=validate_every,
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=integer("fit", "keep_checkpoints", keep_checkpoints, 1),
+            watch_every=watch_every,
+            early_stopping=early_stopping,
+            callbacks=as_callbacks(callbacks),
+            progress=progress,
+            config=_described(trainer, settings, config),
+        )
+        folder = None if run_dir is None else Folder(run_dir)
+        with folder.held(bool(resume)) if folder and trainer.rank == 0 else nullcontext():
+            evaluator = None
+            if validation is not None:
+                held_out = as_batches(trainer, validation, "validation", size)
+                evaluator = _evaluator(trainer, held_out, metrics or (), early_stopping, size)
+            interruption = (loop := Loop(trainer, training, evaluator, folder, options)).run()
+    if interruption:
+        signal.raise_signal(interruption)  # now that the run is saved, it does what it would have done
+    if trainer.skipped and trainer.rank == 0:
+        which = f"{trainer.skipped} of {trainer.steps} steps"
+        message = f"{which} changed nothing, because the loss or a gradient was not finite{noting_flaw(training)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return loop.history

@@ -1,0 +1,72 @@
+"""Which validation is the best, and when to stop waiting for a better one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ...ops.core import integer
+from ...optim.optimizers import setting
+
+Validations = Sequence[Mapping[str, float]]
+_LOSSES = "loss", "cross_entropy", "binary_cross_entropy", "mse_loss", "l1_loss"
+_MAXIMIZED = {"accuracy": True, **dict.fromkeys(_LOSSES, False)}
+
+
+class EarlyStopping:
+    """Stops after `patience` validations in a row in which `monitor` did not improve by more than `min_delta`.
+
+    `maximize` says whether higher is better; only of the built-in losses and "accuracy" is it known. With
+    `restore_best` the model ends with the weights of its best validation, however the run finishes.
+    With `patience=None` it never stops, and only picks the best.
+    """
+
+    def __init__(
+        self,
+        patience: int | None = 3,
+        monitor: str = "loss",
+        min_delta: float = 0.0,
+        maximize: bool | None = None,
+        restore_best: bool = True,
+    ) -> None:
+        self.patience = None if patience is None else integer("EarlyStopping", "patience", patience, 1)
+        self.monitor, self.min_delta, self.restore_best = monitor, setting("min_delta", min_delta), restore_best
+        self.maximize = _MAXIMIZED.get(str(monitor).removeprefix("ema_")) if maximize is None else maximize
+
+
+class Standing:
+    """The state of early stopping. It follows from the validations, so a checkpoint need only hold those."""
+
+    def __init__(self, rule: EarlyStopping) -> None:
+        self.rule = rule
+        self.start((), 0, None)
+
+    def start(self, validations: Validations, outgrown: int, best_step: int | None) -> None:
+        """The first `outgrown` validations were of a smaller model, and do not count."""
+        self._best = self._mark = math.inf
+        self._waited, self.outgrown = 0, outgrown
+        for figures in validations[outgrown:]:
+            self.is_best(figures)
+        self.best_step = best_step  # under another rule it would be a step whose checkpoint is gone
+
+    def _value(self, figures: Mapping[str, float]) -> float:
+        return figures.get(self.rule.monitor, math.nan) * (-1 if self.rule.maximize else 1)
+
+    def ranking(self, validations: Validations) -> list[int]:
+        """Their steps, from the best down."""
+        ranked = sorted((x for x in validations[self.outgrown :] if self._value(x) < math.inf), key=self._value)
+        return (
+            [] if self.best_step is None else list(dict.fromkeys([self.best_step, *(int(x["step"]) for x in ranked)]))
+        )
+
+    def is_best(self, figures: Mapping[str, float]) -> bool:
+        """Takes in the next validation."""
+        value = self._value(figures)
+        improved, best = value < self._mark - self.rule.min_delta, value < self._best
+        self._mark, self._waited = (value, 0) if improved else (self._mark, self._waited + 1)
+        if best:
+            self._best, self.best_step = value, int(figures["step"])
+        return best
+
+    def stops_within(self, validations: int) -> bool:
+        return self.rule.patience is not None and self._waited + validations >= self.rule.patience
