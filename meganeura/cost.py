@@ -6,11 +6,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .ir import Node, Target
-from .ir.kernel import ANCHORS, Kernel
-from .ir.shapes import ELEMENTWISE
-from .ir.types import STORAGE
-
-_INDEXING = {"view": 1, "pad": 3, "concat": 4, "gather": 4, "iota": 1}  # instructions an element
+from .ir.kernel import LOAD, Kernel
+from .ir.op import Op
+from .ops.elementwise import EXP
 
 
 def _picoseconds(seconds: float) -> int:
@@ -26,15 +24,15 @@ def load_cost(node: Node, reads: int, target: Target) -> int:
     return 1 + _picoseconds(node.nbytes * min(1, reads / node.size) / target.bytes_per_second)
 
 
-def compute_cost(op: str, attrs: tuple[Any, ...], elements: int, target: Target) -> int:
+def compute_cost(op: Op, attrs: tuple[Any, ...], elements: int, target: Target) -> int:
     """Structured ops are never recomputed, so their cost is no part of any choice."""
-    if op == "matmul":
+    if op.archetype == "matmul":
         batch, m, n, k = attrs[0][:4]
         # Even a tiny product has the latency of its loop over k.
         return _picoseconds(target.launch_seconds + 2 * batch * m * n * k / target.matmul_flops)
-    if op == "reduce":
+    if op.archetype == "rows":
         return _picoseconds(target.launch_seconds / 4 + 2 * elements * attrs[0].length / target.ops_per_second)
-    return _picoseconds(elements * ELEMENTWISE.get(op, _INDEXING.get(op, 0)) / target.ops_per_second)
+    return _picoseconds(elements * op.cost / target.ops_per_second)
 
 
 class Work(NamedTuple):
@@ -67,22 +65,22 @@ def work(kernel: Kernel) -> Work:
     nbytes = products = others = instructions = 0
     for value, _ in kernel.stores:
         counts[value] = values[value].size
-        nbytes += values[value].size * STORAGE[values[value].dtype].itemsize
+        nbytes += values[value].size * values[value].dtype.nbytes
     for i, (op, args, attrs, dtype, _) in reversed(list(enumerate(values))):
         for arg in args:
-            needed = values[arg].size if op in ANCHORS else counts[i]
+            needed = values[arg].size if op.archetype else counts[i]
             counts[arg] = min(values[arg].size, counts[arg] + needed)
-        if op == "load":
-            nbytes += counts[i] * STORAGE[dtype].itemsize
-        elif op in ("matmul", "flash"):
-            products += _attention_flops(attrs[0]) if op == "flash" else 2 * values[i].size * attrs[0].k
-        elif op == "sweep":
+        if op is LOAD:
+            nbytes += counts[i] * dtype.nbytes
+        elif op.archetype in ("matmul", "attention"):
+            products += _attention_flops(attrs[0]) if op.writes_itself else 2 * values[i].size * attrs[0].k
+        elif op.archetype == "scan":
             f = attrs[0]
             passes = 3 if f.part in ("backward", "gradients") else 1
             steps = passes * f.batch * (f.chunks if f.part.endswith("carry") else f.time) * f.channels * f.width
-            others, instructions = others + 7 * steps, instructions + (6 + ELEMENTWISE["exp"]) * steps
+            others, instructions = others + 7 * steps, instructions + (6 + EXP.cost) * steps
         else:
-            count = values[args[-1]].size if op in ANCHORS else counts[i]
-            others += count * (op in ELEMENTWISE or op in ANCHORS)
-            instructions += count * ELEMENTWISE.get(op, _INDEXING.get(op, op in ANCHORS))
+            count = values[args[-1]].size if op.archetype else counts[i]
+            others += count * bool(op.elementwise or op.archetype)
+            instructions += count * (op.cost or bool(op.archetype))
     return Work(nbytes, products, others, instructions)

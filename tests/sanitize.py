@@ -12,10 +12,10 @@ import weakref
 
 KERNELS = [
     *(f"tests/ops/test_{name}.py" for name in ("table", "sweeps", "scan", "accuracy")),
-    *(f"tests/backends/test_{name}.py" for name in ("archetypes", "variants")),
-    "tests/autodiff/test_edges.py",
+    *(f"tests/codegen/test_{name}.py" for name in ("archetypes", "variants")),
+    "tests/passes/test_edges.py",
     "tests/egraph/test_random_graphs.py",
-    "tests/test_pitfalls.py",
+    "tests/pitfalls/test_training.py",
     "-k",
     "cpu and not as_large_as and not flat and not computed_again",  # those are about the memory that a plan takes
 ]

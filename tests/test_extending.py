@@ -2,8 +2,10 @@
 
 import re
 import shutil
+from unittest import mock
 
-from meganeura.ir import shapes
+from meganeura.ir.op import OPS
+from meganeura.ops.core import elementwise
 from tests.ops.missing import missing_for_archetypes, missing_for_ops
 from tests.support import ROOT, run_python
 
@@ -18,15 +20,14 @@ def test_every_archetype_is_in_every_table():
     assert not (missing := missing_for_archetypes()), "\n".join(missing)
 
 
-def test_a_half_added_op_is_told_what_it_lacks(monkeypatch):
-    monkeypatch.setitem(shapes.ELEMENTWISE, "primitive", 1)
-    monkeypatch.setitem(shapes.COMPOSITES, "composite", None)
-    assert [(line.split()[0], line.rpartition("/")[2]) for line in missing_for_ops()] == [
-        *((op, file) for file in ("reference.py", "derivatives.py") for op in ("composite", "primitive")),
-        ("composite", "lowering.py"),
-        ("primitive", "prelude.c"),
-        ("primitive", "prelude.wgsl"),
-    ]
+def test_a_half_added_op_is_told_what_it_lacks():
+    with mock.patch.dict(OPS):
+        elementwise("new", None)
+        assert missing_for_ops() == [
+            "new has no reference",
+            "new has no derivative",
+            *(f"new has no new_f32 in kernels/math.jinja or kernels/{x}" for x in ("c/prelude.c", "wgsl/prelude.wgsl")),
+        ]
 
 
 def apply_edit(path, lines):

@@ -1,6 +1,6 @@
 {# The frame of every C kernel: one call does one task. NAME is replaced when the library is put together. #}
 static __attribute__((noinline)) void NAME_task(const int task, vf *restrict scratch
-{%- for dtype in kernel.slots %}, {{ "float" if dtype == "float32" else "int" }} *restrict b{{ loop.index0 }}{% endfor %}) {
+{%- for dtype in kernel.slots %}, {{ dtype.spelling["c element"] }} *restrict b{{ loop.index0 }}{% endfor %}) {
 {% block body %}{% endblock %}
 }
 void NAME(void *const *slots, int task, void *scratch) {

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..ir.flash import Flash
+from ..ir.attention import AttentionPass
 from ..ir.index import Index, ravel
 from ..ir.kernel import Product, neutral
-from ..ir.sweep import CHUNK, Sweep
+from ..ir.scan import CHUNK, ScanPass
 from ..resources import resource
-from .expressions import SUFFIX, Writer
+from .expressions import Writer
 
 if TYPE_CHECKING:
     import jinja2
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 def _reducer(writer: Writer, position: int) -> Reducer:
     value = writer.kernel.values[position]
-    kind, suffix = value.attrs[0].kind, SUFFIX[value.dtype]
+    kind, suffix = value.attrs[0].kind, value.dtype.suffix
     start = writer.literal(neutral(kind, value.dtype), value.dtype)
     return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", start)
 
@@ -52,7 +52,7 @@ def _reductions(writer: Writer) -> Context:
     kernel = writer.kernel
     depth: list[int] = []
     for value in kernel.values:
-        depth.append(max((depth[arg] for arg in value.args), default=0) + (value.op == "reduce"))
+        depth.append(max((depth[arg] for arg in value.args), default=0) + bool(value.reduction))
     reducers = {position: _reducer(writer, position) for position in kernel.anchors}
     rounds = [[r for position, r in reducers.items() if depth[position] == level + 1] for level in range(max(depth))]
     sizes = {kernel.values[value].size for value, _ in kernel.stores}
@@ -91,14 +91,14 @@ def _matmul(writer: Writer) -> Context:
 def _scatter(writer: Writer) -> Context:
     value = writer.kernel.values[-1]
     start = writer.kernel.values[value.args[0]]
-    in_place = start.op == "load" and start.attrs[0] == writer.kernel.stores[0][1]
+    in_place = start.slot == writer.kernel.stores[0][1]
     return {"t": value.attrs[0], "in_place": in_place, **dict(zip(("table", "indices", "values"), value.args))}
 
 
 def _attention(writer: Writer) -> Context:
     """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
     value = writer.kernel.values[-1]
-    f: Flash = value.attrs[0]
+    f: AttentionPass = value.attrs[0]
     given = f.form.named(value.args)
     by_keys, group = f.part == "keys", f.heads // f.kv_heads
     own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
@@ -151,7 +151,7 @@ def _attention(writer: Writer) -> Context:
 def _scan(writer: Writer) -> Context:
     """Operands are fetched and results put by name and coordinates."""
     value = writer.kernel.values[-1]
-    f: Sweep = value.attrs[0]
+    f: ScanPass = value.attrs[0]
     operands, out = dict(zip(f.operands, value.args)), writer.kernel.stores[0][1]
 
     def fetch(target: str, name: str, *coordinates: Index) -> str:

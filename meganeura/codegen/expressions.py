@@ -12,12 +12,12 @@ import numpy as np
 
 from ..ir import DType, toposort
 from ..ir.index import Atom, Index
-from ..ir.kernel import Kernel
-from .views import Needs, gather_parts, needs
-
-SUFFIX: dict[DType, str] = {"float32": "f32", "int32": "i32", "bool": "bool"}
-# Any other op is a function of the prelude, named by the op and its operands' type.
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
+from ..ir.kernel import LOAD, VIEW, Kernel, Needs, Value
+from ..ir.node import CONST, IOTA
+from ..ir.types import BOOL, FLOAT32, INT32
+from ..ops.core import CASTS, HANDOVER
+from ..ops.indexing import GATHER, gather_parts
+from ..ops.layout import CONCAT
 
 Known = Mapping[int, str]  # values that the template holds in variables of its own
 
@@ -90,22 +90,21 @@ class Writer(ABC):
             return f"({operand}) {'/' if atom.kind == 'div' else '%'} {atom.by}"
         return f"({operand}) >> {atom.by.bit_length() - 1}u" if atom.kind == "div" else f"({operand}) & {atom.by - 1}"
 
-    def literal(self, value: float, dtype: DType = "float32") -> str:
-        if dtype == "bool":
+    def literal(self, value: float, dtype: DType = FLOAT32) -> str:
+        if dtype is BOOL:
             return self.truth(bool(value))
-        if dtype == "int32":
+        if dtype is INT32:
             return f"splat_int({int(value)})" if value > -(2**31) else "splat_int(-2147483647 - 1)"
         number = np.float32(value)
         if math.isfinite(number) and (1e-37 < abs(number) < 1e38 or number.view(np.int32) == 0):
             return f"splat({np.format_float_scientific(number, trim='0')}f)"
-        return f"from_bits({self.literal(int(number.view(np.int32)), 'int32')})"
+        return f"from_bits({self.literal(int(number.view(np.int32)), INT32)})"
 
     def read(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
-        stored = self.load(slot, index, row)
-        return f"to_bool_i32({stored})" if self.kernel.slots[slot] == "bool" else stored
+        return _cast(self.load(slot, index, row), self.kernel.slots[slot].stored, self.kernel.slots[slot])
 
     def write(self, slot: int, index: Index, value: str) -> str:
-        return self.save(slot, index, f"to_int32_bool({value})" if self.kernel.slots[slot] == "bool" else value)
+        return self.save(slot, index, _cast(value, self.kernel.slots[slot], self.kernel.slots[slot].stored))
 
     def assign(self, target: str, value: int, index: Index, known: Known | None = None) -> str:
         return self.assign_all([(target, value)], index, known)
@@ -133,10 +132,10 @@ class Writer(ABC):
         while pending:
             tests, value, index = pending.pop()
             source = self.kernel.values[value]
-            if source.op == "load":
-                pieces.append(Piece(tests, Address(source.attrs[0], index)))
-            elif source.op in ("view", "concat"):
-                (first, *second), inside = needs(source, index)
+            if source.slot is not None:
+                pieces.append(Piece(tests, Address(source.slot, index)))
+            elif source.op in (VIEW, CONCAT):
+                (first, *second), inside = _needs(source, index)
                 pending += [*((tests, *other) for other in second if inside), ([*tests, *inside], *first)]
             else:
                 return None
@@ -152,7 +151,7 @@ class Writer(ABC):
     def _evaluate(self, wanted: Sequence[int], index: Index, known: Known) -> list[str]:
         @cache
         def needed(key: tuple[int, Index]) -> Needs:
-            return Needs([], []) if key[0] in known else needs(self.kernel.values[key[0]], key[1])
+            return Needs([], []) if key[0] in known else _needs(self.kernel.values[key[0]], key[1])
 
         results: dict[tuple[int, Index], str] = {}
         for key in toposort([(value, index) for value in wanted], lambda key: needed(key).operands):
@@ -163,30 +162,36 @@ class Writer(ABC):
     def _compute(self, position: int, index: Index, operands: list[str], tests: list[Index]) -> str:
         values = self.kernel.values
         op, args, attrs, dtype, _ = value = values[position]
-        if op in ("view", "handover") or (op in ("pad", "concat") and not tests):
+        if op is HANDOVER or (op.needs and op is not GATHER and not tests):
             return operands[0]
-        if op == "const":
+        if op is CONST:
             return self.literal(_number(attrs[0]), dtype)
-        if op == "load":
+        if op is LOAD:
             expression = self.read(attrs[0], index)
-        elif op == "iota":
+        elif op is IOTA:
             expression = self.index_value(index)
-        elif op == "gather":
+        elif op is GATHER:
             pick, start = gather_parts(value, index)
             row = f"min_i32(max_i32({operands[0]}, splat_int(0)), splat_int({attrs[0].rows - 1}))"
-            row = self.define(self.type_of("int32"), row)
+            row = self.define(self.type_of(INT32), row)
             expression = self.read(values[args[0]].attrs[0], start, (row, pick, attrs[0].width))
-        elif op in ("pad", "concat"):
-            outside = operands[1] if op == "concat" else self.literal(_number(attrs[3]), dtype)
+        elif tests:
+            outside = operands[1] if len(args) > 1 else self.literal(_number(attrs[3]), dtype)
             inside = " & ".join(f"({self.index_value(test)} >= 0)" for test in tests)
-            expression = f"where_{SUFFIX[dtype]}({inside}, {operands[0]}, {outside})"
-        elif op in _OPERATORS:
-            expression = f" {_OPERATORS[op]} ".join(operands)
-        elif op == "neg":
-            expression = f"-{operands[0]}"
+            expression = f"where_{dtype.suffix}({inside}, {operands[0]}, {outside})"
+        elif op.symbol:
+            expression = f" {op.symbol} ".join(operands) if len(args) > 1 else op.symbol + operands[0]
         else:
-            expression = f"{op}_{SUFFIX[values[args[-1]].dtype]}({', '.join(operands)})"
+            expression = f"{op}_{values[args[-1]].dtype.suffix}({', '.join(operands)})"
         return self.define(self.type_of(dtype), expression)
+
+
+def _needs(value: Value, index: Index) -> Needs:
+    return value.op.needs(value, index) if value.op.needs else Needs([(arg, index) for arg in value.args], [])
+
+
+def _cast(expression: str, source: DType, to: DType) -> str:
+    return expression if source is to else f"{CASTS[to]}_{source.suffix}({expression})"
 
 
 def _number(text: str) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..ir.types import as_array, as_numeric
+from ..ir.types import INT32, as_array, as_numeric
 from ..ops.core import integer, integers
 from .dataset import Dataset
 
@@ -23,7 +23,7 @@ def _rows(sequences: Iterable[Any], what: str) -> list[np.ndarray]:
     for i, row in enumerate(rows):
         if row.ndim != 1 or len(row) < 2:
             raise UsageError(f"{what}[{i}] must be a row of at least two token ids, not of shape {row.shape}")
-    return [as_array(row, f"{what}[{i}]", "int32") for i, row in enumerate(rows)]
+    return [as_array(row, f"{what}[{i}]", INT32) for i, row in enumerate(rows)]
 
 
 class Padded(Dataset):
@@ -43,7 +43,7 @@ class Padded(Dataset):
         lengths: Iterable[int] | None = None,
         pad: int = 0,
     ) -> None:
-        self._rows, self._pad = _rows(sequences, "sequences"), as_array(integer("Padded", "pad", pad), "pad", "int32")
+        self._rows, self._pad = _rows(sequences, "sequences"), as_array(integer("Padded", "pad", pad), "pad", INT32)
         self._labels = self._rows if labels is None else _rows(labels, "labels")
         if not self._rows or list(map(len, self._rows)) != list(map(len, self._labels)):
             raise UsageError("Padded needs at least one sequence, and if there are labels, one for each token")

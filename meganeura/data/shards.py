@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import RangeError, UsageError
 from ..formats.files import as_path, reading
-from ..ir.types import as_array, as_numeric, extremes
+from ..ir.types import INT32, as_array, as_numeric, extremes
 from ..ops.core import integer, is_several
 from .arrays import read_npy
 from .dataset import Dataset
@@ -143,7 +143,7 @@ def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**
         for number, document in enumerate(documents):
             if (ids := as_numeric(document, f"document {number}")).ndim != 1:
                 raise UsageError(f"document {number} must be a row of token ids, not of shape {ids.shape}")
-            ids = as_array(ids, f"document {number}", "int32") if len(ids) else room[:0]
+            ids = as_array(ids, f"document {number}", INT32) if len(ids) else room[:0]
             while len(ids):
                 count = min(len(ids), len(room) - used)
                 room[used : used + count], ids, used = ids[:count], ids[count:], used + count

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import RangeError, UsageError
 from ..formats.files import as_path, reading
-from ..ir.types import as_array, as_numeric
+from ..ir.types import INT32, as_array, as_numeric
 from ..ops.core import integer
 
 
@@ -34,7 +34,7 @@ def decoded(path: str | os.PathLike[str], encoding: str = "utf-8", option: str =
 
 def row_of_ids(ids: Iterable[int], vocabulary: int) -> list[int]:
     """What a `decode` was given, checked."""
-    row = as_array((list(ids) or np.zeros(0, int)) if np.iterable(ids) else ids, "ids", "int32")
+    row = as_array((list(ids) or np.zeros(0, int)) if np.iterable(ids) else ids, "ids", INT32)
     if row.ndim != 1:
         raise UsageError(f"decode takes one row of ids, not shape {row.shape}")
     for bad in row[(row < 0) | (row >= vocabulary)][:1]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import Counter
 
 from ..ir import Node, Target
-from ..ir.kernel import ANCHORS, STRUCTURED
-from ..ir.shapes import ELEMENTWISE, STRIDED
-from .kernels import GENERATED, GIVEN, FlatGraph, score_operands
+from ..ops.core import HANDOVER
+from ..ops.elementwise import ADD, MUL, NEG, SUB
+from ..ops.indexing import GATHER
+from ..ops.layout import CONCAT, PAD
+from ..ops.linalg import MATMUL
+from ..ops.reductions import REDUCE, is_sum
+from .kernels import FlatGraph, score_operands
 
 _MOST_OPS = 64  # between two places where a kernel may end
 _MOST_READERS = 8  # of a value that may be recomputed; exploring it from each of many would be quadratic
-# Ops that pass on one of their operands' elements, with no rounding.
-_EXACT = {*STRIDED, "pad", "concat", "gather", "where", "max", "min", "neg", "abs"}
 
 
 def _shared(graph: FlatGraph, places: set[Node]) -> set[Node]:
@@ -30,18 +32,18 @@ def _shared(graph: FlatGraph, places: set[Node]) -> set[Node]:
 
 def _joined_variables(graph: FlatGraph) -> set[Node]:
     """Concats of a few variables, such as the weights of merged products. They are read in place, never copied."""
-    counts = {node: 1 for node in graph.nodes if node.op == "state"}
+    counts = {node: 1 for node in graph.nodes if node.variable}
     for node in graph.nodes:
-        if (node.op == "concat" or node.op in STRIDED) and all(child in counts for child in graph.inputs[node]):
+        if (node.op is CONCAT or node.op.view) and all(child in counts for child in graph.inputs[node]):
             counts[node] = sum(counts[child] for child in graph.inputs[node])
-    return {node for node, count in counts.items() if node.op == "concat" and count <= 4}
+    return {node for node, count in counts.items() if node.op is CONCAT and count <= 4}
 
 
 def _of_scores(graph: FlatGraph) -> set[Node]:
     """The masks, biases and dropout multipliers that only attention reads. Nothing of their size may be stored."""
     least: dict[Node, int] = {}  # the elements of one head's scores, or 0 if something else reads it too
     for node in reversed(graph.nodes):
-        passes_on = least.get(node) and (node.op in ELEMENTWISE or node.op in STRIDED) and node.size >= least[node]
+        passes_on = least.get(node) and (node.op.elementwise or node.op.view) and node.size >= least[node]
         for child in graph.inputs[node]:
             if child in score_operands(graph, node):
                 form = graph.forms[node][1][0]
@@ -49,7 +51,7 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
             else:
                 size = least[node] if passes_on else 0
             least[child] = min(least.get(child, size), size)
-    return {node for node, size in least.items() if 0 < size <= node.size and node.op in ELEMENTWISE}
+    return {node for node, size in least.items() if 0 < size <= node.size and node.op.elementwise}
 
 
 def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]:
@@ -57,15 +59,15 @@ def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]
 
     Any other tensor is read by one kernel alone, and each element once, so computing it there is never worse.
     """
-    places = {node for node in graph.nodes if node.op in (*ANCHORS, "pad", "concat")}
+    places = {node for node in graph.nodes if node.op.archetype or node.op in (PAD, CONCAT)}
     for node in graph.nodes:
-        if node.op in (*STRIDED, "pad", "concat", "gather", "matmul", *STRUCTURED):
+        if node.op.indexes or node.op.writes_itself or node.op is MATMUL:
             places.update(graph.inputs[node])
     places |= _shared(graph, places | required | set(graph.roots))
     places -= (scores := _of_scores(graph))
-    places = {node for node in places if node.op not in STRIDED and node.op not in GENERATED} - _joined_variables(graph)
-    places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op == "gather"))
-    places.update(node for node in graph.nodes if node.op in GIVEN)
+    places = {node for node in places if not (node.op.view or node.op.generated)} - _joined_variables(graph)
+    places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op is GATHER))
+    places.update(node for node in graph.nodes if node.op.given)
 
     while _cut(graph, target, places, scores):  # a cut changes what its other readers load
         pass
@@ -94,8 +96,8 @@ def widely_read(graph: FlatGraph) -> set[Node]:
     readers: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
         for child in set(graph.inputs[node]):
-            readers[child] += max(1, readers[node]) if node.op in STRIDED else 1
-    wide = {node for node, n in readers.items() if n > _MOST_READERS and node.op not in (*STRIDED, *GENERATED)}
+            readers[child] += max(1, readers[node]) if node.op.view else 1
+    wide = {node for node, n in readers.items() if n > _MOST_READERS and not (node.op.view or node.op.generated)}
     return wide - _joined_variables(graph) - _of_scores(graph)
 
 
@@ -105,9 +107,8 @@ def junctions(graph: FlatGraph) -> set[Node]:
     Computing one again loads more than it saves, so no kernel need look at what lies behind it.
     """
     readers = Counter(child for node in graph.nodes for child in set(graph.inputs[node]))
-    plain = (*STRIDED, *GENERATED, *GIVEN)
-    sums = (node for node in graph.nodes if node.op == "add" and readers[node] > 2)
-    return {node for node in sums if all(child.op not in plain for child in graph.inputs[node])}
+    sums = (node for node in graph.nodes if node.op is ADD and readers[node] > 2)
+    return {node for node in sums if not any(x.op.view or x.op.generated or x.op.given for x in graph.inputs[node])}
 
 
 def pinned(graph: FlatGraph) -> set[Node]:
@@ -123,29 +124,29 @@ def pinned(graph: FlatGraph) -> set[Node]:
     subtracted: set[Node] = set()
     for node in graph.nodes:
         inputs = graph.inputs[node]
-        if node.op == "reduce" and node.attrs[1] != "sum" and node.dtype == "float32":
+        if node.op is REDUCE and not is_sum(node) and node.dtype.is_float:
             from_extreme.add(node)
         elif not from_extreme.isdisjoint(inputs):
-            if node.op in _EXACT:
+            if node.op.exact:
                 from_extreme.add(node)
-            elif node.op in ("eq", "le", "lt"):
+            elif node.op.compares:
                 compared.update(inputs)
-            elif node.op in ("add", "sub"):
+            elif node.op in (ADD, SUB):
                 subtracted.update(inputs)
 
-    result = {node for node in graph.nodes if node.op == "handover"}
+    result = {node for node in graph.nodes if node.op is HANDOVER}
     for node in reversed(graph.nodes):
         inputs = graph.inputs[node]
-        if node in compared and node.dtype == "float32":
-            if node.op in _EXACT or node in from_extreme:
+        if node in compared and node.dtype.is_float:
+            if node.op.exact or node in from_extreme:
                 compared.update(inputs)
-            elif node.op not in GENERATED:
+            elif not node.op.generated:
                 result.add(node)
         # A difference is off only if a product can fuse with it, or fuses with a sum in some copies and not in others.
-        if node in subtracted and node.op in (*STRIDED, "neg"):
+        if node in subtracted and (node.op.view or node.op is NEG):
             subtracted.update(inputs)
         elif node in subtracted:
-            shared_product = any(x.op == "mul" and readers[x] > 1 for x in inputs)
-            if node.op == "mul" or (node.op in ("add", "sub") and shared_product):
+            shared_product = any(x.op is MUL and readers[x] > 1 for x in inputs)
+            if node.op is MUL or (node.op in (ADD, SUB) and shared_product):
                 result.add(node)
     return result

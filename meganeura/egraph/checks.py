@@ -6,16 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..ir import Node
-from ..ir.shapes import BINARY, operand_types, replaced
-from ..ir.types import INT_MAX, INT_MIN
-from ..ops.core import broadcasts_to
-from .terms import POINTWISE, Term
+from ..ir.op import OPS
+from ..ir.types import BOOL, DTYPES, FLOAT32, INT32, INT_MAX, replaced
+from ..ops.core import FLOATS, NUMBERS, broadcasts_to
+from ..ops.reductions import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
+from .terms import SCAN_RESULTS, Term
 
 
-def _pointwise(op: str, *xs: Node) -> bool:
-    known = op in POINTWISE and (op in BINARY) == (len(xs) == 2)
-    return known and xs[0].dtype in operand_types(op) and xs[0].type == xs[-1].type
+def _pointwise(name: str, *xs: Node) -> bool:
+    takes = OPS[name].takes if name in OPS else ()
+    return len(takes) == len(xs) and xs[0].dtype in takes[0] and xs[0].type == xs[-1].type
 
 
 def _has(x: Node, axis: int) -> bool:
@@ -26,12 +29,10 @@ def _fits(shape: Sequence[int]) -> bool:
     return min(shape, default=1) > 0 and math.prod(shape) <= INT_MAX
 
 
-def _holds(dtype: str, value: float) -> bool:
-    if dtype == "float32":
-        return math.isinf(value) or abs(value) < 2.0**128
-    return value.is_integer() and (
-        INT_MIN <= value <= INT_MAX if dtype == "int32" else dtype == "bool" and value in (0, 1)
-    )
+def _holds(name: str, value: float) -> bool:
+    if (dtype := DTYPES.get(name)) and dtype.is_float:
+        return math.isinf(value) or abs(value) < 2.0 ** np.finfo(dtype.numpy).maxexp
+    return dtype is not None and value.is_integer() and dtype.limits[0] <= value <= dtype.limits[1]
 
 
 def _joins(x: Node, y: Node, axis: int) -> bool:
@@ -44,16 +45,16 @@ def _joins(x: Node, y: Node, axis: int) -> bool:
 
 
 def _multiplies(a: Node, b: Node, flip_a: int, flip_b: int) -> bool:
-    matrices = min(len(a.shape), len(b.shape)) >= 2 and {flip_a, flip_b} <= {0, 1} and a.dtype == b.dtype == "float32"
+    matrices = min(len(a.shape), len(b.shape)) >= 2 and {flip_a, flip_b} <= {0, 1} and a.dtype is b.dtype is FLOAT32
     return matrices and (a.shape[:-2], a.shape[-1 - flip_a]) == (b.shape[:-2], b.shape[flip_b - 2])
 
 
 def _indexes(table: Node, at: Node) -> bool:
-    return (len(table.shape), len(at.shape), at.dtype) == (3, 2, "int32") and table.shape[0] == at.shape[0]
+    return (len(table.shape), len(at.shape), at.dtype) == (3, 2, INT32) and table.shape[0] == at.shape[0]
 
 
 def _attends(q: Node, kt: Node, v: Node, bias: Node, keep: Node, scale: float, near: int, far: int, shape: Any) -> bool:
-    if not (_multiplies(q, kt, 0, 0) and all(len(x.shape) >= 2 and x.dtype == "float32" for x in (v, bias, keep))):
+    if not (_multiplies(q, kt, 0, 0) and all(len(x.shape) >= 2 and x.dtype.is_float for x in (v, bias, keep))):
         return False
     batch, scores = math.prod(q.shape[:-2]), (q.shape[-2], kt.shape[-1])
     sized = all((math.prod(x.shape[:-2]), x.shape[-2:]) == (batch, scores) for x in (bias, keep))
@@ -66,7 +67,7 @@ def _attends(q: Node, kt: Node, v: Node, bias: Node, keep: Node, scale: float, n
 
 def _scans(*arguments: Any) -> bool:
     x, _, a, *_, op, _ = arguments
-    if (len(x.shape), len(a.shape)) != (3, 2) or op not in ("scan", "scan_state"):
+    if (len(x.shape), len(a.shape)) != (3, 2) or op not in SCAN_RESULTS:
         return False
     (batch, time, channels), states = x.shape, a.shape[1]
     shapes = [
@@ -77,7 +78,7 @@ def _scans(*arguments: Any) -> bool:
         (channels,),
         (batch, channels, states),
     ]
-    return all((t.shape, t.dtype) == (shape, "float32") for t, shape in zip(arguments[:-2], [*shapes, x.shape]))
+    return all((t.shape, t.dtype) == (shape, FLOAT32) for t, shape in zip(arguments[:-2], [*shapes, x.shape]))
 
 
 # Each takes what the term's builder takes.
@@ -88,27 +89,26 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "Band": lambda shape, near, far: len(shape) == 2 and _fits(shape),
     "Unary": lambda x, op: _pointwise(op, x),
     "Binary": lambda x, y, op: _pointwise(op, x, y),
-    "Where": lambda c, x, y: (c.dtype, c.shape, x.type) == ("bool", x.shape, y.type),
+    "Where": lambda c, x, y: (c.dtype, c.shape, x.type) == (BOOL, x.shape, y.type),
     "Reshape": lambda x, shape: _fits(shape) and math.prod(shape) == x.size,
     "Broadcast": lambda x, shape: _fits(shape) and broadcasts_to(x.shape, shape),
     "Transpose": lambda x, axes: sorted(axes) == list(range(-len(x.shape), 0)),
     "Slice": lambda x, axis, start, count: _has(x, axis) and 0 <= start < start + count <= x.shape[axis],
     "Concat": _joins,
     "Reduce": lambda x, kind, axis: (
-        _has(x, axis)
-        and x.dtype in {"logsumexp": ["float32"]}.get(kind, ["float32", "int32"] * (kind in ("sum", "max", "min")))
+        _has(x, axis) and x.dtype in (FLOATS if kind == LOGSUMEXP else NUMBERS * (kind in ("sum", "max", "min")))
     ),
-    "Along": lambda x, op, axis: _has(x, axis) and op in ("softmax", "log_softmax") and x.dtype == "float32",
-    "Normalize": lambda x, eps, center: x.shape and x.dtype == "float32",
+    "Along": lambda x, op, axis: _has(x, axis) and op in (SOFTMAX, LOG_SOFTMAX) and x.dtype.is_float,
+    "Normalize": lambda x, eps, center: x.shape and x.dtype.is_float,
     "Matmul": _multiplies,
     "Gather": _indexes,
     "Pick": lambda x, at, shape: (
-        (x.dtype, at.dtype, x.size % at.size, at.size) == ("float32", "int32", 0, math.prod(shape))
+        (x.dtype, at.dtype, x.size % at.size, at.size) == (FLOAT32, INT32, 0, math.prod(shape))
     ),
     "ScatterAdd": lambda x, at, v: _indexes(x, at) and (v.shape, v.dtype) == ((*at.shape, x.shape[2]), x.dtype),
     "Attend": _attends,
     "AttendFilled": lambda q, kt, v, bias, keep, mask, *rest: (
-        (mask.shape, mask.dtype) == (bias.shape, "bool") and _attends(q, kt, v, bias, keep, *rest[:-1])
+        (mask.shape, mask.dtype) == (bias.shape, BOOL) and _attends(q, kt, v, bias, keep, *rest[:-1])
     ),
     "Scan": _scans,
     "GatedScan": _scans,

@@ -10,13 +10,16 @@ from typing import Any
 
 from ..cost import compute_cost, load_cost, store_cost
 from ..ir import Computation, Node, Target
-from ..ir.flash import SCORED
-from ..ir.kernel import STRUCTURED, Fused, Strides
-from ..ir.shapes import ELEMENTWISE
+from ..ir.attention import SCORED
+from ..ir.kernel import TOGETHER, VIEW, Fused, Strides
+from ..ops.indexing import GATHER, SCATTER
+from ..ops.layout import CONCAT, PAD
+from ..ops.linalg import MATMUL
+from ..ops.reductions import REDUCE
 from .boundaries import junctions, pinned, storable, widely_read
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
-from .kernels import GENERATED, GIVEN, FlatGraph, KernelGraph
+from .kernels import FlatGraph, KernelGraph
 
 _COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Apply4", "Gather", "Structured")
 # The rule that computes a tensor in a kernel, by the table that holds the tensor.
@@ -54,15 +57,15 @@ class _Fusion:
             if node in places:
                 facts["awaits"].append((t, awaits[node]))
                 facts["reach"].append((t, 0 if node in sums else 4))
-            if node.op not in GIVEN:
+            if not node.op.given:
                 facts["storable" if node in places else "inline"].append((t,))
                 if node in places and node not in fixed:
                     facts["recomputable"].append((t,))
-                if node in places and node not in alone and node.op not in (*STRUCTURED, "together"):
+                if node in places and node not in alone and not node.op.writes_itself and node.op is not TOGETHER:
                     facts["leads"].append((t,))
-            if node.op in ELEMENTWISE and node not in updates:
-                facts["extends"] += [(t, self.ids[x]) for x in graph.inputs[node] if x.op not in (*GIVEN, *GENERATED)]
-            for i, child in enumerate(graph.inputs[node] if node.op in STRUCTURED else ()):
+            if node.op.elementwise and node not in updates:
+                facts["extends"] += [(t, self.ids[x]) for x in graph.inputs[node] if x.inputs]
+            for i, child in enumerate(graph.inputs[node] if node.op.writes_itself else ()):
                 facts["operand" if self._reads(node, i) else "factor"].append((t, i, self.ids[child]))
         for (rows, length), g in list[Any](self.geometries.items()):
             spread = Strides((rows, length), (1, 0), 0) if rows > 1 else Strides((length,), (0,), 0)
@@ -71,27 +74,27 @@ class _Fusion:
 
     def _row(self, node: Node) -> tuple[Any, ...]:
         (op, attrs), inputs = self.graph.forms[node], [self.ids[child] for child in self.graph.inputs[node]]
-        if op in GIVEN or op in GENERATED:
-            return ("given" if op in GIVEN else "generated",)
-        if op in ("view", "pad"):
-            return "view", self.views[attrs[0] if op == "view" else (op, attrs)], *inputs
-        if op == "concat":
+        if not inputs:
+            return ("given" if op.given else "generated",)
+        if op in (VIEW, PAD):
+            return "view", self.views[attrs[0] if op is VIEW else (op, attrs)], *inputs
+        if op is CONCAT:
             return op, self.views[op, attrs, 0], inputs[0], self.views[op, attrs, 1], inputs[1]
-        if op == "gather":
+        if op is GATHER:
             return op, inputs[0], self.views[op, attrs], inputs[1]
-        if op == "reduce":
+        if op is REDUCE:
             _, outer, length, inner = attrs[0]
             return ("column-reduce", *inputs) if inner > 1 else ("row-reduce", self.geometries[outer, length], *inputs)
-        if op in STRUCTURED:
+        if op.writes_itself:
             return "structured", len(inputs)
-        return (op if op == "matmul" else f"pointwise{len(inputs)}", *inputs)
+        return (op if op is MATMUL else f"pointwise{len(inputs)}", *inputs)
 
     def _reads(self, anchor: Node, position: int) -> int:
         """How many elements of an operand the anchor reads, or 0 for a factor, which it reads again and again."""
         operand = self.graph.inputs[anchor][position]
-        if anchor.op == "flash":
+        if anchor.op.archetype == "attention":
             return operand.size if anchor.attrs[0].operands[position] in (*SCORED, "stats") else 0
-        return operand.size if anchor.op == "reduce" or (anchor.op == "scatter" and position != 1) else 0
+        return operand.size if anchor.op is REDUCE or (anchor.op is SCATTER and position != 1) else 0
 
     def _counter(self, maps: Sequence[IndexMap]) -> Callable[[int, int], int]:
         """How many times kernel k evaluates a value under map number m."""
@@ -151,14 +154,14 @@ class _Fusion:
         @cache
         def computing(t: int, count: int) -> int:
             op, attrs = graph.forms[nodes[t]]
-            return compute_cost(op, attrs, nodes[t].size if op in ("reduce", "matmul") else count, target)
+            return compute_cost(op, attrs, nodes[t].size if op.archetype else count, target)
 
         loading = cache(lambda t, count: load_cost(nodes[t], count, target))
         loops: dict[int, Hashable] = {}  # the loop nest that a tensor needs; a kernel has one
         for t, node in enumerate(nodes):
             op, attrs = graph.forms[node]
-            if op in ("reduce", "matmul") or node in graph.writes:  # a group of updates is a map kernel
-                loops[t] = attrs[0][1:] if op == "reduce" and attrs[0].inner == 1 else t
+            if (op.archetype and not op.writes_itself) or node in graph.writes:  # a group of updates is a map kernel
+                loops[t] = attrs[0][1:] if op is REDUCE and attrs[0].inner == 1 else t
 
         for t, key in egraph.rows("Given"):
             classes[position[key]].append(Option(0, (), (nodes[t], "Given")))
@@ -190,11 +193,11 @@ class _Fusion:
     def explained(self, fused: Fused, copies: Counter[Node]) -> Fused:
         """With the rules that made it. `copies` counts the kernels that compute each tensor."""
         rules = {_RULES[self.tables[node]] for node in fused.members}
-        if any(node.op == "reduce" and node.size < max(x.size for x in fused.writes) for node in fused.members):
+        if any(node.op is REDUCE and node.size < max(x.size for x in fused.writes) for node in fused.members):
             rules = rules - {"fuse-row-reduction"} | {"fuse-row-statistic"}
         if any(copies[node] > 1 and node in self.places and node not in fused.writes for node in fused.members):
             rules.add("recompute")
-        if len(fused.writes) > 1 and not any(node.op == "together" for node in fused.members):
+        if len(fused.writes) > 1 and not any(node.op is TOGETHER for node in fused.members):
             rules.add("store-alongside" if len({x.size for x in fused.writes}) == 1 else "store-with-statistic")
         return replace(fused, rules=tuple(sorted(rules)))
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..ir import Computation, Node, Target, Variable, toposort
-from ..ir.flash import SCORED
-from ..ir.kernel import Fused, Kernel, Value, flat_form, is_alias
-from ..ir.shapes import STRIDED
+from ..ir.attention import SCORED
+from ..ir.kernel import LOAD, TOGETHER, Fused, Kernel, Value, flat_form, is_alias
+from ..ir.op import Op
+from ..ops.indexing import GATHER
 
-GIVEN = ("input", "state")
-GENERATED = ("const", "iota")
 Key = TypeVar("Key")
 _MOST_VIEWS = 12  # in a row, each of which may nest the index one level deeper
 
@@ -33,7 +32,7 @@ class FlatGraph:
     def __init__(self, computation: Computation) -> None:
         self.computation = computation
         self.inputs: dict[Node, tuple[Node, ...]] = {}
-        self.forms: dict[Node, tuple[str, tuple[Any, ...]]] = {}
+        self.forms: dict[Node, tuple[Op, tuple[Any, ...]]] = {}
         self._source: dict[Node, Node] = {}
         for node in toposort(computation.roots):
             self._add(node)
@@ -44,12 +43,12 @@ class FlatGraph:
         self.writes = {
             root: tuple(map(replace, root.inputs))
             for root in self.roots
-            if len(root.inputs) > 1 and root.op == "together"
+            if len(root.inputs) > 1 and root.op is TOGETHER
         }
         self.updates = {
             variable: node for group, root in groups for variable, node in zip(group, self.writes.get(root, [root]))
         }
-        self.nodes = sorted(self.inputs, key=lambda node: node.op not in GIVEN)
+        self.nodes = sorted(self.inputs, key=lambda node: not node.op.given)
 
     def _add(self, node: Node) -> None:
         if is_alias(node):
@@ -61,35 +60,35 @@ class FlatGraph:
 
     def _root(self, nodes: Sequence[Node]) -> Node:
         first = nodes[0]
-        if len(nodes) == 1 and self._source[first].op not in GIVEN:
+        if len(nodes) == 1 and not self._source[first].op.given:
             return self._source[first]
-        self._add(root := Node("together", tuple(nodes), (), first.shape, first.dtype, first.source, None))
+        self._add(root := Node(TOGETHER, tuple(nodes), (), first.shape, first.dtype, first.source, None))
         return root
 
     def relays(self) -> set[Node]:
         """The views that are stored so that no kernel has to follow a long chain of them."""
         chain: dict[Node, int] = {}
         for node in self.nodes:
-            if node.op in STRIDED:
+            if node.op.view:
                 chain[node] = chain.get(self.inputs[node][0], 0) % _MOST_VIEWS + 1
         return {node for node, length in chain.items() if length == _MOST_VIEWS}
 
     def room(self, node: Node, target: Target) -> int:
-        """How many tensors the node's kernel may bind beside its own. A sweep that needs more runs on the CPU."""
+        """How many tensors the node's kernel may bind beside its own. A scan that needs more runs on the CPU."""
         room = target.max_buffers - len(self.writes.get(node, [node]))
-        return max(room, len(node.inputs)) if node.op == "sweep" else room
+        return max(room, len(node.inputs)) if node.op.archetype == "scan" else room
 
     def kernel(self, roots: Sequence[Key], resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
         """Builds a kernel from its results down. `resolve` gives a key's tensor and operands; None means a load."""
         first, members = resolve(roots[0])
-        results = members if first.op == "together" and members else roots
+        results = members if first.op is TOGETHER and members else roots
         values: dict[Value, int] = {}
         position: dict[Key, int] = {}
         reads: dict[Node, int] = {}
         computed: dict[Node, None] = {}
         for key in toposort(results, lambda key: resolve(key)[1] or ()):
             node, operands = resolve(key)
-            op, attrs = ("load", (reads.setdefault(node, len(reads)),)) if operands is None else self.forms[node]
+            op, attrs = (LOAD, (reads.setdefault(node, len(reads)),)) if operands is None else self.forms[node]
             if operands is not None:
                 computed[node] = None
             value = Value(op, tuple(position[operand] for operand in operands or ()), attrs, node.dtype, node.size)
@@ -105,7 +104,7 @@ class FlatGraph:
 
 def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
     """The bias and dropout operands of an attention pass, which are as large as its scores."""
-    if node.op != "flash":
+    if node.op.archetype != "attention":
         return ()
     return tuple(x for role, x in node.attrs[0].named(graph.inputs[node]).items() if role in SCORED)
 
@@ -113,13 +112,13 @@ def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
 def unfused(computation: Computation) -> KernelGraph:
     """A kernel for every op. Views and constants stay index maps and literals of the kernel that reads them."""
     graph = FlatGraph(computation)
-    stored = {node for node in graph.nodes if node.op not in STRIDED and node.op not in GENERATED}
+    stored = {node for node in graph.nodes if not (node.op.view or node.op.generated)}
     stored |= graph.relays()
-    stored |= {*graph.roots, *(graph.inputs[node][0] for node in graph.nodes if node.op == "gather")}
+    stored |= {*graph.roots, *(graph.inputs[node][0] for node in graph.nodes if node.op is GATHER)}
 
     def kernel(root: Node) -> Fused:
         return graph.kernel(
             [root], lambda node: (node, None if node in stored and node is not root else graph.inputs[node])
         )
 
-    return graph.finish([kernel(node) for node in graph.nodes if node in stored and node.op not in GIVEN])
+    return graph.finish([kernel(node) for node in graph.nodes if node in stored and not node.op.given])

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 
 from ..ir import Node, Shape, Target, make, originating
-from ..ir.shapes import ELEMENTWISE, STRIDED
+from ..ir.op import OPS
 from ..ir.types import INT_MAX
 from .checks import fault_in
 from .cycles import acyclic
@@ -18,7 +18,7 @@ from .terms import BUILDERS, Encoding, Term, signatures
 
 _FREE = ("Const", "MinusInfinity", "Iota", "Band", "Reshape", "Broadcast", "Slice")
 _COMPOSITES = ("Along", "Normalize", "Pick", "GatedScan")
-_STABLE = {"sigmoid", "silu", "softplus", "gelu", "gelu_tanh", "logsumexp"}
+_STABLE = {op for op in OPS.values() if op.stable}
 _POINTWISE = ("Unary", "Binary", "Where")
 _AVOIDED = 10**18
 _LONG_SUM = 16384  # partition.py stores a longer one's result once for each part, of at least half this length
@@ -58,7 +58,7 @@ class _Prices:
             return 1 + round(4 * size * self._instruction) + self._excess(size)
         # Recognition counts no memory, or on a GPU a log would beat the two negations around a softplus.
         unstored = name in _POINTWISE and (self._composites_free or not self._products.isdisjoint(children))
-        weight = ELEMENTWISE.get(term[1], 1) if name in _POINTWISE[:2] else 1
+        weight = OPS[term[1]].cost if name in _POINTWISE[:2] and term[1] in OPS else 1
         return 1 + round(size * (weight * self._instruction + self._word * (not unstored)))
 
     def _excess(self, words: int) -> int:
@@ -84,7 +84,7 @@ def _options(egraph: EGraph, encoding: Encoding, target: Target, composites_free
     arguments_of = egraph.lists("Arg")
     for kind, rest, key in egraph.rows("Other"):
         if (example := encoding.examples.get(kind)) and len(operands := arguments_of(rest)) == len(example.inputs):
-            free = example.op in STRIDED or not operands or key not in shapes
+            free = example.op.view or not operands or key not in shapes
             classes[key].append(Option(1 if free else price(("Other",), (), key), operands, ("Other", kind)))
     return [classes.get(c, []) for c in range(len(egraph.classes))]
 
@@ -112,10 +112,7 @@ def cheapest(
         nodes = [encoding.nodes[t] for t in loaded[c]]
         rules = {rule for node in nodes for rule in node.rules}
         if c in made:
-            forms = (
-                (encoding.terms[t], tuple(class_of[encoding.ids[x]] for x in node.inputs))
-                for t, node in zip(loaded[c], nodes)
-            )
+            forms = ((encoding.terms[t], tuple(map(class_of.get, encoding.children[t]))) for t in loaded[c])
             new = (option.label, option.children) not in forms
             rules.update(rule for rule, name in made[c] if not name or (new and name == option.label[0]))
         return nodes[0].source, tuple(sorted(rules))

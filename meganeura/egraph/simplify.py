@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir import Computation, Node, Target, make, rebuild, toposort
+from ..ir import Computation, Node, Target, rebuild, toposort
+from ..ops.core import alias
+from ..ops.marks import BOUNDARY, GRAD
 from ..passes.lowering import lower
 from .engine import Effort, EGraph
 from .rewrite import cheapest
@@ -47,15 +49,15 @@ def recognise(
     with effort.timed():
         inside = toposort(own)
         everything, region = toposort(whole.roots), set(inside)
-        gradients = [node for node in everything if node.op == "grad"]
-        nested = any(node.op == "grad" for node in toposort({node.inputs[0]: None for node in gradients}))
+        gradients = [node for node in everything if node.op is GRAD]
+        nested = any(node.op is GRAD for node in toposort({node.inputs[0]: None for node in gradients}))
         # A gradient's variable must stay a node of its own: neither merged with an equal one, nor absorbed by a rule.
-        variables = {x for node in gradients for x in node.inputs[1:] if x.op not in ("input", "state")}
+        variables = {x for node in gradients for x in node.inputs[1:] if not x.op.given}
         new: dict[Node, Node] = {}
         for serial, node in enumerate(inside):
             new[node] = node.with_inputs([new[child] for child in node.inputs])
             if node in variables:
-                new[node] = Node("boundary", (new[node],), (serial,), node.shape, node.dtype, node.source, node.owner)
+                new[node] = Node(BOUNDARY, (new[node],), (serial,), node.shape, node.dtype, node.source, node.owner)
 
         outside = [node for node in everything if node not in region]
         ends = [x for x in dict.fromkeys([*whole.roots, *(x for node in outside for x in node.inputs)]) if x in region]
@@ -63,7 +65,7 @@ def recognise(
         if halted:  # a formula that is left as written may overflow, so the built-in rules go on from the result
             roots, _ = _recognised(roots, 1 + nested, target, (), Effort(rules_fired=effort.rules_fired))
         if variables:
-            roots = rebuild(roots, lambda x: make("reshape", x.inputs, x.shape) if x.op == "boundary" else x)
+            roots = rebuild(roots, lambda x: alias(x.inputs[0]) if x.op is BOUNDARY else x)
         new = dict(zip(ends, roots))
         for node in outside:
             new[node] = node.with_inputs([new[child] for child in node.inputs])

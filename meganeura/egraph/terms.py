@@ -12,16 +12,25 @@ from typing import Any
 import numpy as np
 
 from ..ir import Node, Shape, make
-from ..ir.flash import Attention
-from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
+from ..ir.attention import Attention
+from ..ir.node import CONST, IOTA, RESULT
+from ..ir.op import OPS, Op
+from ..ir.types import FLOAT32
 from ..ops import Tensor, layout
-from ..ops.core import apply
-from ..ops.elementwise import where
+from ..ops.attention import ATTENTION, BAND
+from ..ops.core import BROADCAST, RESHAPE, apply, results_of
+from ..ops.elementwise import WHERE, where
+from ..ops.indexing import GATHER, SCATTER
+from ..ops.layout import CONCAT, SLICE, TRANSPOSE
+from ..ops.linalg import MATMUL
 from ..ops.losses import picked
+from ..ops.norms import NORMALIZE
+from ..ops.reductions import LOG_SOFTMAX, LOGSUMEXP, REDUCE, SOFTMAX
+from ..ops.scan import SCAN
 from ..resources import resource
 from .engine import Numbering
 
-POINTWISE = {*ELEMENTWISE, *UNARY_COMPOSITES} - {"where"}
+SCAN_RESULTS = "scan", "scan_state"  # as the language calls them
 Term = tuple[Any, ...]  # a constructor's name, then its arguments other than tensors
 
 
@@ -33,36 +42,40 @@ def signatures() -> dict[str, list[str]]:
     return {name: sorts.split() for name, sorts in found if name not in ("Node", "Other")}
 
 
+def _const(node: Node, value: Any, *rest: Any) -> Term | None:
+    """egglog takes −0 for 0 and NaN for a number, so those stay opaque."""
+    if value == -math.inf:
+        return "MinusInfinity", node.shape
+    return ("Const", float(value), *rest) if math.isfinite(value) and (value or math.copysign(1, value) > 0) else None
+
+
+def _slice(node: Node, spans: Any) -> Term | None:
+    cut = [(axis, *spans[axis]) for axis, n in enumerate(node.inputs[0].shape) if spans[axis] != (0, n, 1)]
+    return ("Slice", cut[0][0] - len(spans), *cut[0][1:3]) if len(cut) == 1 and cut[0][3] == 1 else None
+
+
+# Each takes a node and its attributes. The language does not look into any other op, but for the elementwise ones.
+_TERMS: dict[Op, Callable[..., Term | None]] = {
+    **dict.fromkeys([WHERE, RESHAPE, BROADCAST, GATHER, IOTA, BAND], lambda x, *attrs: (x.op.title(), *attrs)),
+    **dict.fromkeys([SOFTMAX, LOG_SOFTMAX], lambda x, axis: ("Along", x.op, axis - len(x.shape))),
+    **dict.fromkeys([REDUCE, LOGSUMEXP], lambda x, axis, kind=LOGSUMEXP: ("Reduce", kind, axis - len(x.shape))),
+    CONST: _const,
+    SLICE: _slice,
+    TRANSPOSE: lambda x, axes: ("Transpose", tuple(axis - len(axes) for axis in axes)),
+    CONCAT: lambda x, axis: ("Concat", axis - len(x.shape)),
+    NORMALIZE: lambda x, eps, center: ("Normalize", eps, int(center)) if math.isfinite(eps) else None,
+    MATMUL: lambda x, *flips: ("Matmul", *map(int, flips)),
+    SCATTER: lambda x, mode: ("ScatterAdd",) if mode == "add" else None,
+    RESULT: lambda x, number, *_: ("Scan", SCAN_RESULTS[number], 0) if x.inputs[0].op is SCAN else None,
+}
+
+
 def term_of(node: Node) -> Term | None:
-    """None for an op that the language does not look into."""
-    op, attrs, rank = node.op, node.attrs, len(node.shape)
-    if op in POINTWISE:
-        return "Unary" if len(node.inputs) == 1 else "Binary", op
-    if op == "const":  # egglog takes −0 for 0 and NaN for a number, so those stay opaque
-        if attrs[0] == -math.inf:
-            return "MinusInfinity", node.shape
-        plain = math.isfinite(attrs[0]) and (attrs[0] != 0 or math.copysign(1, attrs[0]) > 0)
-        return ("Const", float(attrs[0]), *attrs[1:]) if plain else None
-    if op in ("where", "reshape", "broadcast", "gather", "iota", "band"):
-        return op.title(), *attrs
-    if op == "transpose":
-        return "Transpose", tuple(axis - rank for axis in attrs[0])
-    if op == "slice":
-        cut = [axis for axis, n in enumerate(node.inputs[0].shape) if attrs[0][axis] != (0, n, 1)]
-        return ("Slice", cut[0] - rank, *attrs[0][cut[0]][:2]) if len(cut) == 1 and attrs[0][cut[0]][2] == 1 else None
-    if op == "concat":
-        return "Concat", attrs[0] - rank
-    if op in ("reduce", "logsumexp"):
-        return "Reduce", attrs[1] if op == "reduce" else op, attrs[0] - rank
-    if op in ("softmax", "log_softmax"):
-        return "Along", op, attrs[0] - rank
-    if op == "normalize":
-        return ("Normalize", attrs[0], int(attrs[1])) if math.isfinite(attrs[0]) else None
-    if op == "matmul":
-        return "Matmul", *map(int, attrs)
-    if op in ("scan", "scan_state"):
-        return "Scan", op, 0
-    return ("ScatterAdd",) if op == "scatter" and attrs == ("add",) else None
+    if node.op in _TERMS:
+        return _TERMS[node.op](node, *node.attrs)
+    return (
+        (("Unary", "Binary")[len(node.inputs) - 1], node.op) if node.op.elementwise and len(node.inputs) < 3 else None
+    )
 
 
 def _attention(
@@ -83,54 +96,54 @@ def _attention(
     def in_heads(x: Node) -> Tensor:
         return Tensor(x).reshape(-1, heads, *x.shape[-2:])
 
-    biased, dropped = (x.op != "const" or x.attrs[0] != neutral for x, neutral in ((bias, 0), (keep, 1)))
+    biased, dropped = (x.number != neutral for x, neutral in ((bias, 0), (keep, 1)))
     form = Attention(scale, max(near, 1 - keys), min(far, queries - 1), biased, dropped, fill)
     operands = form.ordered(
         q=in_heads(q), k=in_heads(kt).swapaxes(2, 3), v=in_heads(v), bias=in_heads(bias), keep=in_heads(keep)
     )
-    return apply("attention", operands, form).reshape(shape)._node
+    return results_of(apply(ATTENTION, operands, form))[0].reshape(shape)._node
 
 
 def _filled_attention(q: Node, kt: Node, v: Node, bias: Node, keep: Node, mask: Node, *rest: Any) -> Node:
     """The mask rides in the bias as +∞. A bias that is +∞ itself makes its row NaN, and so does a NaN in its place."""
     marked = Tensor(bias)
-    if bias.op != "const" or bias.attrs[0] == math.inf:
+    if bias.number in (None, math.inf):
         marked = where(marked == math.inf, math.nan, marked)
-    if mask.op != "const" or not mask.attrs[0]:
+    if not mask.number:
         marked = where(Tensor(mask), marked, math.inf)
     return _attention(q, kt, v, marked._node, keep, *rest)
 
 
 def _reduce(x: Node, kind: str, axis: int) -> Node:
     axis += len(x.shape)
-    return make(kind, [x], axis) if kind == "logsumexp" else make("reduce", [x], axis, kind)
+    return make(LOGSUMEXP, [x], axis) if kind == LOGSUMEXP else make(REDUCE, [x], axis, kind)
 
 
 def _scan(*arguments: Any) -> Node:
-    return make(arguments[-2], arguments[:-2], bool(arguments[-1]))
+    return results_of(Tensor(make(SCAN, arguments[:-2], bool(arguments[-1]))))[SCAN_RESULTS.index(arguments[-2])]._node
 
 
 # Each takes the term's tensors, then its other arguments.
 BUILDERS: dict[str, Callable[..., Node]] = {
-    "Const": lambda value, shape, dtype: make("const", (), np.dtype(dtype).type(value).item(), shape, dtype),
-    "MinusInfinity": lambda shape: make("const", (), -math.inf, shape, "float32"),
-    "Iota": lambda n: make("iota", (), n),
-    "Band": lambda *attrs: make("band", (), *attrs),
-    "Unary": lambda x, op: make(op, [x]),
-    "Binary": lambda x, y, op: make(op, [x, y]),
-    "Where": lambda *inputs: make("where", inputs),
-    "Reshape": lambda x, shape: make("reshape", [x], shape),
-    "Broadcast": lambda x, shape: make("broadcast", [x], shape),
-    "Transpose": lambda x, axes: make("transpose", [x], tuple(axis + len(axes) for axis in axes)),
+    "Const": lambda value, shape, dtype: make(CONST, (), np.dtype(dtype).type(value).item(), shape, dtype),
+    "MinusInfinity": lambda shape: make(CONST, (), -math.inf, shape, FLOAT32),
+    "Iota": lambda n: make(IOTA, (), n),
+    "Band": lambda *attrs: make(BAND, (), *attrs),
+    "Unary": lambda x, op: make(OPS[op], [x]),
+    "Binary": lambda x, y, op: make(OPS[op], [x, y]),
+    "Where": lambda *inputs: make(WHERE, inputs),
+    "Reshape": lambda x, shape: make(RESHAPE, [x], shape),
+    "Broadcast": lambda x, shape: make(BROADCAST, [x], shape),
+    "Transpose": lambda x, axes: make(TRANSPOSE, [x], tuple(axis + len(axes) for axis in axes)),
     "Slice": lambda x, axis, start, count: layout.narrow(Tensor(x), axis, start, count)._node,
-    "Concat": lambda x, y, axis: make("concat", [x, y], axis + len(x.shape)),
+    "Concat": lambda x, y, axis: make(CONCAT, [x, y], axis + len(x.shape)),
     "Reduce": _reduce,
-    "Along": lambda x, op, axis: make(op, [x], axis + len(x.shape)),
-    "Normalize": lambda x, eps, center: make("normalize", [x], eps, bool(center)),
-    "Matmul": lambda a, b, flip_a, flip_b: make("matmul", [a, b], bool(flip_a), bool(flip_b)),
-    "Gather": lambda *inputs: make("gather", inputs),
+    "Along": lambda x, op, axis: make(OPS[op], [x], axis + len(x.shape)),
+    "Normalize": lambda x, eps, center: make(NORMALIZE, [x], eps, bool(center)),
+    "Matmul": lambda a, b, flip_a, flip_b: make(MATMUL, [a, b], bool(flip_a), bool(flip_b)),
+    "Gather": lambda *inputs: make(GATHER, inputs),
     "Pick": lambda x, at, shape: picked(Tensor(x).reshape(at.size, -1), Tensor(at).reshape(-1)).reshape(shape)._node,
-    "ScatterAdd": lambda *inputs: make("scatter", inputs, "add"),
+    "ScatterAdd": lambda *inputs: make(SCATTER, inputs, "add"),
     "Attend": _attention,
     "AttendFilled": _filled_attention,
     "Scan": _scan,
@@ -158,7 +171,9 @@ class Encoding:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes, self.ids = nodes, {node: t for t, node in enumerate(nodes)}
         self.facts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self.facts["commutes"] = [(op,) for op in OPS.values() if op.commutes]
         self.terms: list[Term] = []
+        self.children: list[list[int]] = []
         self.examples: dict[int, Node] = {}  # of each kind of op that is `Other`
         self._shapes: dict[Shape, int] = {(): 0}
         self._kinds = Numbering()
@@ -174,9 +189,10 @@ class Encoding:
         return self._shapes[shape]
 
     def _add(self, node: Node) -> None:
-        t, inputs = self.ids[node], [self.ids[child] for child in node.inputs]
+        t, term = self.ids[node], term_of(node)
+        self.children.append(inputs := [self.ids[child] for child in (node.operands if term else node.inputs)])
         self.facts["given-node"].append((t, self._shape(node.shape)))
-        if term := term_of(node):
+        if term:
             arguments = [self._shape(x) if isinstance(x, tuple) else x for x in term[1:]]
             self.facts[f"row-{term[0]}"].append((t, *inputs, *arguments))
         else:
@@ -184,7 +200,7 @@ class Encoding:
             self.examples[kind], term = node, ("Other", kind)
             self.facts["given-other"].append((t, kind, len(inputs)))
             self.facts["given-arg"] += [(t, i, child) for i, child in enumerate(inputs)]
-            if node.op in STRIDED:
+            if node.op.view:
                 self.facts["rearranges"].append((kind,))
         self.terms.append(term)
 
@@ -192,9 +208,9 @@ class Encoding:
         """What siblings.egg needs. Working it out by rules would take a round for each op on the longest path."""
         levels: dict[Node, int] = {}
         for t, node in enumerate(self.nodes):
-            levels[node] = max(map(levels.__getitem__, node.inputs), default=0) + (node.op == "matmul")
+            levels[node] = max(map(levels.__getitem__, node.inputs), default=0) + (node.op is MATMUL)
             self.facts["given-level"].append((t, levels[node]))
-            for operand in node.inputs if node.op == "matmul" else ():
-                while operand.op == "transpose" and operand.attrs[0][:-2] == tuple(range(len(operand.shape) - 2)):
+            for operand in node.inputs if node.op is MATMUL else ():
+                while operand.op is TRANSPOSE and operand.attrs[0][:-2] == tuple(range(len(operand.shape) - 2)):
                     operand = operand.inputs[0]
                 self.facts["upright"].append((self.ids[operand],))

@@ -2,8 +2,21 @@
 
 from .computation import Computation
 from .node import Node, make, originating, rebuild, toposort
+from .op import Op
 from .target import Target
 from .types import DType, Shape
 from .variable import Variable
 
-__all__ = ["Computation", "DType", "Node", "Shape", "Target", "Variable", "make", "originating", "rebuild", "toposort"]
+__all__ = [
+    "Computation",
+    "DType",
+    "Node",
+    "Op",
+    "Shape",
+    "Target",
+    "Variable",
+    "make",
+    "originating",
+    "rebuild",
+    "toposort",
+]

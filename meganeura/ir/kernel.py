@@ -8,20 +8,36 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .flash import Flash
+from .index import Index, unravel
 from .node import Node
-from .shapes import ELEMENTWISE, STRIDED
-from .types import INT_MAX, INT_MIN, DType
+from .op import Op, same
+from .types import DType
 
 
 class Value(NamedTuple):
     """One op of a kernel. `args` are positions of earlier values; a "load" has its slot as its attribute."""
 
-    op: str
+    op: Op
     args: tuple[int, ...]
     attrs: tuple[Any, ...]
     dtype: DType
     size: int
+
+    @property
+    def slot(self) -> int | None:
+        """The one that it loads, if it is a load."""
+        return self.attrs[0] if self.op is LOAD else None
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return self.attrs[0] if self.op.archetype == "rows" else None
+
+
+class Needs(NamedTuple):
+    """Which elements of its operands a value needs, for one of its own."""
+
+    operands: list[tuple[int, Index]]  # a value and an index into it, which is always in range
+    tests: list[Index]  # the first operand is the result where all are ≥ 0
 
 
 class Strides(NamedTuple):
@@ -30,6 +46,26 @@ class Strides(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+
+def _viewed(value: Value, index: Index) -> Needs:
+    shape, strides, offset = value.attrs[0]
+    source = sum((c * stride for c, stride in zip(unravel(index, shape), strides)), Index(offset))
+    return Needs([(value.args[0], source)], [])
+
+
+def _view_text(operands: list[str], view: Strides) -> list[str]:
+    offset = [f"offset={view.offset}"] if view.offset else []
+    return ["view", *operands, f"shape={list(view.shape)}", f"strides={list(view.strides)}", *offset]
+
+
+def tails(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis:]) for axis in range(len(shape))]
+
+
+LOAD = Op("load", same)
+VIEW = Op("view", same, cost=1, needs=_viewed, runs=lambda view: tails(view.shape), text=_view_text)  # any strided one
+TOGETHER = Op("together", same)  # values of one size that one kernel stores
 
 
 class Reduction(NamedTuple):
@@ -41,7 +77,7 @@ class Reduction(NamedTuple):
 
 def neutral(kind: str, dtype: DType) -> float:
     """The value that a reduction starts from."""
-    low, high = (-math.inf, math.inf) if dtype == "float32" else (INT_MIN, INT_MAX)
+    low, high = dtype.limits
     return {"sum": 0, "max": low, "min": high}[kind]
 
 
@@ -85,17 +121,17 @@ class Kernel:
     @property
     def anchors(self) -> list[int]:
         """The values that set the kernel's loops. Only reductions over the same rows come more than once."""
-        return [i for i, value in enumerate(self.values) if value.op in ANCHORS]
+        return [i for i, value in enumerate(self.values) if value.op.archetype]
 
     def loads_in_step(self, through_reductions: bool = False) -> list[int]:
         """The loads that are read only at the element which is about to be written, or else to be reduced."""
         elsewhere: set[int] = set()
         for i, value in reversed(list(enumerate(self.values))):
-            if through_reductions and value.op == "reduce":
+            if through_reductions and value.reduction:
                 continue
-            if i in elsewhere or value.op not in ELEMENTWISE:
-                elsewhere.update(value.args[1:] if value.op == "scatter" else value.args)
-        return [i for i, value in enumerate(self.values) if value.op == "load" and i not in elsewhere]
+            if i in elsewhere or not value.op.elementwise:
+                elsewhere.update(value.args[value.op.archetype == "scatter" :])
+        return [i for i, value in enumerate(self.values) if value.slot is not None and i not in elsewhere]
 
     @property
     def in_step(self) -> frozenset[int]:
@@ -107,13 +143,7 @@ class Kernel:
         if not self.anchors:
             return "map" if all(self.values[value].size == self.size for value, _ in self.stores) else "rows"
         anchor = self.values[self.anchors[0]]
-        if anchor.op == "reduce":
-            return "rows" if anchor.attrs[0].inner == 1 else "columns"
-        return {"flash": "attention", "sweep": "scan"}.get(anchor.op, anchor.op)
-
-
-STRUCTURED = frozenset({"scatter", "flash", "sweep"})  # anchors that write their own result
-ANCHORS = STRUCTURED | {"reduce", "matmul"}
+        return "columns" if anchor.reduction and anchor.reduction.inner > 1 else anchor.op.archetype
 
 
 @dataclass(frozen=True)
@@ -129,9 +159,9 @@ class Fused:
 
 def is_alias(node: Node) -> bool:
     """Whether the node is its first input, element for element."""
-    if node.op in STRIDED:
+    if node.op.view:
         return node.size == node.inputs[0].size and strides_of(node)[1:] in (((1,), 0), ((), 0))
-    return node.op == "reduce" and node.size == node.inputs[0].size
+    return node.op.archetype == "rows" and node.size == node.inputs[0].size
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
@@ -140,20 +170,8 @@ def row_major(shape: Sequence[int]) -> list[int]:
 
 def strides_of(view: Node) -> Strides:
     """A view's index map with as few axes as possible, so equal maps are equal records."""
-    source = view.inputs[0].shape
-    strides, offset = row_major(source), 0
-    if view.op == "reshape":
-        strides = row_major(view.shape)
-    elif view.op == "transpose":
-        strides = [strides[axis] for axis in view.attrs[0]]
-    elif view.op == "broadcast":
-        strides = [0] * (len(view.shape) - len(source)) + [s if n > 1 else 0 for s, n in zip(strides, source)]
-    elif view.op == "slice":
-        offset = sum(start * stride for (start, _, _), stride in zip(view.attrs[0], strides))
-        strides = [step * stride for (_, _, step), stride in zip(view.attrs[0], strides)]
-    else:
-        axis, _, step, dilation = view.attrs
-        strides[axis : axis + 1] = [strides[axis] * step, strides[axis] * dilation]
+    assert view.op.strides
+    strides, offset = view.op.strides(row_major(view.inputs[0].shape), view)
     axes: list[tuple[int, int]] = []
     for size, stride in zip(view.shape, strides):
         if size > 1 and axes and axes[-1][1] == size * stride:
@@ -163,31 +181,8 @@ def strides_of(view: Node) -> Strides:
     return Strides(tuple(size for size, _ in axes), tuple(stride for _, stride in axes), offset)
 
 
-def flat_form(node: Node) -> tuple[str, tuple[Any, ...]]:
-    """A primitive's op and attributes as a kernel holds them: complete without its inputs' shapes."""
-    shapes = [child.shape for child in node.inputs]
-    if node.op in STRIDED:
-        return "view", (strides_of(node),)
-    if node.op == "pad":
-        return "pad", (node.shape, shapes[0], node.attrs[0], repr(node.attrs[1]))
-    if node.op == "concat":
-        axis = node.attrs[0]
-        return "concat", (math.prod(node.shape[:axis]), *(math.prod(shape[axis:]) for shape in shapes))
-    if node.op == "reduce":
-        axis, kind = node.attrs
-        return "reduce", (Reduction(kind, math.prod(node.shape[:axis]), shapes[0][axis], row_major(node.shape)[axis]),)
-    if node.op == "matmul":
-        k = shapes[0][-2 if node.attrs[0] else -1]
-        return "matmul", (Product(math.prod(node.shape[:-2]), node.shape[-2], node.shape[-1], k, *node.attrs),)
-    if node.op in ("gather", "scatter"):
-        batch, rows, width = shapes[0]
-        return node.op, (Table(batch, rows, width, shapes[1][1], node.attrs[0] if node.attrs else ""),)
-    if node.op == "flash":
-        (batch, heads, queries, width), (_, kv_heads, keys, value_width) = shapes[0], shapes[2]
-        return "flash", (
-            Flash(node.attrs[1], batch, heads, kv_heads, queries, keys, width, value_width, node.attrs[0]),
-        )
-    if node.op == "sweep":
-        return node.op, node.attrs
-    # A number is kept as text, under which NaN equals NaN and −0 differs from 0.
-    return node.op, (repr(node.attrs[0]),) if node.op == "const" else ()
+def flat_form(node: Node) -> tuple[Op, tuple[Any, ...]]:
+    """A primitive's op and attributes as a kernel holds them."""
+    if node.op.view:
+        return VIEW, (strides_of(node),)
+    return node.op, node.op.flat(node) if node.op.flat else ()

@@ -14,20 +14,44 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..errors import ShapeError, UsageError
-from .shapes import infer
-from .types import INT_MAX, STORAGE, DType, Shape
+from .op import Op
+from .types import DTYPES, INT32, INT_MAX, DType, Shape
+from .variable import Variable
 
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _origin: ContextVar[tuple[str, tuple[str, ...]] | None] = ContextVar("origin", default=None)
 
+INPUT = Op("input", lambda name, shape, dtype: (shape, DTYPES[dtype]), given=True, shown=0)
+STATE = Op("state", lambda variable: (variable.shape, variable.dtype), given=True, shown=0)
+# In a kernel a number is text, under which NaN equals NaN and −0 differs from 0.
+CONST = Op(
+    "const",
+    lambda value, shape, dtype: (shape, DTYPES[dtype]),
+    lambda value, shape, dtype: np.broadcast_to(value, shape),
+    generated=True,
+    shown=1,
+    flat=lambda node: (repr(node.attrs[0]),),
+)
+IOTA = Op("iota", lambda n: ((n,), INT32), np.arange, generated=True, cost=1)
+# One result of an op that has several. That op's node is one flat tensor, in which they lie end to end.
+RESULT = Op(
+    "result",
+    lambda x, number, start, shape: (shape, x.dtype),
+    lambda x, number, start, shape: x[start : start + math.prod(shape)].reshape(shape),
+    shown=1,
+    carries=lambda node, *rest: (carries := node.inputs[0].op.carries) and carries(node, *rest),
+)
+
 
 @dataclass(eq=False, slots=True, repr=False)  # not frozen, because that takes four times as long to make one
 class Node:
-    """One op applied to other nodes, never changed. Nodes compare by identity; `shapes.py` lists the ops."""
+    """One op applied to other nodes, never changed. Nodes compare by identity."""
 
-    op: str
+    op: Op
     inputs: tuple[Node, ...]
     attrs: tuple[Any, ...]
     shape: Shape
@@ -42,7 +66,7 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        return self.size * STORAGE[self.dtype].itemsize
+        return self.size * self.dtype.nbytes
 
     @property
     def type(self) -> str:
@@ -51,7 +75,34 @@ class Node:
     @property
     def exact_attrs(self) -> Hashable:
         """For telling whether two ops are the same. As text, NaN equals NaN and −0 differs from 0."""
-        return repr(self.attrs) if self.op in ("const", "pad") else self.attrs
+        return repr(self.attrs) if float in map(type, self.attrs) else self.attrs
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """Its inputs; or for one of several results, those of their op."""
+        return self.inputs[0].inputs if self.op is RESULT else self.inputs
+
+    @property
+    def is_input(self) -> bool:
+        return self.op is INPUT
+
+    @property
+    def variable(self) -> Variable | None:
+        """The one that it reads, if that is all that it does."""
+        return self.attrs[0] if self.op is STATE else None
+
+    @property
+    def number(self) -> Any:
+        """The value of all its elements, if it is a plain number."""
+        return self.attrs[0] if self.op is CONST else None
+
+    def reads(self, kind: str) -> bool:
+        """Whether it is a variable of that kind."""
+        return self.op is STATE and self.attrs[0].kind == kind
+
+    @property
+    def passes_gradient(self) -> bool:
+        return self.dtype.is_float and not self.op.stops_gradient
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
@@ -85,9 +136,9 @@ def originating(source: str, rules: tuple[str, ...] = ()) -> Iterator[None]:
         _origin.reset(token)
 
 
-def make(op: str, inputs: Sequence[Node] = (), *attrs: Any, owner: Any = None) -> Node:
+def make(op: Op, inputs: Sequence[Node] = (), *attrs: Any, owner: Any = None) -> Node:
     """Builds a node and infers its type."""
-    shape, dtype = infer(op, inputs, attrs)
+    shape, dtype = op.type(*inputs, *attrs)
     source, rules = _origin.get() or (user_line(), ())
     if not 0 < math.prod(shape) <= INT_MAX:
         raise ShapeError(f"{op}: the result would have shape {shape}; a tensor holds 1 to 2³¹−1 elements (at {source})")

@@ -1,24 +1,60 @@
 """Element types, and how arrays from outside become one of them."""
 
-from typing import Any, Literal
+import math
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, Self
 
 import numpy as np
 
 from ..errors import DTypeError, Error, UsageError
 
-DType = Literal["float32", "int32", "bool"]
 Shape = tuple[int, ...]
-
-# How each type lies in device memory. WGSL has no one-byte loads, so a bool takes a word.
-STORAGE: dict[DType, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "int32": np.dtype(np.int32),
-    "bool": np.dtype(np.int32),
-}
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
-_BY_KIND: dict[str, DType] = {"f": "float32", "i": "int32", "u": "int32", "b": "bool"}
-_WIDTH: list[DType] = ["bool", "int32", "float32"]
-_NUMPY = {name: np.dtype(name) for name in _WIDTH}  # every step asks, and NumPy parses a name each time
+
+
+def _saturated(x: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(x.astype(np.float64)).clip(INT_MIN, INT_MAX)
+
+
+class DType(StrEnum):
+    """All that is known of an element type. Mixed operands take the later one's. Each equals its name in NumPy."""
+
+    # WGSL has no one-byte loads, so a bool is stored as a word. In C it is a vector lane of all ones or all zeros.
+    BOOL = "bool", "int32", (0, 1), lambda x: x != 0, {"suffix": "bool", "c": "vi", "c element": "int"}
+    INT32 = "int32", "int32", (INT_MIN, INT_MAX), _saturated, {"suffix": "i32", "c": "vi", "c element": "int"}
+    FLOAT32 = (
+        "float32",
+        "float32",
+        (-math.inf, math.inf),
+        lambda x: x.astype(np.float32),
+        {"suffix": "f32", "c": "vf", "c element": "float"},
+    )
+
+    def __new__(cls, name: str, *_: Any) -> Self:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        return member
+
+    def __init__(
+        self, name: str, stored: str, limits: tuple[float, float], convert: Callable[..., Any], spelling: dict[str, str]
+    ) -> None:
+        self.numpy, self.storage = np.dtype(name), np.dtype(stored)  # as it is computed with, and as it lies in memory
+        self.is_float, self.nbytes = self.numpy.kind == "f", self.storage.itemsize
+        self.limits, self.convert = limits, convert  # `convert` is the reference of a cast to it
+        self.spelling, self.suffix = spelling, spelling["suffix"]  # the suffix is WGSL's type too
+
+    @property
+    def stored(self) -> "DType":
+        return as_dtype(self.storage)
+
+    __repr__ = str.__repr__
+
+
+BOOL, INT32, FLOAT32 = DType.BOOL, DType.INT32, DType.FLOAT32
+DTYPES: dict[str, DType] = {dtype: dtype for dtype in DType}
+_BY_KIND = {"f": FLOAT32, "i": INT32, "u": INT32, "b": BOOL}
+_RANKS = {dtype: rank for rank, dtype in enumerate(DType)}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -27,7 +63,11 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def promote(*dtypes: DType) -> DType:
-    return max(dtypes, key=_WIDTH.index)
+    return max(dtypes, key=_RANKS.__getitem__)
+
+
+def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def _unboxed(objects: np.ndarray, what: str) -> np.ndarray:
@@ -80,16 +120,16 @@ def as_array(value: Any, what: str, dtype: DType | None = None) -> np.ndarray:
     array = as_numeric(value, what)
     natural = _BY_KIND[array.dtype.kind]
     dtype = dtype or natural
-    if array.dtype == _NUMPY[dtype]:
+    if array.dtype == dtype.numpy:
         return array
-    if natural == "float32" and dtype != "float32":
+    if natural.is_float and not dtype.is_float:
         raise DTypeError(f"{what} must be {dtype}, but holds {array.dtype}; floats are never cast to {dtype}")
-    if dtype == "int32" and array.size and array.itemsize >= 4:
+    if dtype is INT32 and array.size and array.itemsize >= 4:
         for extreme in extremes(array):
             if not INT_MIN <= extreme <= INT_MAX:
                 raise UsageError(f"{what} holds {extreme}, which does not fit in int32")
-    if natural != "float32":
-        return array.astype(_NUMPY[dtype])
+    if not natural.is_float:
+        return array.astype(dtype.numpy)
     try:
         with np.errstate(over="raise"):
             return array.astype(dtype)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Protocol
 import numpy as np
 
 from ..process import turn
-from .types import STORAGE, DType, Shape, as_dtype
+from .types import DType, Shape, as_dtype
 
 Kind = Literal["parameter", "buffer", "constant"]
 HOST_STORE = "host"  # of every CPU device
@@ -32,7 +32,7 @@ class Variable:
     def __init__(self, value: np.ndarray, kind: Kind, decay: bool = False) -> None:
         self.shape: Shape = value.shape
         self.dtype: DType = as_dtype(value.dtype)
-        self.nbytes = value.size * STORAGE[self.dtype].itemsize
+        self.nbytes = value.size * self.dtype.nbytes
         self.kind = kind
         self.decay = decay
         self.frozen = False

@@ -12,11 +12,11 @@ import numpy as np
 from .. import nn
 from ..errors import UsageError
 from ..ir.node import user_line
-from ..ir.types import as_array, as_numeric
+from ..ir.types import INT32, as_array, as_numeric
 from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.core import Operand, integer, integers, shape_error, tensor
-from ..ops.indexing import Bounds
+from ..ops.marks import Bounds
 from ..runtime import open_device
 from .decoding import continuation
 from .generation import Generation
@@ -111,7 +111,7 @@ class LanguageModel(Savable, ABC):
             or prompt.ndim != 1
         ):
             raise UsageError("generate needs a prompt that is a row of at least one token id")
-        prompt = as_array(prompt, "the prompt", "int32")
+        prompt = as_array(prompt, "the prompt", INT32)
         Bounds("generate", 0, len(self._embedding().weight)).verify(prompt, "the prompt", user_line())
         count, stops = (
             integer("generate", "count", count, 0),

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..ops import Tensor, elementwise, layout, random
 from ..ops.core import Operand, shape_error, tensor
-from ..ops.indexing import Bounds, checked, pick
+from ..ops.indexing import pick
+from ..ops.marks import Bounds, checked
 from ..ops.state import Parameter
 from . import init
 from .module import Module

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import UsageError
 from ..ops.core import argument_error
 from ..ops.habits import OF_MODULES, missing
-from ..ops.modes import evaluating
+from ..ops.marks import evaluating
 from ..ops.state import Buffer, Parameter, State, load_values, tracing
 from ..process import turn
 from ..tracing.reads import reading

@@ -12,7 +12,7 @@ from ..ops import Tensor, norms
 from ..ops.conv import channels_first, channels_last
 from ..ops.core import Operand, floats, integer, integers, shape_error
 from ..ops.elementwise import rsqrt
-from ..ops.modes import if_gathering
+from ..ops.marks import if_gathering
 from ..ops.state import Buffer, Parameter
 from .module import Module
 

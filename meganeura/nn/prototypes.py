@@ -7,7 +7,7 @@ import numpy as np
 from ..ops import Tensor, losses
 from ..ops.core import Operand, arange, argument_error, floats, integer, shape_error
 from ..ops.elementwise import where
-from ..ops.indexing import Bounds, checked
+from ..ops.marks import Bounds, checked
 from ..ops.norms import rms_norm
 from ..ops.state import Buffer, Parameter
 from . import init

@@ -1,10 +1,10 @@
-"""The front end: `Tensor`, `Graph` and the array functions, with each op's reference and lowering.
+"""`Tensor`, the array functions, and the ops that they are made of.
 
-The functions check their arguments and build nodes. `reference.py` says what each op computes, and `lowering.py`
-how a composite is made of primitives. docs/extending.md shows how to add an op.
+Each family has a file with its ops' records and the functions that check users' arguments and build nodes.
+docs/extending.md shows how to add an op.
 """
 
-# `tensor` comes first: its operators and the function modules import each other.
+from . import attention, conv, methods, norms, scan  # noqa: F401  (so that every op is known by its name)
 from .tensor import Tensor
 
 __all__ = ["Tensor"]

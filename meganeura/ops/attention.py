@@ -1,19 +1,22 @@
 """Attention and rotary positions.
 
-The ops `attention` and `attention_lse` (each row's logsumexp of scores, as its top and the rest) take the forward
-operands of ir/flash.py, and `attention_dq`, `_dk` and `_dv` all of them. They are lowered to three `flash` passes.
+`attention` gives the result, and each row's logsumexp of scores as its top and the rest. `attention_grad` gives the
+gradients of q, k and v. They are lowered to the three passes of ir/attention.py, which also lists their operands.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..ir.flash import Attention
-from ..ir.types import INT_MAX
-from . import elementwise, layout, linalg, random
+from ..ir import Node, Op, Shape, make
+from ..ir.attention import Attention, AttentionPass
+from ..ir.op import batched
+from ..ir.types import BOOL, INT_MAX
+from . import elementwise, layout, linalg, random, reductions
 from .core import (
     Operand,
     apply,
@@ -22,13 +25,114 @@ from .core import (
     broadcasts_to,
     expand,
     floats,
+    full,
     integer,
+    results_of,
     shape_error,
     tensor,
     type_error,
+    with_results,
 )
-from .modes import if_training
+from .marks import if_training
 from .tensor import Tensor
+
+__all__ = ["attention", "rope"]
+
+
+def _band(shape: tuple[int, int], nearest: int, farthest: int) -> np.ndarray:
+    distance = np.arange(shape[0])[:, None] - np.arange(shape[1])
+    return (nearest <= distance) & (distance <= farthest)
+
+
+def _lower_band(shape: Shape, nearest: int, farthest: int) -> Tensor:
+    distance = arange(shape[0])[:, None] - arange(shape[1])
+    return (distance >= nearest) & (distance <= farthest)
+
+
+BAND = Op("band", lambda shape, *_: (shape, BOOL), _band, None, _lower_band)  # true where row − column is within bounds
+
+
+def _reference(*arguments: Any) -> list[np.ndarray]:
+    """The forward results, or with the backward operands the gradients."""
+    form: Attention = arguments[-1]
+    given = form.named(arguments[:-1])
+    q, k, v = given["q"], given["k"], given["v"]
+    group = q.shape[1] // k.shape[1]
+    k, v = k.repeat(group, 1), v.repeat(group, 1)
+    bias, keep = given.get("bias", 0), given.get("keep", 1)
+    seen = _band((q.shape[2], k.shape[2]), form.nearest, form.farthest)
+    seen = seen if form.fill is None else seen & (bias != np.inf)
+    scores = np.where(bias != -np.inf, q @ k.mT * form.scale + bias, -np.inf)
+    scores = np.where(seen, scores, -np.inf if form.fill is None else form.fill)
+    if "gradient" not in given:
+        top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
+        rest = np.nan_to_num(reductions.logsumexp_of_array(scores - top, -1), nan=np.nan, neginf=0)
+        return [(np.exp(scores - top - rest) * keep) @ v, np.stack([top, rest])]
+    gradient, (top, rest, delta) = given["gradient"], given["stats"]
+    p = np.exp(scores - top - rest)
+    ds = p * seen * (gradient @ v.mT * keep - delta) * form.scale
+    by_heads = ds.mT @ q, (p * keep).mT @ gradient
+    return [ds @ k, *(x.reshape(len(q), -1, group, *x.shape[2:]).sum(2) for x in by_heads)]
+
+
+def _shapes(q: Node, k: Node, v: Node, *rest: Any) -> list[Shape]:
+    forward = [(*q.shape[:-1], v.shape[-1]), (2, *q.shape[:-1], 1)]
+    return [q.shape, k.shape, v.shape] if "gradient" in rest[-1].named([q, k, v, *rest[:-1]]) else forward
+
+
+def _gradients(gs: Sequence[Tensor | None], ys: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    """The two parts of the logsumexp are only ever used as their sum, so the top counts as a constant."""
+    (*operands, form), (g, of_rows), (y, lse) = arguments, gs, ys
+    terms = [*([] if g is None else [(g * y).sum(-1, keepdims=True)]), *([] if of_rows is None else [-of_rows[1]])]
+    stats = layout.concat([lse, sum(terms[1:], terms[0])[None]])
+    given = form.ordered(**form.named(operands), gradient=full(y.shape, 0) if g is None else g, stats=stats)
+    gradients = results_of(apply(ATTENTION_GRAD, given, form))
+    return gradients + _spelled_out(*given, form)[3:] if form.biased else gradients
+
+
+def _passes(*parts: str) -> Any:
+    return lambda *arguments: [
+        x for part in parts for x in results_of(apply(PASS, arguments[:-1], arguments[-1], part))
+    ]
+
+
+def _scaled(node: Node, scale: Tensor) -> Node:
+    q, *others = node.inputs
+    return make(ATTENTION, [(Tensor(q) * scale)._node, *others], node.attrs[0]._replace(scale=1.0))
+
+
+def _pass(node: Node) -> tuple[AttentionPass]:
+    (batch, heads, queries, width), (_, kv_heads, keys, value_width) = node.inputs[0].shape, node.inputs[2].shape
+    return (AttentionPass(node.attrs[1], batch, heads, kv_heads, queries, keys, width, value_width, node.attrs[0]),)
+
+
+_RESULTS = {"forward": slice(2), "queries": slice(1), "keys": slice(1, 3)}  # of each pass
+ATTENTION = with_results(
+    "attention",
+    _shapes,
+    _reference,
+    _gradients,
+    _passes("forward"),
+    carries=batched,
+    tunable=(lambda form: (form.scale, form._replace(scale=1.0)), _scaled),
+)
+ATTENTION_GRAD = with_results(
+    "attention_grad",
+    _shapes,
+    _reference,
+    None,
+    _passes("queries", "keys"),
+    decomposition=lambda *x: _spelled_out(*x)[:3],
+)
+PASS = with_results(
+    "attention_pass",
+    lambda *arguments: _shapes(*arguments[:-1])[_RESULTS[arguments[-1]]],
+    lambda *arguments: _reference(*arguments[:-1])[_RESULTS[arguments[-1]]],
+    archetype="attention",
+    writes_itself=True,
+    flat=_pass,
+    text=lambda operands, x: [f"attention_{x.part}", *operands],
+)
 
 
 def attention(
@@ -63,7 +167,7 @@ def attention(
         if given is not None and not broadcasts_to(given.shape, scores):
             raise shape_error("attention", f"the {name} must broadcast to {scores}", q, k, v, given)
     if mask is not None:
-        if mask.dtype == "float32":
+        if mask.dtype.is_float:
             raise type_error("attention", "the mask must be bools (True attends); pass floats as bias=", mask)
         bias = elementwise.where(mask, 0.0 if bias is None else bias, -math.inf)
 
@@ -82,13 +186,13 @@ def attention(
     nearest, farthest = max(own if causal else own - reach, 1 - keys), min(own + reach, queries - 1)
     form = Attention(width**-0.5 if scale is None else float(scale), nearest, farthest, bias is not None, False)
     operands = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": expand(bias, scores)})
-    plain = apply("attention", form.ordered(**operands), form)
+    plain = results_of(apply(ATTENTION, form.ordered(**operands), form))[0]
     if dropout == 0:
         return plain
     keep, factor = random.kept("attention", scores, dropout)
     form = form._replace(dropped=True)
-    dropped = apply("attention", form.ordered(**operands, keep=elementwise.where(keep, factor, 0.0)), form)
-    return if_training(dropped, plain)
+    dropped = apply(ATTENTION, form.ordered(**operands, keep=elementwise.where(keep, factor, 0.0)), form)
+    return if_training(results_of(dropped)[0], plain)
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:
@@ -96,13 +200,14 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
     return expand(x[:, :, None], (batch, own, heads // own, time, width)).reshape(batch, heads, time, width)
 
 
-def spelled_out(operands: Sequence[Tensor], form: Attention) -> dict[str, Tensor]:
-    """The gradients of attention made of primitives. They give the bias's gradient and all second derivatives."""
-    given = form.named(operands)
+def _spelled_out(*arguments: Any) -> list[Tensor]:
+    """The gradients of q, k, v and the bias, made of primitives. They give that last one and all second derivatives."""
+    form: Attention = arguments[-1]
+    given = form.named(arguments[:-1])
     q, k, v, gradient, stats = (given[role] for role in ("q", "k", "v", "gradient", "stats"))
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     all_k, all_v = _repeated(k, heads), _repeated(v, heads)
-    seen = unfilled = apply("band", (), (queries, keys), form.nearest, form.farthest)
+    seen = unfilled = apply(BAND, (), (queries, keys), form.nearest, form.farthest)
     scores = linalg.matmul(q, all_k.swapaxes(2, 3)) * form.scale
     if form.biased:
         seen, scores = seen & (given["bias"] != -math.inf), scores + given["bias"]
@@ -117,12 +222,8 @@ def spelled_out(operands: Sequence[Tensor], form: Attention) -> dict[str, Tensor
     def over_groups(x: Tensor) -> Tensor:
         return x.reshape(k.shape[0], k.shape[1], -1, keys, x.shape[3]).sum(2)
 
-    return {
-        "bias": ds,
-        "attention_dq": linalg.matmul(ds, all_k) * form.scale,
-        "attention_dk": over_groups(linalg.matmul(ds.swapaxes(2, 3), q)) * form.scale,
-        "attention_dv": over_groups(linalg.matmul((p * keep).swapaxes(2, 3), gradient)),
-    }
+    dk, dv = linalg.matmul(ds.swapaxes(2, 3), q), linalg.matmul((p * keep).swapaxes(2, 3), gradient)
+    return [linalg.matmul(ds, all_k) * form.scale, over_groups(dk) * form.scale, over_groups(dv), ds]
 
 
 def rope(x: Operand, positions: Operand = None, base: float = 10000.0) -> Tensor:

@@ -8,21 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from ..ir.shapes import window_count
 from . import layout, reductions
+from .conv_ops import CONV, CONV_INPUT, Conv, patches
 from .core import Operand, apply, argument_error, expand, floats, integer, integers, shape_error, tensor
+from .layout import window_count
+from .reductions import FIRST_MAX
 from .tensor import Tensor
 
+__all__ = ["avg_pool2d", "conv1d", "conv2d", "conv_transpose2d", "max_pool2d", "upsample"]
 Pair = int | Sequence[int]
-
-
-class Conv(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
 
 
 def pair(op: str, name: str, value: Pair, least: int) -> tuple[int, ...]:
@@ -46,14 +41,6 @@ def channels_last(x: Tensor) -> Tensor:
 
 def channels_first(x: Tensor) -> Tensor:
     return layout.moveaxis(x, -1, 1)
-
-
-def patches(x: Tensor, size: Sequence[int], form: Conv, fill: float = 0) -> Tensor:
-    """(batch, H, W, C) as (batch, H′, W′, size[0], size[1], C): the window of each output position."""
-    x = layout.padded(x, [(0, 0, 1), *((p, p, 1) for p in form.padding), (0, 0, 1)], fill)
-    for i in (1, 0):
-        x = layout.windows(x, 1 + i, size[i], form.stride[i], form.dilation[i])
-    return layout.transpose(x, (0, 1, 3, 2, 4, 5))
 
 
 def _form(op: str, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Conv:
@@ -84,9 +71,9 @@ def _convolve(op: str, x: Tensor, w: Tensor, bias: Operand, form: Conv) -> Tenso
         raise shape_error(op, f"groups={form.groups} must divide the weight's {w.shape[0]} filters", x, w)
     if x.ndim == 4:
         _check_window(op, x, w.shape[2:], form, x, w)
-        return _with_bias(op, apply("conv", [channels_last(x), w], form), bias)
+        return _with_bias(op, apply(CONV, [channels_last(x), w], form), bias)
     _check_window(op, x[:, :, None], (1, w.shape[2]), form, x, w)
-    return _with_bias(op, apply("conv", [channels_last(x)[:, None], w[:, :, None]], form)[:, 0], bias)
+    return _with_bias(op, apply(CONV, [channels_last(x)[:, None], w[:, :, None]], form)[:, 0], bias)
 
 
 def conv2d(
@@ -150,7 +137,7 @@ def conv_transpose2d(
     if min(sizes) < 1:
         raise shape_error(op, f"padding {form.padding} leaves nothing of the result", x, weight)
     shape = (x.shape[0], *sizes, weight.shape[1] * form.groups)
-    return _with_bias(op, apply("conv_input", [channels_last(x), weight], form, shape), bias)
+    return _with_bias(op, apply(CONV_INPUT, [channels_last(x), weight], form, shape), bias)
 
 
 def _pool_windows(op: str, x: Operand, size: Pair, stride: Pair | None, padding: Pair, fill: float) -> Tensor:
@@ -169,7 +156,7 @@ def _pool_windows(op: str, x: Operand, size: Pair, stride: Pair | None, padding:
 def max_pool2d(x: Operand, size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
     """The maximum of each window of (batch, channels, H, W). The gradient goes to the first maximum."""
     x = _pool_windows("max_pool2d", x, size, stride, padding, -math.inf)
-    return channels_first(apply("first_max", [x], 3).reshape(*x.shape[:3], -1))
+    return channels_first(apply(FIRST_MAX, [x], 3).reshape(*x.shape[:3], -1))
 
 
 def avg_pool2d(x: Operand, size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:

@@ -2,33 +2,104 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import DTypeError, ShapeError, UsageError
-from ..ir import DType, Shape, Variable, make
-from ..ir.node import user_line
-from ..ir.types import as_array
+from ..ir import DType, Node, Op, Shape, Variable, make
+from ..ir.kernel import row_major
+from ..ir.node import CONST, IOTA, RESULT, STATE, user_line
+from ..ir.op import same
+from ..ir.types import BOOL, DTYPES, FLOAT32, as_array
 from .tensor import Tensor
 
 Operand = Any  # a Tensor, a number, or anything np.asarray accepts
 
 
-def apply(op: str, inputs: Iterable[Tensor], *attrs: Any) -> Tensor:
+def apply(op: Op, inputs: Iterable[Tensor], *attrs: Any) -> Tensor:
     return Tensor(make(op, [x._node for x in inputs], *attrs))
 
 
-def full(shape: Shape, value: float, dtype: DType = "float32") -> Tensor:
+def with_results(name: str, results: Callable[..., list[Shape]], *rules: Any, **traits: Any) -> Op:
+    """An op with several results, all of its first operand's type."""
+    return Op(name, lambda *x: ((sum(map(math.prod, results(*x))),), x[0].dtype), *rules, results=results, **traits)
+
+
+def results_of(whole: Tensor) -> list[Tensor]:
+    """Those of an op that has several."""
+    node = whole._node
+    assert node.op.results
+    shapes = node.op.results(*node.inputs, *node.attrs)
+    starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [apply(RESULT, [whole], i, start, shape) for i, (start, shape) in enumerate(zip(starts, shapes))]
+
+
+def view(name: str, type: Any, reference: Any, derivative: Any, strides: Any, **traits: Any) -> Op:
+    """An op whose index map is a stride for each axis and an offset."""
+    return Op(name, type, reference, derivative, strides=strides, exact=True, linear=True, **traits)
+
+
+def elementwise(name: str, reference: Any, derivative: Any = None, gives: DType | None = None, **traits: Any) -> Op:
+    """By default it takes one float, and one instruction. Its operands have one shape."""
+    traits.setdefault("takes", (FLOATS,))
+    traits.setdefault("cost", 1)
+    return Op(name, lambda *x: (x[0].shape, gives or x[-1].dtype), reference, derivative, elementwise=True, **traits)
+
+
+def _unbroadcast(g: Tensor, y: Tensor, x: Tensor, shape: Shape) -> Tensor:
+    aligned = (1,) * (y.ndim - x.ndim) + x.shape
+    return g.sum([axis for axis, n in enumerate(aligned) if n == 1]).reshape(x.shape)
+
+
+def _repeating(strides: list[int], node: Node) -> tuple[list[int], int]:
+    source = node.inputs[0].shape
+    return [0] * (len(node.shape) - len(source)) + [s if n > 1 else 0 for s, n in zip(strides, source)], 0
+
+
+FLOATS, NUMBERS = tuple(x for x in DType if x.is_float), tuple(x for x in DType if x is not BOOL)
+RESHAPE = view(
+    "reshape",
+    lambda x, shape: (shape, x.dtype),
+    np.reshape,
+    lambda g, y, x, shape: g.reshape(x.shape),
+    lambda _, node: (row_major(node.shape), 0),
+    shown=0,
+)
+BROADCAST = view(
+    "broadcast",
+    RESHAPE.type,
+    np.broadcast_to,
+    _unbroadcast,
+    _repeating,
+    shown=0,
+    carries=lambda node, _, axis: axis + len(node.shape) - len(node.inputs[0].shape),
+)
+CASTS = {
+    to: elementwise(f"to_{to}", to.convert, None, to, takes=(tuple(x for x in DType if x is not to),), linear=True)
+    for to in DType
+}
+# Its operand, stored, because it passes between two devices.
+HANDOVER = Op("handover", same, lambda x: x)
+
+
+def alias(node: Node) -> Node:
+    """The same value as a node of its own, which may then be the variable of a gradient."""
+    return make(RESHAPE, [node], node.shape)
+
+
+def full(shape: Shape, value: float, dtype: DType = FLOAT32) -> Tensor:
     with np.errstate(over="ignore") if abs(value) > 1e38 else nullcontext():
-        return apply("const", (), np.dtype(dtype).type(value).item(), shape, dtype)
+        return apply(CONST, (), np.dtype(dtype).type(value).item(), shape, dtype)
 
 
 def arange(n: int) -> Tensor:
-    return apply("iota", (), n)
+    return apply(IOTA, (), n)
 
 
 def tensor(x: Operand) -> Tensor:
@@ -42,8 +113,8 @@ def tensor(x: Operand) -> Tensor:
         )
     array = as_array(x, f"an operand (at {user_line()})")
     if array.size == 1:
-        return apply("const", (), array.item(), array.shape, array.dtype.name)
-    return apply("state", (), Variable(array, "constant"))
+        return apply(CONST, (), array.item(), array.shape, array.dtype.name)
+    return apply(STATE, (), Variable(array, "constant"))
 
 
 def _message(op: str, problem: str, operands: Iterable[Tensor]) -> str:
@@ -85,11 +156,11 @@ def integers(op: str, name: str, values: Any, least: int | None = None) -> tuple
 def dtype_of(op: str, dtype: Any) -> DType | Literal["int64"]:
     """The type that is asked for. No other is put in its place, for that would round or wrap differently."""
     try:
-        name: Any = "float32" if dtype is float else np.dtype(dtype).name
+        name: Any = FLOAT32 if dtype is float else np.dtype(dtype).name
     except (TypeError, ValueError):
         name = ""
-    if name in ("float32", "int32", "int64", "bool"):
-        return name
+    if name in DTYPES or name == "int64":
+        return DTYPES.get(name, name)
     hint = "; write float32" if "float" in name else "; write int32, and wrap with % 256 or the like" * ("int" in name)
     problem = f"unsupported type {name or dtype!r}: the types are float32, int32, int64 and bool{hint}"
     raise DTypeError(f"{op}: {problem} (at {user_line()})")
@@ -125,16 +196,16 @@ def broadcasts_to(source: Shape, shape: Shape) -> bool:
 
 def expand(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to a shape that is known to fit."""
-    return x if x.shape == shape else apply("broadcast", [x], shape)
+    return x if x.shape == shape else apply(BROADCAST, [x], shape)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
-    if x._node.op == "const" and x.dtype != "float32":
+    if x._node.number is not None and not x.dtype.is_float:
         return full(x.shape, x._node.attrs[0], dtype)
-    return apply(f"to_{dtype}", [x])
+    return apply(CASTS[dtype], [x])
 
 
 def floats(x: Operand) -> Tensor:
-    return cast(tensor(x), "float32")
+    return cast(tensor(x), FLOAT32)

@@ -2,21 +2,191 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from ..ir import DType
-from ..ir.types import promote
-from . import wide
-from .core import Operand, apply, argument_error, cast, dtype_of, expand, floats, full, joint_shape, tensor, type_error
+import numpy as np
+
+from ..ir import DType, Op
+from ..ir.types import BOOL, FLOAT32, INT32, promote
+from .core import (
+    FLOATS,
+    NUMBERS,
+    Operand,
+    apply,
+    argument_error,
+    cast,
+    dtype_of,
+    elementwise,
+    expand,
+    floats,
+    full,
+    joint_shape,
+    tensor,
+    type_error,
+)
 from .identity import may_be_identity
+from .marks import narrowed, widened
 from .tensor import Tensor
 
+__all__ = [
+    "abs", "astype", "ceil", "clip", "cos", "erf", "exp", "expm1", "floor", "gelu", "isfinite", "isnan", "leaky_relu",
+    "log", "log1p", "maximum", "minimum", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign", "silu", "sin",
+    "softplus", "sqrt", "stop_gradient", "tanh", "where",
+]  # fmt: skip
 
-def _promoted(*operands: Operand, least: DType = "bool") -> tuple[list[Tensor], DType]:
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if x.dtype.kind == "f":
+        return x**y
+    return np.where((y < 0) & (np.abs(x) != 1), 0, x ** np.abs(y))  # a negative power is truncated
+
+
+def _power_gradients(g: Tensor, y: Tensor, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
+    # The inner selects keep 0 · inf out of this derivative and the next.
+    constant, flat = (p == 0) & (x == 0), (x == 0) & (p >= 0)
+    return g * p * where(constant, 1.0, x) ** (p - 1), g * y * log(where(flat, 1.0, x))
+
+
+def _share(g: Tensor, wins: Tensor, loses: Tensor) -> Tensor:
+    return where(loses, 0.0, where(wins, g, g * 0.5))
+
+
+def _binary(name: str, reference: Any, derivative: Any = None, types: Any = NUMBERS, **traits: Any) -> Op:
+    return elementwise(name, reference, derivative, takes=(types, types), **traits)
+
+
+def _extremes(name: str, reference: Any, loses: Any) -> Op:
+    def derivative(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return _share(g, a != b, loses(a, b)), _share(g, a != b, loses(b, a))
+
+    return _binary(name, reference, derivative, exact=True, linear=True)
+
+
+# The primitives. At kinks their derivatives are PyTorch's.
+_SUMS: dict[str, Any] = {"linear": True, "grows": True}
+_SIGNS: dict[str, Any] = _SUMS | {"takes": (NUMBERS,), "exact": True}
+_BITS = BOOL, INT32
+NEG = elementwise("neg", np.negative, lambda g, y, x: -g, symbol="-", **_SIGNS)
+ABS = elementwise("abs", np.abs, lambda g, y, x: g * where(x > 0, 1.0, where(x < 0, -1.0, 0.0)), **_SIGNS)
+ADD = _binary("add", np.add, lambda g, y, a, b: (g, g), symbol="+", commutes=True, **_SUMS)
+SUB = _binary("sub", np.subtract, lambda g, y, a, b: (g, -g), symbol="-", **_SUMS)
+MUL = _binary(
+    "mul",
+    np.multiply,
+    lambda g, y, a, b: (g * b, g * a),
+    symbol="*",
+    commutes=True,
+    grows=True,
+    powers=lambda _: (1, 1),
+)
+DIV = _binary(
+    "div", np.divide, lambda g, y, a, b: (g / b, -g * y / b), FLOATS, symbol="/", cost=6, powers=lambda _: (1, -1)
+)
+FLOORDIV = _binary("floordiv", np.floor_divide, lambda g, y, a, b: (), cost=200)
+MOD = _binary("mod", np.mod, lambda g, y, a, b: (g, -g * (a // b)), cost=200)
+POW = _binary(
+    "pow", _power, _power_gradients, cost=200, grows=True, powers=lambda x: (p := x.inputs[1].number) and (p,)
+)
+MAX, MIN = _extremes("max", np.maximum, lambda a, b: a < b), _extremes("min", np.minimum, lambda a, b: b < a)
+LT = _binary("lt", np.less, gives=BOOL, compares=True)
+LE = _binary("le", np.less_equal, gives=BOOL, compares=True)
+EQ = _binary("eq", np.equal, gives=BOOL, compares=True, commutes=True)
+AND = _binary("and", np.bitwise_and, None, _BITS, symbol="&", commutes=True)
+OR = _binary("or", np.bitwise_or, None, _BITS, symbol="|", commutes=True)
+NOT = elementwise("not", np.invert, takes=(_BITS,))
+ISNAN, ISFINITE = elementwise("isnan", np.isnan, gives=BOOL), elementwise("isfinite", np.isfinite, gives=BOOL)
+WHERE = elementwise(
+    "where",
+    np.where,
+    lambda g, y, c, a, b: (None, where(c, g, 0.0), where(c, 0.0, g)),
+    takes=((BOOL,), tuple(DType), tuple(DType)),
+    exact=True,
+    linear=True,
+)
+EXP = elementwise("exp", np.exp, lambda g, y, x: g * y, cost=16)
+EXPM1 = elementwise("expm1", np.expm1, lambda g, y, x: g * exp(x), cost=32)
+LOG = elementwise("log", np.log, lambda g, y, x: g / x, cost=32)
+LOG1P = elementwise("log1p", np.log1p, lambda g, y, x: g / (x + 1), cost=32)
+SQRT = elementwise("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, cost=8, powers=lambda _: (0.5,))
+RSQRT = elementwise(
+    "rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: g * -0.5 * y * y * y, cost=12, powers=lambda _: (-0.5,)
+)
+SIN = elementwise("sin", np.sin, lambda g, y, x: g * cos(x), cost=200)
+COS = elementwise("cos", np.cos, lambda g, y, x: -g * sin(x), cost=200)
+TANH = elementwise("tanh", np.tanh, lambda g, y, x: g * (1 - y * y), cost=32)
+ERF = elementwise("erf", _erf, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)), cost=32)
+SIGMOID = elementwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: g * y * (1 - y), cost=22, stable=True)
+
+# GPT-2's GELU is x · sigmoid(x · (_LINEAR + _CUBIC · x²)), which is its tanh form without the cancellation.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+def _gate(x: Tensor) -> Tensor:
+    return erf(x * 0.5**0.5) * 0.5 + 0.5
+
+
+def _tanh_gate(x: Tensor) -> Tensor:
+    return sigmoid(x * (x * x * _CUBIC + _LINEAR))
+
+
+def _silu_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    gate = sigmoid(x)
+    return g * gate * (1 + x * (1 - gate))
+
+
+def _gelu_tanh_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    gate = _tanh_gate(x)
+    return g * (gate + gate * (1 - gate) * x * (x * x * (3 * _CUBIC) + _LINEAR))
+
+
+# The composites.
+STOP_GRADIENT = elementwise(
+    "stop_gradient", lambda x: x, lowering=lambda x: x, takes=(tuple(DType),), stops_gradient=True, linear=True
+)
+RELU = elementwise(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    lambda g, y, x: where(y <= 0, 0.0, g),
+    lowering=lambda x: apply(MAX, [x, full(x.shape, 0)]),
+    linear=True,
+)
+SILU = elementwise(
+    "silu", lambda x: x / (1 + np.exp(-x)), _silu_gradient, lowering=lambda x: x * sigmoid(x), stable=True
+)
+SOFTPLUS = elementwise(
+    "softplus",
+    lambda x: np.logaddexp(x, 0),
+    lambda g, y, x: g * sigmoid(x),
+    lowering=lambda x: maximum(x, 0.0) + log1p(exp(-abs(x))),
+    stable=True,
+)
+GELU = elementwise(
+    "gelu",
+    lambda x: x * (1 + _erf(x * 0.5**0.5)) / 2,
+    lambda g, y, x: g * (_gate(x) + x * exp(x * x * -0.5) * (2 * math.pi) ** -0.5),
+    lowering=lambda x: x * _gate(x),
+    stable=True,
+)
+GELU_TANH = elementwise(
+    "gelu_tanh",
+    lambda x: x * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    _gelu_tanh_gradient,
+    lowering=lambda x: x * _tanh_gate(x),
+    stable=True,
+)
+
+
+def _promoted(*operands: Operand, least: DType = BOOL) -> tuple[list[Tensor], DType]:
     """The operands as tensors, and their widest type."""
     dtype = promote(least, *(x.dtype for x in operands if isinstance(x, Tensor)))
     # A Python integer beside a float tensor is a float, whatever its size.
-    xs = [tensor(float(x) if isinstance(x, int) and dtype == "float32" else x) for x in operands]
+    xs = [tensor(float(x) if isinstance(x, int) and dtype.is_float else x) for x in operands]
     return xs, promote(dtype, *(x.dtype for x in xs))
 
 
@@ -26,37 +196,36 @@ def _is_plain(x: Operand) -> bool:
 
 def _aligned(name: str, *operands: Operand, least: DType) -> list[Tensor]:
     """The operands at their joint shape and widest type. `name` is what the user called."""
-    shapes = {x.shape if isinstance(x, Tensor) and x.dtype == "float32" else None for x in operands if not _is_plain(x)}
+    shapes = {x.shape if isinstance(x, Tensor) and x.dtype.is_float else None for x in operands if not _is_plain(x)}
     if len(shapes) == 1 and (shape := shapes.pop()) is not None:  # most calls, and thousands in an optimizer's update
         return [x if isinstance(x, Tensor) else full(shape, x) for x in operands]
     xs, dtype = _promoted(*operands, least=least)
     shape = joint_shape(name, *xs)
-    if name == "pow" and dtype == "int32" and xs[1]._node.op == "const" and xs[1]._node.attrs[0] < 0:
+    if name is POW and not dtype.is_float and (xs[1]._node.number or 0) < 0:
         raise type_error("pow", "an integer has no negative integer power; make one of them a float", *xs)
     return [expand(cast(x, dtype), shape) for x in xs]
 
 
-def arithmetic(op: str, *operands: Operand, least: DType = "int32") -> Tensor:
+def arithmetic(op: Op, *operands: Operand, least: DType = INT32) -> Tensor:
     """Applies `op` at the operands' joint shape and widest type. Bools count as integers."""
     return apply(op, _aligned(op, *operands, least=least))
 
 
-def compare(name: str, a: Operand, b: Operand) -> Tensor:
-    """The comparisons that are no primitives: "gt", "ge" and "ne"."""
-    a, b = _aligned(name, a, b, least="int32")
-    return ~apply("eq", [a, b]) if name == "ne" else apply("lt" if name == "gt" else "le", [b, a])
+def compare(name: str, op: Op, a: Operand, b: Operand, step: int) -> Tensor:
+    """For a comparison that is another one, with its operands reversed if `step` is −1."""
+    return apply(op, _aligned(name, a, b, least=INT32)[::step])
 
 
-def bitwise(op: str, *operands: Operand) -> Tensor:
+def bitwise(op: Op, *operands: Operand) -> Tensor:
     xs = [tensor(x) for x in operands]
-    if any(x.dtype == "float32" for x in xs):
+    if any(x.dtype.is_float for x in xs):
         raise type_error(op, "&, | and ~ need bools or integers; comparisons need parentheses: (a > 0) & (b > 0)", *xs)
-    return arithmetic(op, *xs, least="bool")
+    return arithmetic(op, *xs, least=BOOL)
 
 
 def abs(x: Operand) -> Tensor:
     """|x|. The gradient at 0 is 0."""
-    return arithmetic("abs", x)
+    return arithmetic(ABS, x)
 
 
 def sign(x: Operand) -> Tensor:
@@ -67,55 +236,55 @@ def sign(x: Operand) -> Tensor:
 
 def floor(x: Operand) -> Tensor:
     """The greatest whole number that is at most x, in the type of x. The gradient is 0."""
-    if (x := stop_gradient(x)).dtype != "float32":
+    if not (x := stop_gradient(x)).dtype.is_float:
         return x
-    whole = cast(cast(x, "int32"), "float32")
+    whole = cast(cast(x, INT32), FLOAT32)
     return where(abs(x) < 2**23, where(whole > x, whole - 1, whole), x)  # larger floats are whole already
 
 
 def ceil(x: Operand) -> Tensor:
     """The least whole number that is at least x, in the type of x. The gradient is 0."""
-    return -floor(-x) if (x := tensor(x)).dtype == "float32" else x
+    return -floor(-x) if (x := tensor(x)).dtype.is_float else x
 
 
 def round(x: Operand) -> Tensor:
     """The nearest whole number, in the type of x; halves go to the even one. The gradient is 0."""
-    if (x := stop_gradient(x)).dtype != "float32":
+    if not (x := stop_gradient(x)).dtype.is_float:
         return x
     size = abs(x)  # whose distance from its floor is exact, as that of a small negative number is not
     low = floor(size)
-    odd = (cast(low, "int32") & 1) == 1
+    odd = (cast(low, INT32) & 1) == 1
     return sign(x) * where((size - low > 0.5) | ((size - low == 0.5) & odd), low + 1, low)
 
 
 def exp(x: Operand) -> Tensor:
     """eˣ."""
-    return apply("exp", [floats(x)])
+    return apply(EXP, [floats(x)])
 
 
 def expm1(x: Operand) -> Tensor:
     """eˣ − 1, accurate near 0."""
-    return apply("expm1", [floats(x)])
+    return apply(EXPM1, [floats(x)])
 
 
 def log(x: Operand) -> Tensor:
     """The natural logarithm."""
-    return apply("log", [floats(x)])
+    return apply(LOG, [floats(x)])
 
 
 def log1p(x: Operand) -> Tensor:
     """log(1 + x), accurate near 0."""
-    return apply("log1p", [floats(x)])
+    return apply(LOG1P, [floats(x)])
 
 
 def sqrt(x: Operand) -> Tensor:
     """√x."""
-    return apply("sqrt", [floats(x)])
+    return apply(SQRT, [floats(x)])
 
 
 def rsqrt(x: Operand) -> Tensor:
     """1 / √x."""
-    return apply("rsqrt", [floats(x)])
+    return apply(RSQRT, [floats(x)])
 
 
 def reciprocal(x: Operand) -> Tensor:
@@ -125,37 +294,37 @@ def reciprocal(x: Operand) -> Tensor:
 
 def sin(x: Operand) -> Tensor:
     """The sine of radians."""
-    return apply("sin", [floats(x)])
+    return apply(SIN, [floats(x)])
 
 
 def cos(x: Operand) -> Tensor:
     """The cosine of radians."""
-    return apply("cos", [floats(x)])
+    return apply(COS, [floats(x)])
 
 
 def tanh(x: Operand) -> Tensor:
     """The hyperbolic tangent."""
-    return apply("tanh", [floats(x)])
+    return apply(TANH, [floats(x)])
 
 
 def erf(x: Operand) -> Tensor:
     """The error function."""
-    return apply("erf", [floats(x)])
+    return apply(ERF, [floats(x)])
 
 
-def _extreme(name: str, op: str, a: Operand, b: Operand) -> Tensor:
-    a, b = _aligned(name, a, b, least="bool")
+def _extreme(name: str, op: Op, a: Operand, b: Operand) -> Tensor:
+    a, b = _aligned(name, a, b, least=BOOL)
     return cast(arithmetic(op, a, b), a.dtype)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
     """The larger of each pair; NaN if either is. A tie splits the gradient."""
-    return _extreme("maximum", "max", a, b)
+    return _extreme("maximum", MAX, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of each pair; NaN if either is. A tie splits the gradient."""
-    return _extreme("minimum", "min", a, b)
+    return _extreme("minimum", MIN, a, b)
 
 
 @may_be_identity
@@ -172,17 +341,17 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """`a` where the condition holds, else `b`."""
     condition, ((a, b), dtype) = tensor(condition), _promoted(a, b)
     shape = joint_shape("where", condition, a, b)
-    return apply("where", [expand(x, shape) for x in (cast(condition, "bool"), cast(a, dtype), cast(b, dtype))])
+    return apply(WHERE, [expand(x, shape) for x in (cast(condition, BOOL), cast(a, dtype), cast(b, dtype))])
 
 
 def isnan(x: Operand) -> Tensor:
     """Whether each element is NaN."""
-    return apply("isnan", [floats(x)])
+    return apply(ISNAN, [floats(x)])
 
 
 def isfinite(x: Operand) -> Tensor:
     """Whether each element is neither NaN nor infinite."""
-    return apply("isfinite", [floats(x)])
+    return apply(ISFINITE, [floats(x)])
 
 
 @may_be_identity
@@ -194,19 +363,19 @@ def astype(x: Operand, dtype: Any) -> Tensor:
     """
     x, name = tensor(x), dtype_of("astype", dtype)
     if name == "int64":
-        return wide.widened(x)
-    return wide.narrowed(x) if name == "int32" else cast(x, name)
+        return widened(x)
+    return narrowed(x) if name is INT32 else cast(x, name)
 
 
 def stop_gradient(x: Operand) -> Tensor:
     """`x`, with no gradient flowing back through it."""
-    return apply("stop_gradient", [tensor(x)])
+    return apply(STOP_GRADIENT, [tensor(x)])
 
 
 def relu(x: Operand) -> Tensor:
     """max(x, 0). The gradient at 0 is 0."""
     x = tensor(x)
-    return apply("relu", [x]) if x.dtype == "float32" else maximum(x, 0)
+    return apply(RELU, [x]) if x.dtype.is_float else maximum(x, 0)
 
 
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
@@ -217,21 +386,21 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
 
 def sigmoid(x: Operand) -> Tensor:
     """1 / (1 + e⁻ˣ)."""
-    return apply("sigmoid", [floats(x)])
+    return apply(SIGMOID, [floats(x)])
 
 
 def silu(x: Operand) -> Tensor:
     """x · sigmoid(x)."""
-    return apply("silu", [floats(x)])
+    return apply(SILU, [floats(x)])
 
 
 def softplus(x: Operand) -> Tensor:
     """log(1 + eˣ), without overflow."""
-    return apply("softplus", [floats(x)])
+    return apply(SOFTPLUS, [floats(x)])
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
     """x · Φ(x), or with `approximate="tanh"` GPT-2's approximation of it."""
     if approximate not in ("none", "tanh"):
         raise argument_error("gelu", f'approximate must be "none" or "tanh", not {approximate!r}')
-    return apply("gelu" if approximate == "none" else "gelu_tanh", [floats(x)])
+    return apply(GELU if approximate == "none" else GELU_TANH, [floats(x)])

@@ -9,22 +9,22 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ..ir import make
-from . import tensor  # as a module, because it marks its methods while it is imported
+from .core import alias
+from .tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _is_among(x: tensor.Tensor, given: Any) -> bool:
-    several = isinstance(given, Iterable) and not isinstance(given, tensor.Tensor | np.ndarray | np.generic)
-    return any(isinstance(item, tensor.Tensor) and item._node is x._node for item in (given if several else [given]))
+def _is_among(x: Tensor, given: Any) -> bool:
+    several = isinstance(given, Iterable) and not isinstance(given, Tensor | np.ndarray | np.generic)
+    return any(isinstance(item, Tensor) and item._node is x._node for item in (given if several else [given]))
 
 
 def _own(result: Any, operands: list[Any]) -> Any:
     if isinstance(result, list):
         return [_own(x, operands) for x in result]
-    if result.dtype == "float32" and any(_is_among(result, given) for given in operands):
-        return tensor.Tensor(make("reshape", [result._node], result.shape))
+    if result.dtype.is_float and any(_is_among(result, given) for given in operands):
+        return Tensor(alias(result._node))
     return result
 
 

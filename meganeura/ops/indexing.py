@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..errors import RangeError
+from ..ir import Node, Op
+from ..ir.index import Index, unravel
+from ..ir.kernel import Needs, Table, Value
 from ..ir.node import user_line
-from ..ir.shapes import replaced
-from ..ir.types import as_array, extremes
+from ..ir.op import same
+from ..ir.types import FLOAT32, INT32, replaced
 from . import elementwise, layout
 from .core import (
     Operand,
@@ -21,46 +24,84 @@ from .core import (
     broadcasts_to,
     cast,
     expand,
+    full,
     integer,
     joint_shape,
     shape_error,
     tensor,
     type_error,
 )
+from .marks import Bounds, checked
 from .tensor import Tensor
 
-
-class Bounds(NamedTuple):
-    """The values that indices may have: low … high − 1, and `ignored`."""
-
-    op: str
-    low: int
-    high: int
-    ignored: int | None = None
-
-    def error(self, what: str, value: int, source: str) -> RangeError:
-        also = "" if self.ignored is None else f" (or {self.ignored}, which is ignored)"
-        allowed = f"{self.low} to {self.high - 1}{also}"
-        return RangeError(f"{self.op}: {what} holds {value}, outside the range {allowed} (at {source})")
-
-    def verify(self, values: np.ndarray, what: str, source: str) -> None:
-        least, greatest = extremes(values)
-        if least < self.low or greatest >= self.high:
-            bad = values[((values < self.low) | (values >= self.high)) & (values != self.ignored)]
-            if bad.size:
-                raise self.error(what, int(bad[0]), source)
+__all__ = ["one_hot", "put", "take", "take_along_axis"]
 
 
-def checked(indices: Operand, bounds: Bounds) -> Tensor:
-    """`indices` as a tensor that is known to be in bounds: constants are checked now, all others at each call."""
-    result = tensor(indices)
-    if result.dtype != "int32":
-        hint = "; a mask would give a shape that depends on the data, so use mn.where" * (result.dtype == "bool")
-        raise type_error(bounds.op, f"indices must be integers{hint}", result)
-    if isinstance(indices, Tensor):
-        return apply("checked", [result], bounds)
-    bounds.verify(as_array(indices, "indices"), "the index array", user_line())
+def _places(table: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(len(table))[:, None], indices.clip(0, table.shape[1] - 1)
+
+
+def _scatter(table: np.ndarray, indices: np.ndarray, values: np.ndarray, mode: str) -> np.ndarray:
+    result = table.copy()
+    if mode == "add":
+        np.add.at(result, _places(table, indices), values)
+    else:
+        result[_places(table, indices)] = values
     return result
+
+
+def _scatter_gradients(g: Tensor, y: Tensor, table: Tensor, indices: Tensor, values: Tensor, mode: str) -> Any:
+    picked = apply(GATHER, [g, indices])
+    if mode == "add":
+        return g, None, picked
+    # Of values put in one place, only the last is in the result.
+    order = expand(arange(indices.shape[1])[:, None], (*indices.shape, 1))
+    last = apply(SCATTER, [full((*table.shape[:2], 1), -1, INT32), indices, order], "set")
+    return (
+        elementwise.where(last < 0, g, 0.0),
+        None,
+        elementwise.where(apply(GATHER, [last, indices]) == order, picked, 0.0),
+    )
+
+
+def _table(node: Node) -> tuple[Table]:
+    batch, rows, width = node.inputs[0].shape
+    return (Table(batch, rows, width, node.inputs[1].shape[1], node.attrs[0] if node.attrs else ""),)
+
+
+def gather_parts(value: Value, index: Index) -> tuple[Index, Index]:
+    """Where a gather finds its row number, and its place in the table if that were 0."""
+    table = value.attrs[0]
+    pick, column = unravel(index, (table.batch * table.picks, table.width))
+    return pick, (pick // table.picks) * (table.rows * table.width) + column
+
+
+# Tables are (batch, rows, width), indices (batch, count), and values (batch, count, width).
+GATHER = Op(
+    "gather",
+    lambda table, indices: ((*indices.shape, table.shape[2]), table.dtype),
+    lambda table, indices: table[_places(table, indices)],
+    lambda g, y, table, indices: apply(SCATTER, [full(table.shape, 0), indices, g], "add"),
+    exact=True,
+    linear=True,
+    carries=lambda node, operand, axis: axis if operand or axis != 1 else None,
+    cost=4,
+    flat=_table,
+    needs=lambda value, index: Needs([(value.args[1], gather_parts(value, index)[0])], []),
+    runs=lambda table: [table.width],
+)
+SCATTER: Op = Op(  # table, indices, values; "add" or "set"
+    "scatter",
+    same,
+    _scatter,
+    _scatter_gradients,
+    archetype="scatter",
+    writes_itself=True,
+    grows=True,
+    carries=lambda node, operand, axis: None if axis else 0,
+    flat=_table,
+    text=lambda operands, table: [f"scatter_{table.mode}", *operands],
+)
 
 
 def wrapped(op: str, indices: Operand, length: int) -> Tensor:
@@ -76,7 +117,7 @@ def _as_table(x: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take`, for indices that are checked and not negative."""
-    return apply("gather", _as_table(x, axis, indices)).reshape(replaced(x.shape, axis, *indices.shape))
+    return apply(GATHER, _as_table(x, axis, indices)).reshape(replaced(x.shape, axis, *indices.shape))
 
 
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
@@ -103,7 +144,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tens
     batch = np.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
     table = expand(x, (*batch, x.shape[-1])).reshape(-1, x.shape[-1], 1)
     rows = expand(indices, (*batch, indices.shape[-1])).reshape(table.shape[0], -1)
-    return layout.moveaxis(apply("gather", [table, rows]).reshape(*batch, -1), -1, axis)
+    return layout.moveaxis(apply(GATHER, [table, rows]).reshape(*batch, -1), -1, axis)
 
 
 def put(x: Operand, indices: Operand, values: Operand, axis: int | None = None) -> Tensor:
@@ -118,18 +159,18 @@ def put(x: Operand, indices: Operand, values: Operand, axis: int | None = None) 
         indices.ndim == 0 and values.shape == replaced(x.shape, axis, 1)
     ):
         raise shape_error("put", f"the values must broadcast to {shape}", x, indices, values)
-    if values.dtype == "float32" and x.dtype != "float32":
+    if values.dtype.is_float and not x.dtype.is_float:
         raise type_error("put", f"floats cannot be put into a tensor of {x.dtype}", x, indices, values)
     table, rows = _as_table(x, axis, indices)
     values = values if values.size == math.prod(shape) else expand(values, shape)
-    return apply("scatter", [table, rows, cast(values, x.dtype).reshape(*rows.shape, -1)], "set").reshape(x.shape)
+    return apply(SCATTER, [table, rows, cast(values, x.dtype).reshape(*rows.shape, -1)], "set").reshape(x.shape)
 
 
 def one_hot(indices: Operand, num_classes: int) -> Tensor:
     """Floats with a new last axis that is 1 at the index and 0 elsewhere."""
     num_classes = integer("one_hot", "num_classes", num_classes, 1)
     indices = checked(indices, Bounds("one_hot", 0, num_classes))
-    return cast(indices[..., None] == arange(num_classes), "float32")
+    return cast(indices[..., None] == arange(num_classes), FLOAT32)
 
 
 def _is_int(item: Any) -> bool:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from ..ir import Node, Op
+from ..ir.index import Index, ravel, unravel
+from ..ir.kernel import Needs, Value, tails
 from ..ir.node import user_line
-from ..ir.shapes import replaced
-from ..ir.types import as_array, promote
+from ..ir.op import Type, along
+from ..ir.types import INT32, as_array, promote, replaced
 from .core import (
+    RESHAPE,
     Operand,
     apply,
     argument_error,
@@ -26,12 +32,148 @@ from .core import (
     is_several,
     shape_error,
     tensor,
+    view,
 )
 from .habits import numpy_keywords
 from .identity import may_be_identity
 from .tensor import Tensor
 
-Span = tuple[int, int, int]
+__all__ = ["broadcast_to", "concat", "expand_dims", "flip", "pad", "reshape", "split", "squeeze", "stack", "transpose"]
+Span = tuple[int, int, int]  # of each axis: a slice's start, count and step; a pad's before, after and step
+
+
+def window_count(length: int, size: int, stride: int, dilation: int) -> int:
+    return (length - dilation * (size - 1) - 1) // stride + 1
+
+
+TRANSPOSE = view(
+    "transpose",
+    lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    np.transpose,
+    lambda g, y, x, axes: g.transpose([axes.index(axis) for axis in range(x.ndim)]),
+    lambda strides, node: ([strides[axis] for axis in node.attrs[0]], 0),
+    carries=lambda node, _, axis: node.attrs[0].index(axis),
+)
+
+
+def _slice(x: np.ndarray, spans: Sequence[tuple[int, int, int]]) -> np.ndarray:
+    return x[tuple(slice(start, None, step) for start, _, step in spans)][tuple(slice(n) for _, n, _ in spans)]
+
+
+def _slice_gradient(g: Tensor, y: Tensor, x: Tensor, spans: Sequence[Span]) -> Tensor:
+    ends = [sorted((start, start + (count - 1) * step)) for start, count, step in spans]
+    g = flip(g, [axis for axis, (_, _, step) in enumerate(spans) if step < 0])
+    return padded(g, [(low, n - 1 - high, abs(span[2])) for (low, high), n, span in zip(ends, x.shape, spans)])
+
+
+def _slice_strides(strides: list[int], node: Node) -> tuple[list[int], int]:
+    starts, _, steps = zip(*node.attrs[0])
+    return [a * b for a, b in zip(steps, strides)], sum(a * b for a, b in zip(starts, strides))
+
+
+SLICE = view(
+    "slice",
+    lambda x, spans: (tuple(count for _, count, _ in spans), x.dtype),
+    _slice,
+    _slice_gradient,
+    _slice_strides,
+    carries=lambda node, _, axis: axis if node.attrs[0][axis] == (0, node.inputs[0].shape[axis], 1) else None,
+)
+
+
+def _windows(x: np.ndarray, axis: int, size: int, stride: int, dilation: int) -> np.ndarray:
+    spans = sliding_window_view(x, dilation * (size - 1) + 1, axis)[..., ::dilation]
+    return np.moveaxis(spans[(slice(None),) * axis + (slice(None, None, stride),)], -1, axis + 1)
+
+
+def _windows_gradient(g: Tensor, y: Tensor, x: Tensor, axis: int, size: int, stride: int, dilation: int) -> Tensor:
+    length, count = x.shape[axis], y.shape[axis]
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if stride == size and dilation == 1:  # the windows tile the axis
+        return pad_axis(g.reshape(*before, -1, *after), axis, 0, length - count * size)
+    spare = length - (count - 1) * stride - 1
+    taps = (narrow(g, axis + 1, i, 1).reshape(*before, count, *after) for i in range(size))
+    spread = (pad_axis(tap, axis, i * dilation, spare - i * dilation, stride) for i, tap in enumerate(taps))
+    return reduce(Tensor.__add__, spread)
+
+
+def _windows_strides(strides: list[int], node: Node) -> tuple[Sequence[int], int]:
+    axis, _, step, dilation = node.attrs
+    return replaced(tuple(strides), axis, strides[axis] * step, strides[axis] * dilation), 0
+
+
+WINDOWS = view(
+    "windows",
+    lambda x, axis, size, *steps: (replaced(x.shape, axis, window_count(x.shape[axis], size, *steps), size), x.dtype),
+    _windows,
+    _windows_gradient,
+    _windows_strides,
+    carries=lambda node, _, axis: None if axis == node.attrs[0] else axis + (axis > node.attrs[0]),
+)
+
+
+def _pad_type(x: Node, spans: Sequence[Span], _value: float) -> Type:
+    return tuple(before + (n - 1) * step + 1 + after for n, (before, after, step) in zip(x.shape, spans)), x.dtype
+
+
+def _pad(x: np.ndarray, spans: Sequence[tuple[int, int, int]], value: float) -> np.ndarray:
+    ends = [before + (n - 1) * step + 1 for n, (before, _, step) in zip(x.shape, spans)]
+    result = np.full([end + after for end, (_, after, _) in zip(ends, spans)], value, x.dtype)
+    result[tuple(slice(before, end, step) for end, (before, _, step) in zip(ends, spans))] = x
+    return result
+
+
+def _pad_needs(value: Value, index: Index) -> Needs:
+    axes: list[tuple[int, int, int, int]] = []  # size, source's size, before, step
+    for size, length, (before, _, step) in zip(*value.attrs[:3]):
+        if axes and size == length and axes[-1][3] == 1:  # an axis with no padding is part of the one before
+            outer = axes.pop()
+            axes.append((outer[0] * size, outer[1] * size, outer[2] * size, 1))
+        else:
+            axes.append((size, length, before, step))
+    coordinates, tests = [], []
+    for coordinate, (_, length, before, step) in zip(unravel(index, [axis[0] for axis in axes]), axes):
+        safe, inside = (coordinate - before).within((length - 1) * step + 1)
+        coordinates.append(safe // step)
+        tests += [*inside, (safe % step) * -1]
+    return Needs([(value.args[0], ravel(coordinates, [axis[1] for axis in axes]))], [t for t in tests if t.low < 0])
+
+
+PAD = Op(
+    "pad",
+    _pad_type,
+    _pad,
+    lambda g, y, x, spans, value: sliced(g, [(s[0], n, s[2]) for s, n in zip(spans, x.shape)]),
+    exact=True,
+    linear=True,
+    carries=lambda node, _, axis: axis if node.attrs[0][axis] == (0, 0, 1) else None,
+    cost=3,
+    flat=lambda node: (node.shape, node.inputs[0].shape, node.attrs[0], repr(node.attrs[1])),
+    needs=_pad_needs,
+    runs=lambda shape, *_: tails(shape),
+)
+
+
+def _concat_needs(value: Value, index: Index) -> Needs:
+    outer, first, second = value.attrs
+    row, column = unravel(index, (outer, first + second))
+    (left, tests), (right, _) = column.within(first), (column - first).within(second)
+    return Needs([(value.args[0], row * first + left), (value.args[1], row * second + right)], tests)
+
+
+CONCAT: Op = Op(
+    "concat",
+    lambda a, b, axis: (replaced(a.shape, axis, a.shape[axis] + b.shape[axis]), a.dtype),
+    lambda a, b, axis: np.concatenate([a, b], axis),
+    lambda g, y, a, b, axis: (narrow(g, axis, 0, a.shape[axis]), narrow(g, axis, a.shape[axis], b.shape[axis])),
+    exact=True,
+    linear=True,
+    carries=along(0),
+    cost=4,
+    flat=lambda x: (math.prod(x.shape[: x.attrs[0]]), *(math.prod(y.shape[x.attrs[0] :]) for y in x.inputs)),
+    needs=_concat_needs,
+    runs=lambda outer, first, second: [first + second],
+)
 
 
 @may_be_identity
@@ -43,7 +185,7 @@ def reshape(x: Operand, shape: int | Iterable[int]) -> Tensor:
         sizes = replaced(asked, asked.index(-1), x.size // -math.prod(asked))
     if -1 in sizes or math.prod(sizes) != x.size:
         raise shape_error("reshape", f"{x.size} elements do not make shape {asked}", x)
-    return x if sizes == x.shape else apply("reshape", [x], sizes)
+    return x if sizes == x.shape else apply(RESHAPE, [x], sizes)
 
 
 @may_be_identity
@@ -84,7 +226,7 @@ def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
     order = tuple(reversed(range(x.ndim))) if axes is None else axes_of("transpose", x, axes)
     if len(order) != x.ndim:
         raise shape_error("transpose", f"axes {axes} must name all {x.ndim} axes; to exchange two use .swapaxes", x)
-    return x if order == tuple(range(x.ndim)) else apply("transpose", [x], order)
+    return x if order == tuple(range(x.ndim)) else apply(TRANSPOSE, [x], order)
 
 
 def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
@@ -108,9 +250,8 @@ def broadcast_to(x: Operand, shape: int | Iterable[int]) -> Tensor:
 
 
 def sliced(x: Tensor, spans: Sequence[Span]) -> Tensor:
-    """(start, count, step) of each axis."""
     spans = tuple((start, count, step if count > 1 else 1) for start, count, step in spans)
-    return x if spans == tuple((0, n, 1) for n in x.shape) else apply("slice", [x], spans)
+    return x if spans == tuple((0, n, 1) for n in x.shape) else apply(SLICE, [x], spans)
 
 
 def narrow(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
@@ -118,10 +259,10 @@ def narrow(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tenso
 
 
 def padded(x: Tensor, spans: Sequence[Span], value: float = 0) -> Tensor:
-    """(before, after, step) of each axis: the elements stand `step` apart, and all else is `value`."""
+    """The elements stand `step` apart, and all else is `value`."""
     if all(span == (0, 0, 1) for span in spans):
         return x
-    return apply("pad", [x], tuple(spans), np.dtype(x.dtype).type(value).item())
+    return apply(PAD, [x], tuple(spans), np.dtype(x.dtype).type(value).item())
 
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int, step: int = 1, value: float = 0) -> Tensor:
@@ -132,7 +273,7 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, step: int = 1, value
 def pad(x: Operand, widths: Any, value: float = 0) -> Tensor:
     """`x` with `value` around it. `widths` is a number, a (before, after) pair, or a pair for each axis."""
     x = tensor(x)
-    given = as_array(widths, f"pad's widths (at {user_line()})", "int32")
+    given = as_array(widths, f"pad's widths (at {user_line()})", INT32)
     if not broadcasts_to(given.shape, (x.ndim, 2)) or (given < 0).any():
         raise shape_error("pad", f"widths {widths} must give a (before, after) pair, both ≥ 0, for each axis", x)
     spans = [(before, after, 1) for before, after in np.broadcast_to(given, (x.ndim, 2)).tolist()]
@@ -168,7 +309,7 @@ def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     parts = [cast(x, dtype) for x in parts]
     while len(parts) > 1:
         pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)]
-        parts = [apply("concat", pair, axis) if len(pair) == 2 else pair[0] for pair in pairs]
+        parts = [apply(CONCAT, pair, axis) if len(pair) == 2 else pair[0] for pair in pairs]
     return parts[0]
 
 
@@ -205,4 +346,4 @@ def split(x: Operand, sections_or_indices: int | Sequence[int], axis: int = 0) -
 
 def windows(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) -> Tensor:
     """`axis` replaced by two: which window, and the place in it."""
-    return apply("windows", [x], axis, size, stride, dilation)
+    return apply(WINDOWS, [x], axis, size, stride, dilation)

@@ -8,11 +8,49 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..ir import Node, Op
+from ..ir.kernel import Product
 from ..ir.types import promote
 from . import layout, reductions
 from .core import Operand, apply, argument_error, cast, expand, shape_error, tensor
 from .identity import may_be_identity
 from .tensor import Tensor
+
+__all__ = ["einsum", "matmul"]
+
+
+def _gradients(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> tuple[Tensor, Tensor]:
+    assert not (flip_a or flip_b), "operands are flipped only by rewrites, after differentiation"
+    return g @ b.swapaxes(-1, -2), a.swapaxes(-1, -2) @ g
+
+
+def _carried(node: Node, operand: int, axis: int) -> int | None:
+    first = len(node.shape) - 2
+    return axis if axis < first else first + operand if axis == first + (operand ^ node.attrs[operand]) else None
+
+
+def _product(node: Node) -> tuple[Product]:
+    k = node.inputs[0].shape[-2 if node.attrs[0] else -1]
+    return (Product(math.prod(node.shape[:-2]), node.shape[-2], node.shape[-1], k, *node.attrs),)
+
+
+def _text(operands: list[str], product: Product) -> list[str]:
+    sizes = "×".join(map(str, product[product.batch == 1 : 4]))
+    return ["matmul", *(operand + ".T" * flipped for operand, flipped in zip(operands, product[4:])), sizes]
+
+
+MATMUL = Op(  # whether each operand is read transposed
+    "matmul",
+    lambda a, b, flip_a, flip_b: ((*a.shape[:-2], a.shape[flip_a - 2], b.shape[-1 - flip_b]), a.dtype),
+    lambda a, b, flip_a, flip_b: (a.mT if flip_a else a) @ (b.mT if flip_b else b),
+    _gradients,
+    archetype="matmul",
+    powers=lambda _: (1, 1),
+    carries=_carried,
+    multiplies=lambda _: True,
+    flat=_product,
+    text=_text,
+)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
@@ -30,12 +68,12 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         raise shape_error("matmul", "the leading axes do not broadcast", a, b) from None
     dtype = promote(a.dtype, b.dtype)
     left, right = cast(left, dtype), cast(right, dtype)
-    if dtype != "float32":
+    if not dtype.is_float:
         result = cast(reductions.sum(left[..., None] * right[..., None, :, :], -2), dtype)
     elif right.size == k * n:  # one tall product, so the weight's gradient needs no sum over the batch
-        result = apply("matmul", [left.reshape(-1, k), right.reshape(k, n)], False, False)
+        result = apply(MATMUL, [left.reshape(-1, k), right.reshape(k, n)], False, False)
     else:
-        result = apply("matmul", [expand(left, (*batch, m, k)), expand(right, (*batch, k, n))], False, False)
+        result = apply(MATMUL, [expand(left, (*batch, m, k)), expand(right, (*batch, k, n))], False, False)
     return result.reshape(*batch, *[m][: a.ndim - 1], *[n][: b.ndim - 1])
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from ..ir.types import BOOL, INT32
 from . import elementwise, reductions
 from .core import Operand, arange, argument_error, floats, shape_error, tensor, type_error
-from .indexing import Bounds, checked
+from .marks import Bounds, checked
 from .tensor import Tensor
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "l1_loss", "mse_loss"]
 
 
 def mean_over(losses: Tensor, counted: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def cross_entropy(
     def smoothed(losses: Tensor) -> Tensor:
         return losses * (1 - label_smoothing) - log_p.mean(-1) * label_smoothing if label_smoothing else losses
 
-    if target.dtype == "float32":
+    if target.dtype.is_float:
         if target.shape != logits.shape:
             raise type_error(op, "labels must be integers, or probabilities in the shape of the logits", logits, target)
         if classes == 1:
@@ -69,7 +72,7 @@ def cross_entropy(
         # A class of probability 0 adds nothing, even where its logit is −inf.
         log_p_used = elementwise.where((target == 0) & ~elementwise.isfinite(log_p), 0.0, log_p)
         return _reduced(op, smoothed(-(target * log_p_used).sum(-1)), reduction)
-    labels = target.astype("int32") if target.dtype == "bool" else labels
+    labels = target.astype(INT32) if target.dtype is BOOL else labels
     target = class_labels(op, logits, checked(labels, Bounds(op, 0, classes, ignore_index)))
     counted = target != ignore_index
     losses = -picked(log_p, target)

@@ -2,10 +2,43 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from ..ir import Op
+from ..ir.op import same
 from .conv import channels_first, channels_last
 from .core import Operand, apply, expand, floats, integer, shape_error
 from .elementwise import rsqrt
 from .tensor import Tensor
+
+__all__ = ["group_norm", "layer_norm", "rms_norm"]
+
+
+def _reference(x: np.ndarray, eps: float, center: bool) -> np.ndarray:
+    x = x - x.mean(-1, keepdims=True) if center else x
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def _factors(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+    """The two factors of a norm. The mean goes first: E[x²] − E[x]² cancels."""
+    x = x - x.mean(-1, keepdims=True) if center else x
+    return x, rsqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def _gradient(g: Tensor, y: Tensor, x: Tensor, eps: float, center: bool) -> Tensor:
+    level = g - g.mean(-1, keepdims=True) if center else g
+    return (level - y * (g * y).mean(-1, keepdims=True)) * _factors(x, eps, center)[1]
+
+
+NORMALIZE = Op(  # over the last axis; eps, and whether to subtract the mean
+    "normalize",
+    same,
+    _reference,
+    _gradient,
+    lambda *arguments: Tensor.__mul__(*_factors(*arguments)),
+    stable=True,
+    carries=lambda node, _, axis: axis if axis < len(node.shape) - 1 else None,
+)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -22,7 +55,7 @@ def _normalize(op: str, x: Operand, weight: Operand, bias: Operand, eps: float, 
     if x.ndim < axes or any(t.shape != x.shape[-axes:] for t in given):
         raise shape_error(op, "the weight and bias must have the shape of the last axes", x, *given)
     rows = x.reshape(*x.shape[:-axes], -1)
-    return _affine(apply("normalize", [rows], float(eps), center).reshape(x.shape), weight, bias)
+    return _affine(apply(NORMALIZE, [rows], float(eps), center).reshape(x.shape), weight, bias)
 
 
 def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:

@@ -5,17 +5,39 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
+
+from ..ir import Op
+from ..ir.types import FLOAT32, INT32
 from . import core, elementwise
 from .core import Operand, apply, arange, argument_error, cast, expand, floats, integer
 from .identity import may_be_identity
-from .modes import if_training
+from .marks import if_training
 from .tensor import Tensor
 
 __all__ = ["integers", "normal", "uniform"]
 
 # Only the order of the numbers counts: a program numbers its own draws from 0.
 _serials = itertools.count()
+
+
+def hash_bits(key: Any, index: Any) -> np.ndarray:
+    """Two rounds of multiply and shift, keyed before each. kernels/*/prelude do the same."""
+    secret = np.asarray(key).astype(np.uint32)
+    x: np.ndarray = np.asarray(index).astype(np.uint32)
+    with np.errstate(over="ignore"):
+        for salt in (secret, secret * np.uint32(0x9E3779B9) + np.uint32(1)):
+            x = x ^ salt
+            x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+            x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+            x = x ^ (x >> 16)
+    return x.astype(np.int32)
+
+
+HASH = core.elementwise("hash", hash_bits, takes=((INT32,), (INT32,)), cost=20)
+RANDOM_KEY = Op("random_key", lambda serial: ((), INT32), shown=0)  # a program puts its own in its place
 
 
 def __dir__() -> list[str]:
@@ -26,13 +48,13 @@ def _bits(op: str, shape: int | Iterable[int], count: int = 24) -> Tensor:
     """Random bits for each element: by default as many as a float32 holds exactly."""
     sizes = core.integers(op, "a size", shape, 0)
     n = math.prod(sizes)
-    key = apply("random_key", (), next(_serials))
-    return (apply("hash", [expand(key, (n,)), arange(n)]) & (2**count - 1)).reshape(sizes)
+    key = apply(RANDOM_KEY, (), next(_serials))
+    return (apply(HASH, [expand(key, (n,)), arange(n)]) & (2**count - 1)).reshape(sizes)
 
 
 def uniform(shape: int | Iterable[int] = ()) -> Tensor:
     """Numbers in [0, 1), fresh at each call of the program."""
-    return cast(_bits("random.uniform", shape), "float32") * 2.0**-24
+    return cast(_bits("random.uniform", shape), FLOAT32) * 2.0**-24
 
 
 def normal(shape: int | Iterable[int] = ()) -> Tensor:

@@ -4,16 +4,149 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from ..ir.shapes import replaced
-from ..ir.types import promote
+import numpy as np
+
+from ..ir import Node, Op
+from ..ir.kernel import Reduction, row_major
+from ..ir.op import Type, along, same
+from ..ir.types import BOOL, FLOAT32, INT32, promote, replaced
 from . import elementwise, layout
-from .core import Operand, apply, arange, axes_of, axis_of, cast, floats, shape_error, tensor
+from .core import Operand, apply, arange, axes_of, axis_of, cast, expand, floats, shape_error, tensor
 from .habits import numpy_keywords
 from .identity import may_be_identity
+from .marks import PLAINLY
 from .tensor import Tensor
 
+__all__ = [
+    "all", "any", "argmax", "cumsum", "log_softmax", "logsumexp", "max", "mean", "min", "norm", "normalize", "prod",
+    "softmax", "std", "sum", "var",
+]  # fmt: skip
 Axes = int | Iterable[int] | None
+
+
+def _reduced(x: Node, axis: int, *_: Any) -> Type:
+    return replaced(x.shape, axis, 1), x.dtype
+
+
+def _reduce(x: np.ndarray, axis: int, kind: str) -> np.ndarray:
+    if kind == "sum":
+        return x.sum(axis, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+    return x.max(axis, keepdims=True) if kind == "max" else x.min(axis, keepdims=True)
+
+
+def _reduce_gradient(g: Tensor, y: Tensor, x: Tensor, axis: int, kind: str) -> Tensor:
+    if kind == "sum":
+        return expand(g, x.shape)
+    ties = (x == y).astype(FLOAT32)
+    return ties * (g / ties.sum(axis, keepdims=True))
+
+
+def _reduction(node: Node) -> tuple[Reduction]:
+    axis, kind = node.attrs
+    return (Reduction(kind, math.prod(node.shape[:axis]), node.inputs[0].shape[axis], row_major(node.shape)[axis]),)
+
+
+REDUCE = Op(  # an axis, and "sum", "max" or "min"
+    "reduce",
+    _reduced,
+    _reduce,
+    _reduce_gradient,
+    archetype="rows",
+    linear=True,
+    grows=True,
+    carries=along(0),
+    flat=_reduction,
+    text=lambda operands, x: [x.kind, *operands, f"over={x.length}"],
+)
+
+
+def is_sum(node: Node) -> bool:
+    return node.op is REDUCE and node.attrs[1] == "sum"
+
+
+def logsumexp_of_array(x: np.ndarray, axis: int) -> np.ndarray:
+    top = x.max(axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0)
+    return top + np.log(np.exp(x - top).sum(axis, keepdims=True))
+
+
+def _log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - logsumexp_of_array(shifted, axis)
+
+
+def _lower_softmax(x: Tensor, axis: int) -> Tensor:
+    weights = elementwise.exp(x - x.max(axis, keepdims=True))
+    return weights * (1 / weights.sum(axis, keepdims=True))
+
+
+def _lower_log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - elementwise.log(elementwise.exp(shifted).sum(axis, keepdims=True))
+
+
+def _lower_logsumexp(x: Tensor, axis: int) -> Tensor:
+    top = x.max(axis, keepdims=True)
+    top = elementwise.where(elementwise.isfinite(top), top, 0.0)
+    return top + elementwise.log(elementwise.exp(x - top).sum(axis, keepdims=True))
+
+
+def _lower_cumsum(x: Tensor, axis: int) -> Tensor:
+    """Doubles the span that each element has summed, log₂ n times."""
+    n, span = x.shape[axis], 1
+    while span < n:
+        x = x + layout.pad_axis(layout.narrow(x, axis, 0, n - span), axis, span, 0)
+        span *= 2
+    return x
+
+
+# Each of these has an axis as its attribute.
+SOFTMAX = Op(
+    "softmax",
+    same,
+    lambda x, axis: np.exp(_log_softmax(x, axis)),
+    lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),
+    _lower_softmax,
+    stable=True,
+    carries=along(0),
+)
+LOG_SOFTMAX = Op(
+    "log_softmax",
+    same,
+    _log_softmax,
+    lambda g, y, x, axis: g - elementwise.exp(y) * g.sum(axis, keepdims=True),
+    _lower_log_softmax,
+    stable=True,
+    carries=along(0),
+)
+LOGSUMEXP = Op(
+    "logsumexp",
+    _reduced,
+    logsumexp_of_array,
+    lambda g, y, x, axis: g * apply(SOFTMAX, [x], axis),
+    _lower_logsumexp,
+    stable=True,
+    carries=along(0),
+)
+CUMSUM: Op = Op(
+    "cumsum",
+    same,
+    np.cumsum,
+    lambda g, y, x, axis: layout.flip(apply(CUMSUM, [layout.flip(g, axis)], axis), axis),
+    _lower_cumsum,
+    grows=True,
+    carries=along(0),
+)
+FIRST_MAX = Op(  # the maximum, whose gradient goes to the first of equals
+    "first_max",
+    _reduced,
+    lambda x, axis: x.max(axis, keepdims=True),
+    lambda g, y, x, axis: elementwise.where(positions(x, axis) == first_position(x, y, axis), g, 0.0),
+    lambda x, axis: x.max(axis, keepdims=True),
+    carries=along(0),
+)
 
 
 def _along(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -29,7 +162,7 @@ def _along(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[Ten
 
 def _counted(x: Operand) -> Tensor:
     x = tensor(x)
-    return cast(x, promote(x.dtype, "int32"))
+    return cast(x, promote(x.dtype, INT32))
 
 
 def _at_once(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -43,14 +176,14 @@ def _at_once(op: str, x: Tensor, axis: Axes, keepdims: bool, reduce: Callable[[T
 
 
 def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    return cast(_at_once(kind, x, axis, keepdims, lambda x, axis: apply("reduce", [_counted(x)], axis, kind)), x.dtype)
+    return cast(_at_once(kind, x, axis, keepdims, lambda x, axis: apply(REDUCE, [_counted(x)], axis, kind)), x.dtype)
 
 
 @may_be_identity
 @numpy_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools are counted."""
-    return _along("sum", _counted(x), axis, keepdims, lambda x, axis: apply("reduce", [x], axis, "sum"))
+    return _along("sum", _counted(x), axis, keepdims, lambda x, axis: apply(REDUCE, [x], axis, "sum"))
 
 
 @numpy_keywords
@@ -94,14 +227,14 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
     x = tensor(x)
-    return max(cast(x, "bool"), axes_of("any", x, axis), keepdims)
+    return max(cast(x, BOOL), axes_of("any", x, axis), keepdims)
 
 
 @numpy_keywords
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
     x = tensor(x)
-    return min(cast(x, "bool"), axes_of("all", x, axis), keepdims)
+    return min(cast(x, BOOL), axes_of("all", x, axis), keepdims)
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
@@ -111,7 +244,7 @@ def positions(x: Tensor, axis: int) -> Tensor:
 
 def first_position(x: Tensor, extreme: Tensor, axis: int) -> Tensor:
     """Where along `axis` its maximum or minimum first stands. The axis is kept."""
-    found = (x == extreme) | elementwise.isnan(x) if x.dtype == "float32" else x == extreme
+    found = (x == extreme) | elementwise.isnan(x) if x.dtype.is_float else x == extreme
     return min(elementwise.where(found, positions(x, axis), x.shape[axis] - 1), axis, keepdims=True)
 
 
@@ -162,7 +295,7 @@ def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = floats(x)
     axes = axes_of("norm", x, axis)
     unit, _, length = _scaled(x, axes)
-    length = apply("plainly", [unit * length, _root(sum(x * x, axes, keepdims=True))])
+    length = apply(PLAINLY, [unit * length, _root(sum(x * x, axes, keepdims=True))])
     return length if keepdims else layout.squeeze(length, axes)
 
 
@@ -181,25 +314,25 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     x = _counted(x)
     if axis is None:
         x, axis = layout.reshape(x, -1), 0
-    return apply("cumsum", [x], axis_of("cumsum", x, axis))
+    return apply(CUMSUM, [x], axis_of("cumsum", x, axis))
 
 
 @may_be_identity
 @numpy_keywords
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log Σ eˣ, without overflow."""
-    return _at_once("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply("logsumexp", [x], axis))
+    return _at_once("logsumexp", floats(x), axis, keepdims, lambda x, axis: apply(LOGSUMEXP, [x], axis))
 
 
 @numpy_keywords
 def softmax(x: Operand, axis: int = -1) -> Tensor:
     """eˣ / Σ eˣ along `axis`, without overflow."""
     x = floats(x)
-    return apply("softmax", [x], axis_of("softmax", x, axis))
+    return apply(SOFTMAX, [x], axis_of("softmax", x, axis))
 
 
 @numpy_keywords
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     """x − logsumexp(x) along `axis`."""
     x = floats(x)
-    return apply("log_softmax", [x], axis_of("log_softmax", x, axis))
+    return apply(LOG_SOFTMAX, [x], axis_of("log_softmax", x, axis))

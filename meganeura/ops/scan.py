@@ -1,24 +1,27 @@
 """The selective scan of Mamba.
 
-The ops `scan` and `scan_state` take x, delta, a, b, c, d and h0. rewrites/scan.egg may add a gate z, by whose SiLU
-the result is multiplied, and set the attribute that says to take the softplus of delta first. `scan_grad` takes the
-same, then the gradients of the result and of the last state; its second attribute says whose gradient it is.
+`scan` takes x, delta, a, b, c, d and h0, and gives the result and the last state. rewrites/scan.egg may add a gate z,
+by whose SiLU the result is multiplied, and set the attribute that says to take the softplus of delta first.
+`scan_grad` takes the same and the gradients of the two results, and gives those of the operands.
 
-They are lowered to `sweep`s, which work on chunks of time and store only the state between two chunks.
+They are lowered to the passes of ir/scan.py, which work on chunks of time and store only the state between two chunks.
 """
 
 from __future__ import annotations
 
-import math
-from typing import Literal, overload
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
 
 from ..ir import Node
-from ..ir.sweep import Sweep
-from . import layout
-from .core import Operand, apply, floats, full, shape_error
+from ..ir.op import batched
+from ..ir.scan import ScanPass
+from .core import HANDOVER, Operand, apply, argument_error, floats, full, results_of, shape_error, with_results
 from .tensor import Tensor
 
-SCANS = ("scan", "scan_state", "scan_grad")
+__all__ = ["ssm_scan"]
+Where = Literal["cpu", "gpu", "fallback"]
 
 
 @overload
@@ -72,28 +75,67 @@ def ssm_scan(
     for (name, shape), given in zip(shapes.items(), operands[1:]):
         if given.shape != shape:
             raise shape_error("ssm_scan", f"{name} must have shape {shape}, not {given.shape}", *operands)
-    y = apply("scan", operands, False)
-    return (y, apply("scan_state", operands, False)) if return_state else y
+    y, state = results_of(apply(SCAN, operands, False))
+    return (y, state) if return_state else y
 
 
-def sweep_of(node: Node) -> Sweep:
-    """The sizes and options of a scan op."""
-    gated = len(node.inputs) - 2 * (node.op == "scan_grad") > 7
-    batch, time, channels = node.inputs[0].shape
-    return Sweep("forward", batch, time, channels, node.inputs[2].shape[1], node.attrs[0], gated)
+def _states(x: np.ndarray, delta: np.ndarray, a: np.ndarray, b: np.ndarray, h0: np.ndarray) -> list[np.ndarray]:
+    """The state before each step, and after the last."""
+    states = [h0]
+    for t in range(x.shape[1]):
+        step = delta[:, t, :, None]
+        states.append(np.exp(step * a) * states[-1] + step * b[:, t, None] * x[:, t, :, None])
+    return states
 
 
-def _run(form: Sweep, part: str, given: dict[str, Tensor], **more: Tensor) -> dict[str, Tensor]:
-    """One sweep's results, by name."""
+def _reference(x: Any, delta: Any, a: Any, b: Any, c: Any, d: Any, h0: Any, _softplus: bool) -> list[np.ndarray]:
+    """The interpreter runs no rewrites, so its scans never have a gate or a softplus."""
+    states = _states(x, delta, a, b, h0)
+    return [np.einsum("tbis,bts->bti", states[1:], c) + d * x, states[-1]]
+
+
+def _gradients_reference(*arguments: Any) -> list[np.ndarray]:
+    x, delta, a, b, c, d, h0, g, dh, _ = arguments
+    h, dstates = np.stack(_states(x, delta, a, b, h0), 1), []
+    decay = np.exp(delta[..., None] * a)
+    for t in reversed(range(x.shape[1])):
+        dstates.append(dh + g[:, t, :, None] * c[:, t, None])
+        dh = dstates[-1] * decay[:, t]
+    dstate = np.stack(dstates[::-1], 1)
+    ddrive, dexponent = np.einsum("btis,bts->bti", dstate, b), dstate * decay * h[:, :-1]
+    return [
+        ddrive * delta + g * d,
+        ddrive * x + (dexponent * a).sum(3),
+        np.einsum("btis,bti->is", dexponent, delta),
+        np.einsum("btis,bti->bts", dstate, delta * x),
+        np.einsum("btis,bti->bts", h[:, 1:], g),
+        (g * x).sum((0, 1)),
+        dh,
+    ]
+
+
+def _gradients(gs: Sequence[Tensor | None], ys: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    given = [full(y.shape, 0) if g is None else g for g, y in zip(gs, ys)]
+    return results_of(apply(SCAN_GRAD, [*arguments[:-1], *given], arguments[-1]))
+
+
+def _twice(*_: Any) -> None:
+    raise argument_error("ssm_scan", "it has no second derivative, so its gradient cannot be differentiated")
+
+
+def form_of(operands: Sequence[Node | Tensor], softplus: bool) -> ScanPass:
+    """The sizes and options of either op."""
+    batch, time, channels = operands[0].shape
+    return ScanPass("forward", batch, time, channels, operands[2].shape[1], softplus, len(operands) in (8, 10))
+
+
+def _run(form: ScanPass, part: str, given: dict[str, Tensor], **more: Tensor) -> dict[str, Tensor]:
+    """One pass's results, by name."""
     form, given = form._replace(part=part), given | more
-    packed = apply("sweep", [given[name] for name in form.operands], form)
-    results = {}
-    for name, (start, shape) in form.results.items():
-        results[name] = layout.narrow(packed, 0, start, math.prod(shape)).reshape(shape)
-    return results
+    return dict(zip(form.results, results_of(apply(PASS, [given[name] for name in form.operands], form))))
 
 
-def _in_order(form: Sweep, given: dict[str, Tensor]) -> dict[str, Tensor]:
+def _in_order(form: ScanPass, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """One kernel each way, which walks through time: for a few fast cores."""
     results = _run(form, "forward", given)
     if "g" in given:
@@ -101,7 +143,7 @@ def _in_order(form: Sweep, given: dict[str, Tensor]) -> dict[str, Tensor]:
     return results
 
 
-def _side_by_side(form: Sweep, given: dict[str, Tensor]) -> dict[str, Tensor]:
+def _side_by_side(form: ScanPass, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Each chunk from a state of zero, a short walk over the chunks, and each chunk again: fills a GPU at batch 1."""
     summary = _run(form, "summary", given)
     states = _run(form, "carry", given | summary)["states"]
@@ -114,31 +156,39 @@ def _side_by_side(form: Sweep, given: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _handed_over(x: Tensor) -> Tensor:
-    constant = x._node.op == "const"
-    return x if constant else apply("handover", [x])
+    return apply(HANDOVER, [x]) if x._node.number is None else x
 
 
-def lower_scan(node: Node, where: Literal["cpu", "gpu", "fallback"]) -> Node:
-    """A scan op as sweeps. In a fallback, what passes between the devices is marked, so that nothing else does."""
-    form = sweep_of(node)
-    names = ["x", "delta", "a", "b", "c", "d", "h0", *["z"][: form.gated], "g", "gh"]
-    given = dict(zip(names, map(Tensor, node.inputs)))
+def _lower(*arguments: Any, where: Where) -> list[Tensor]:
+    """In a fallback, what passes between the devices is marked, so that nothing else does."""
+    form = form_of(arguments[:-1], arguments[-1])
+    names = ["x", "delta", "a", "b", "c", "d", "h0", *["z"][: form.gated]]
+    given = dict(zip([*names, "g", "gh"], arguments[:-1]))
     # Channels go last, where they fill a vector or a workgroup.
     given |= {
-        name: given[name].swapaxes(-1, -2)
-        for name in ("a", "h0", "gh")
-        if name in given and given[name]._node.op != "const"
+        key: x.swapaxes(-1, -2) for key, x in given.items() if key in ("a", "h0", "gh") and x._node.number is None
     }
     if where == "fallback":
         given = {name: _handed_over(x) for name, x in given.items()}
-    parts = (_side_by_side if where == "gpu" else _in_order)(form, given)
+    found = (_side_by_side if where == "gpu" else _in_order)(form, given)
+    if "g" in given:
+        found |= {name: found[name].sum(axis) for name, axis in {"da": 0, "dd": 0, "db": 1, "dc": 1}.items()}
+        found |= {name: found[name].swapaxes(-1, -2) for name in ("da", "db", "dc", "dh0")}
+    results = [found[f"d{x}"] for x in names] if "g" in given else [found["y"], found["states"][:, -1].swapaxes(-1, -2)]
+    return list(map(_handed_over, results)) if where == "fallback" else results
 
-    wanted = "y" if node.op == "scan" else "state" if node.op == "scan_state" else f"d{names[node.attrs[1]]}"
-    result = parts["states"][:, -1] if wanted == "state" else parts[wanted]
-    if wanted in ("da", "dd"):
-        result = result.sum(0)
-    elif wanted in ("db", "dc"):
-        result = result.sum(1)
-    if wanted in ("state", "da", "db", "dc", "dh0"):
-        result = result.swapaxes(-1, -2)
-    return (_handed_over(result) if where == "fallback" else result)._node
+
+SCAN = with_results(
+    "scan", lambda *x: [x[0].shape, x[6].shape], _reference, _gradients, _lower, part="ssm_scan", carries=batched
+)
+SCAN_GRAD = with_results(
+    "scan_grad", lambda *x: [y.shape for y in x[:-3]], _gradients_reference, _twice, _lower, part="ssm_scan"
+)
+PASS = with_results(
+    "scan_pass",
+    lambda *arguments: [shape for _, shape in arguments[-1].results.values()],
+    archetype="scan",
+    writes_itself=True,
+    flat=lambda node: node.attrs,
+    text=lambda operands, x: [f"scan_{x.part}", *operands, *["softplus"][: x.softplus], *["gated"][: x.gated]],
+)

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ir import Node, Variable, make
-from ..ir.types import as_array
+from ..ir.node import STATE
+from ..ir.types import FLOAT32, as_array
 from ..process import undivided
 from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
 from .habits import OF_TENSORS, refuse
@@ -33,7 +34,7 @@ tracing: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 class State(Tensor):
     def __init__(self, variable: Variable) -> None:
         self._variable = variable
-        super().__init__(make("state", (), variable))
+        super().__init__(make(STATE, (), variable))
 
     if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
@@ -43,7 +44,7 @@ class State(Tensor):
             super().__setattr__(name, value)
 
     def _owned_by(self, graph: Recorder) -> Self:
-        self._node = make("state", (), self._variable, owner=graph)
+        self._node = make(STATE, (), self._variable, owner=graph)
         return self
 
     def numpy(self) -> np.ndarray:
@@ -57,7 +58,7 @@ class Parameter(State):
     """A trained value, usable as a tensor in any traced function. `decay=False` exempts it from weight decay."""
 
     def __init__(self, value: Any, decay: bool = True) -> None:
-        super().__init__(Variable(as_array(value, "a parameter's value", "float32"), "parameter", decay))
+        super().__init__(Variable(as_array(value, "a parameter's value", FLOAT32), "parameter", decay))
 
     @property
     def frozen(self) -> bool:
@@ -84,7 +85,7 @@ class Buffer(State):
         value = tensor(value)
         if not broadcasts_to(value.shape, self.shape):
             raise shape_error("assign", "the value must broadcast to the buffer's shape", self, value)
-        if value.dtype == "float32" and self.dtype != "float32":
+        if value.dtype.is_float and not self.dtype.is_float:
             raise type_error("assign", f"floats cannot be assigned to a buffer of {self.dtype}", self, value)
         if self._graph(value) is None:
             raise argument_error("assign", "it works in a traced function or a graph; elsewhere use load_state_dict")

@@ -1,36 +1,40 @@
-"""The backward sweep."""
+"""Reverse-mode differentiation. Derivatives are graph code, so each can be differentiated again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from ..ir import Computation, Node, originating, toposort
+from ..ir.node import RESULT
 from ..ops import Tensor
-from ..ops.core import full
-from ..ops.layout import concat, pad_axis
-from .derivatives import DERIVATIVES, SPELLED_OUT
+from ..ops.core import RESHAPE, full, results_of
+from ..ops.elementwise import STOP_GRADIENT
+from ..ops.layout import PAD, concat, pad_axis
+from ..ops.marks import GRAD
 
 
-def _pull_back(y: Node, seed: Tensor, xs: Sequence[Node]) -> list[Tensor]:
-    """The gradient of Σ seed · y for each of `xs`."""
+def _pull_back(seeds: Mapping[Node, Tensor], xs: Sequence[Node]) -> list[Tensor]:
+    """The gradient of Σ seed · y, over the ys that have a seed, for each of `xs`."""
     wanted = set(xs)
     active: dict[Node, None] = {}  # the nodes that depend on some x, in order
-    for node in toposort([y]):
-        flows = node.dtype == "float32" and node.op != "stop_gradient"
-        if node in wanted or (flows and any(child in active for child in node.inputs)):
+    for node in toposort(seeds):
+        if node in wanted or (node.passes_gradient and any(child in active for child in node.inputs)):
             active[node] = None
 
-    parts = {y: [seed]}
+    parts = {y: {0: [seed]} for y, seed in seeds.items()}  # of each result's gradient
     gradients: dict[Node, Tensor] = {}
     for node in reversed(active):
         if node not in parts:
             continue
         with originating(node.source, node.rules):
-            gradients[node] = _total(parts.pop(node))
-            if node.op != "stop_gradient" and any(child in active for child in node.inputs):
-                for child, part in zip(node.inputs, _input_gradients(node, gradients[node])):
+            totals = {number: _total(terms) for number, terms in parts.pop(node).items()}
+            if not node.op.results:
+                gradients[node] = totals[0]
+            if not node.op.stops_gradient and any(child in active for child in node.inputs):
+                number = node.attrs[0] if node.op is RESULT else 0
+                for child, part in zip(node.inputs, _input_gradients(node, totals)):
                     if part is not None and child in active:
-                        assert part.shape == child.shape, (node, child, part)
-                        parts.setdefault(child, []).append(part)
+                        assert part.shape == child.shape or child.op.results, (node, child, part)
+                        parts.setdefault(child, {}).setdefault(number, []).append(part)
     return [gradients[x] if x in gradients else full(x.shape, 0) for x in xs]
 
 
@@ -40,7 +44,7 @@ def _total(parts: list[Tensor]) -> Tensor:
     runs: dict[int, list[tuple[int, Tensor]]] = {}
     others = []
     for part in parts:
-        spans, fill = part._node.attrs if part._node.op == "pad" else ((), 0)
+        spans, fill = part._node.attrs if part._node.op is PAD else ((), 0)
         padded = [axis for axis, span in enumerate(spans) if span != (0, 0, 1)]
         if len(padded) == 1 and spans[padded[0]][2] == 1 and fill == 0:
             runs.setdefault(padded[0], []).append((spans[padded[0]][0], Tensor(part._node.inputs[0])))
@@ -58,14 +62,20 @@ def _total(parts: list[Tensor]) -> Tensor:
     return reduce(Tensor.__add__, others)
 
 
-def _input_gradients(node: Node, g: Tensor) -> Sequence[Tensor | None]:
-    if node.op in SPELLED_OUT:
-        # Fresh stand-ins for the inputs keep the sweep inside the decomposition, even where one input feeds another.
-        inputs = [Node("stop_gradient", (x,), (), x.shape, x.dtype, x.source, x.owner) for x in node.inputs]
-        spelled = SPELLED_OUT[node.op]([Tensor(x) for x in inputs], *node.attrs)
-        gradients = _pull_back(spelled._node, g, inputs)
+def _input_gradients(node: Node, totals: Mapping[int, Tensor]) -> Sequence[Tensor | None]:
+    """From the gradients of its results, by their numbers."""
+    if node.op is RESULT:
+        return [totals[0]]
+    if node.op.decomposition:
+        # Fresh stand-ins for the inputs keep the pass inside the decomposition, even where one input feeds another.
+        inputs = [Node(STOP_GRADIENT, (x,), (), x.shape, x.dtype, x.source, x.owner) for x in node.inputs]
+        results = node.op.decomposition(*map(Tensor, inputs), *node.attrs)
+        gradients = _pull_back({results[number]._node: g for number, g in totals.items()}, inputs)
         return [Tensor(part) for part in _unwrapped([gradient._node for gradient in gradients], inputs)]
-    parts = DERIVATIVES[node.op](g, Tensor(node), *map(Tensor, node.inputs), *node.attrs)
+    assert node.op.derivative, f"{node.op} has no derivative"
+    ys = results_of(Tensor(node)) if node.op.results else None
+    own = (list(map(totals.get, range(len(ys)))), ys) if ys else (totals[0], Tensor(node))
+    parts = node.op.derivative(*own, *map(Tensor, node.inputs), *node.attrs)
     return [parts] if isinstance(parts, Tensor) else parts
 
 
@@ -80,16 +90,16 @@ def _unwrapped(roots: list[Node], stand_ins: list[Node]) -> list[Node]:
 
 def differentiate(computation: Computation) -> Computation:
     """Replaces each `grad` node, innermost first, by the ops that compute it."""
-    sweeps: dict[tuple[Node, ...], list[Tensor]] = {}
+    expanded: dict[tuple[Node, ...], list[Tensor]] = {}
 
     def expand(node: Node) -> Node:
-        if node.op != "grad":
+        if node.op is not GRAD:
             return node
-        if node.inputs not in sweeps:
+        if node.inputs not in expanded:
             y, *xs = node.inputs
-            sweeps[node.inputs] = _pull_back(y, full(y.shape, 1), xs)
+            expanded[node.inputs] = _pull_back({y: full(y.shape, 1)}, xs)
         # A node of its own, even where the gradient is a value that exists already: it may be a later grad's variable.
-        gradient = sweeps[node.inputs][node.attrs[0]]._node
-        return Node("reshape", (gradient,), (node.shape,), node.shape, node.dtype, node.source, node.owner)
+        gradient = expanded[node.inputs][node.attrs[0]]._node
+        return Node(RESHAPE, (gradient,), (node.shape,), node.shape, node.dtype, node.source, node.owner)
 
     return computation.rebuild(expand)

@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..ir import Node
-from ..ir.types import as_dtype
+from ..ir.types import INT32, as_dtype
+from ..ops.attention import BAND
 from ..ops.core import apply, arange, expand, full
 from ..ops.elementwise import where
 from ..ops.tensor import Tensor
@@ -29,7 +30,7 @@ def _band(array: np.ndarray) -> Tensor | None:
     if len(changes) == 1 and low > columns - 1:  # the band is the side with the main diagonal
         low, high = 0, low
     inside, outside = edge[[low, low - 1 if low else high]].view(array.dtype)
-    band = apply("band", (), (rows, columns), int(low) + 1 - columns, int(high) - columns)
+    band = apply(BAND, (), (rows, columns), int(low) + 1 - columns, int(high) - columns)
     if array.dtype == bool:
         return expand(band if inside else ~band, array.shape)
     return expand(where(band, *(full(band.shape, x, as_dtype(array.dtype)) for x in (inside, outside))), array.shape)
@@ -37,7 +38,7 @@ def _band(array: np.ndarray) -> Tensor | None:
 
 def generated(node: Node, array: np.ndarray) -> Node:
     """A constant as ops, if its contiguous `array` is of such a kind."""
-    if node.dtype == "int32" and array.flat[-1] == array.size - 1 and (array.ravel() == np.arange(array.size)).all():
+    if node.dtype is INT32 and array.flat[-1] == array.size - 1 and (array.ravel() == np.arange(array.size)).all():
         return arange(array.size).reshape(array.shape)._node
     band = _band(array) if array.ndim >= 2 and min(array.shape[-2:]) > 1 else None
     return node if band is None else band._node

@@ -12,6 +12,9 @@ from ..ir import Computation, Node, Target
 from ..ir.kernel import neutral
 from ..ops import Tensor, layout
 from ..ops.core import apply, full
+from ..ops.indexing import SCATTER
+from ..ops.linalg import MATMUL
+from ..ops.reductions import REDUCE
 
 _LONGEST = 16384  # terms that one thread adds up in a product or a scatter
 
@@ -36,8 +39,8 @@ def _reduce(x: Tensor, axis: int, kind: str) -> Tensor:
     longest, part = (1024, 512) if inner > 1 else (2**17 if outer >= 32 else 8192, 4096)
     while (n := x.shape[axis]) > longest:
         parts = _in_parts(x, axis, _part_length(n, part), neutral(kind, x.dtype))
-        x = apply("reduce", [parts], axis + 1, kind).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
-    return apply("reduce", [x], axis, kind)
+        x = apply(REDUCE, [parts], axis + 1, kind).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return apply(REDUCE, [x], axis, kind)
 
 
 def _best_parts(node: Node, k: int, target: Target) -> int:
@@ -64,7 +67,7 @@ def _matmul(node: Node, target: Target) -> Node:
     length, batch = _part_length(k, min(_LONGEST, -(-k // parts // 16) * 16)), a.ndim - 2
     a = layout.moveaxis(_in_parts(a, axis_a, length), axis_a, batch)
     b = layout.moveaxis(_in_parts(b, axis_b, length), axis_b, batch)
-    return _reduce(apply("matmul", [a, b], flip_a, flip_b), batch, "sum").reshape(node.shape)._node
+    return _reduce(apply(MATMUL, [a, b], flip_a, flip_b), batch, "sum").reshape(node.shape)._node
 
 
 def _scatter(node: Node, target: Target) -> Node:
@@ -75,20 +78,20 @@ def _scatter(node: Node, target: Target) -> Node:
         length = _part_length(picks, min(most, _LONGEST))
         indices = _in_parts(indices, 1, length).reshape(-1, length)
         values = _in_parts(values, 1, length).reshape(-1, length, width)
-        tables = apply("scatter", [full((indices.shape[0], rows, width), 0), indices, values], "add")
+        tables = apply(SCATTER, [full((indices.shape[0], rows, width), 0), indices, values], "add")
         return (table + _reduce(tables.reshape(batch, -1, rows, width), 1, "sum").reshape(table.shape))._node
     for start in range(0, picks, _LONGEST):
         part = slice(start, start + _LONGEST)
-        table = apply("scatter", [table, indices[:, part], values[:, part]], *node.attrs)
+        table = apply(SCATTER, [table, indices[:, part], values[:, part]], *node.attrs)
     return table._node
 
 
 def partition(computation: Computation, target: Target) -> Computation:
     def visit(node: Node) -> Node:
-        if node.op == "reduce":
+        if node.op is REDUCE:
             return _reduce(Tensor(node.inputs[0]), *node.attrs)._node
-        if node.op == "matmul":
+        if node.op is MATMUL:
             return _matmul(node, target)
-        return _scatter(node, target) if node.op == "scatter" else node
+        return _scatter(node, target) if node.op is SCATTER else node
 
     return computation.rebuild(visit)

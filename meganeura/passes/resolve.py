@@ -12,17 +12,20 @@ import numpy as np
 
 from ..errors import RangeError, UsageError
 from ..ir import Computation, DType, Node, Variable, make, toposort
-from ..ir.shapes import STRIDED
-from ..ir.types import INT_MIN, Shape
+from ..ir.evaluate import evaluate
+from ..ir.node import INPUT
+from ..ir.op import Op
+from ..ir.types import INT32, INT_MIN, Shape
 from ..ops import Tensor
-from ..ops.core import apply, full
+from ..ops.core import BROADCAST, RESHAPE, alias, apply, full
 from ..ops.elementwise import where
-from ..ops.indexing import Bounds
-from ..ops.reference import evaluate, hash_bits
-from ..ops.wide import with_overflow_checks
+from ..ops.layout import TRANSPOSE
+from ..ops.marks import CHECKED, IF_TRAINING, PLAINLY, Bounds, branch
+from ..ops.random import HASH, RANDOM_KEY, hash_bits
 from .constants import generated
+from .overflow import with_overflow_checks
 
-_WHOLE_VIEWS = "reshape", "transpose", "broadcast"  # which show every element
+_WHOLE_VIEWS = RESHAPE, TRANSPOSE, BROADCAST  # which show every element
 
 
 class Feed(Enum):
@@ -40,27 +43,17 @@ class Feed(Enum):
         return f"<{self.value}>"
 
     def tensor(self, dtype: DType, shape: Shape = ()) -> Tensor:
-        return Tensor(make("input", (), self, shape, dtype))
+        return Tensor(make(INPUT, (), self, shape, dtype))
 
 
-def branch(mark: Node, training: bool) -> Node:
-    """The operand that an `if_training` stands for."""
-    return mark.inputs[not training or any(x.frozen or x.lone for x in mark.attrs)]
-
-
-def _origin(node: Node, views: Container[str] = STRIDED) -> Node:
-    while node.op in views:
+def _origin(node: Node, views: Container[Op] | None = None) -> Node:
+    while node.op.view if views is None else node.op in views:
         node = node.inputs[0]
     return node
 
 
 def _unchanged(group: Mapping[Variable, Node]) -> bool:
-    def source(node: Node) -> Node:
-        while node.op == "reshape":
-            node = node.inputs[0]
-        return node
-
-    return all(source(node).op == "state" and source(node).attrs[0] is variable for variable, node in group.items())
+    return all(_origin(node, [RESHAPE]).variable is variable for variable, node in group.items())
 
 
 class Resolved:
@@ -70,19 +63,18 @@ class Resolved:
         self._lone: str | None = None
 
         def choose(node: Node) -> Node:
-            if node.op != "if_training":
-                return make("reshape", node.inputs[:1], node.shape) if node.op == "plainly" else node
+            if node.op is not IF_TRAINING:
+                return alias(node.inputs[0]) if node.op is PLAINLY else node
             if training and any(x.lone and not x.frozen for x in node.attrs):
                 self._lone = node.source
-            # The result stays a node of its own, because it may be the variable of a gradient.
-            return make("reshape", [branch(node, training)], node.shape)
+            return alias(branch(node, training))
 
         chosen = with_overflow_checks(traced.rebuild(choose))
         # An assignment that is only for training may have become the buffer's own value.
         chosen = replace(chosen, updates=tuple(group for group in chosen.updates if not _unchanged(group)))
-        serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op == "random_key")
+        serials = sorted(node.attrs[0] for node in toposort(chosen.roots) if node.op is RANDOM_KEY)
         places = {serial: place for place, serial in enumerate(serials)}
-        key = Feed.KEY.tensor("int32")
+        key = Feed.KEY.tensor(INT32)
         self._draws = bool(serials)
         self._on_host: list[tuple[Node, Bounds, str]] = []
         self._on_device: list[tuple[Node, Bounds, str]] = []
@@ -95,16 +87,16 @@ class Resolved:
             content = node.shape, node.dtype, hashlib.sha256(array).digest()
             if content not in constants:
                 constants[content] = generated(node, array)
-            return make("reshape", [constants[content]], node.shape)
+            return alias(constants[content])
 
         def resolve(node: Node) -> Node:
-            if node.op == "random_key":
-                return apply("hash", [key, full((), places[node.attrs[0]], "int32")])._node
-            if node.op == "checked":
-                checks = self._on_host if _origin(node.inputs[-1]).op == "input" else self._on_device
+            if node.op is RANDOM_KEY:
+                return apply(HASH, [key, full((), places[node.attrs[0]], INT32)])._node
+            if node.op is CHECKED:
+                checks = self._on_host if _origin(node.inputs[-1]).is_input else self._on_device
                 checks.append((_origin(node.inputs[-1], _WHOLE_VIEWS), node.attrs[0], node.source))
                 return node.inputs[0]
-            return shared(node) if optimize and node.op == "state" and node.attrs[0].kind == "constant" else node
+            return shared(node) if optimize and node.reads("constant") else node
 
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
@@ -132,7 +124,7 @@ class Resolved:
 
     def fault(self) -> tuple[Tensor, Tensor] | None:
         """For indices that are computed: the number of a check that fails (0 if none), and an offending value."""
-        number, value = full((), 0, "int32"), full((), 0, "int32")
+        number, value = full((), 0, INT32), full((), 0, INT32)
         for i, (node, bounds, _) in reversed(list(enumerate(self._on_device, 1))):
             indices = Tensor(node)
             bad = (indices < bounds.low) | (indices >= bounds.high)

@@ -31,7 +31,7 @@ class Entry:
         lines += [stages.reserved, stages.lasting]
         for node in toposort([*whole.inputs, *whole.roots]):
             ids[node] = len(ids)
-            attrs = self._describe(node.attrs[0]) if node.op == "state" else node.attrs[node.op == "input" :]
+            attrs = self._describe(node.attrs[0]) if node.variable else node.attrs[node.is_input :]
             lines.append((node.op, [ids[child] for child in node.inputs], attrs))
         lines += [len(whole.inputs), {name: ids[node] for name, node in whole.outputs.items()}]
         lines += [[(self._describe(v), v in whole.on_cpu, ids[x]) for v, x in group.items()] for group in whole.updates]

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..ir import Computation, Target, toposort
-from ..ir.types import STORAGE
-from ..ops.scan import SCANS, sweep_of
+from ..ops.scan import SCAN_GRAD, form_of
 
 PARTS = ("ssm_scan", "optimizer")
 # A thread's loops, which drivers end or time out when they are long.
@@ -25,17 +24,17 @@ def asked_parts(on_cpu: Any) -> frozenset[str]:
 def scan_fallback(computation: Computation, target: Target, asked: bool) -> str | None:
     """Why the program's scans must run on the CPU, or None if they need not."""
     for node in toposort(computation.roots):
-        if node.op not in SCANS:
+        if not node.op.part:
             continue
         if asked:
             return "asked for"
-        form = sweep_of(node)
+        form = form_of(node.inputs, *node.attrs)
         if form.chunks > _MOST_CHUNKS or form.width > _MOST_STATES:
             return f"{form.time:,} steps of {form.width:,} states make too long a loop for a shader"
-        for part in ("summary", "carry", "gradients" if node.op == "scan_grad" else "output"):
+        for part in ("summary", "carry", "gradients" if node.op is SCAN_GRAD else "output"):
             sweep = form._replace(part=part)
             if (buffers := len(sweep.operands) + 1) > target.max_buffers:
                 return f"a kernel needs {buffers} buffers, and the adapter binds {target.max_buffers}"
-            if (nbytes := sweep.size * STORAGE[node.dtype].itemsize) > target.max_bytes:
+            if (nbytes := sweep.size * node.dtype.nbytes) > target.max_bytes:
                 return f"a kernel writes {nbytes:,} bytes, and the adapter binds {target.max_bytes:,}"
     return None

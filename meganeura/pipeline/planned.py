@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..ir import toposort
-from ..ir.shapes import STRIDED
 from ..runtime import Device, Footprint, Image, image_of
 from .cache import Entry
 from .stages import Stages
@@ -18,7 +17,7 @@ def figures_of(stages: Stages) -> dict[str, Any]:
     plans, segments = stages.scheduled
     moved = [transfer.node.nbytes for segment in segments for transfer in segment.transfers]
     return {
-        "ops": sum(bool(node.inputs) and node.op not in STRIDED for node in toposort(stages.differentiated.roots)),
+        "ops": sum(bool(node.inputs) and not node.op.view for node in toposort(stages.differentiated.roots)),
         "launches": sum(len(plan.launches) for plan in plans),
         "kernels": sum(len({launch.kernel for launch in plan.launches}) for plan in plans),
         "on_cpu": dict(stages.on_cpu),

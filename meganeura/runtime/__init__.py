@@ -6,6 +6,8 @@ import warnings
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from ..errors import UsageError
 from .cpu import Cpu, find_compiler
 from .device import Device
@@ -40,7 +42,7 @@ def _numpy() -> Interpreter:
         RuntimeWarning,
         stacklevel=2,
     )
-    return Interpreter("cpu (NumPy)", "float32")
+    return Interpreter("cpu (NumPy)", np.float32)
 
 
 def open_device(name: str | Device[Any], threads: int | None = None, adapter: int = 0) -> Device[Any] | Interpreter:
@@ -49,7 +51,7 @@ def open_device(name: str | Device[Any], threads: int | None = None, adapter: in
     if not isinstance(name, str):
         raise UsageError(f'device must be a name such as "cpu", not {type(name).__name__}')
     if name == "reference":
-        return Interpreter("reference", "float64")
+        return Interpreter("reference", np.float64)
     if name not in ("auto", "cpu", "gpu"):
         raise UsageError(f'unknown device {name!r}: the devices are "auto", "cpu", "gpu" and "reference"')
     if name != "cpu":

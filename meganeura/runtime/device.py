@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ir import DType, Shape, Target, Variable
 from ..ir.kernel import Kernel
-from ..ir.types import STORAGE
+from ..ir.types import DTYPES
 from ..process import turn
 from ..schedule import Location, Region
 from ..schedule.memory import Arena
@@ -35,7 +35,7 @@ M = TypeVar("M", bound=Memory)
 
 
 def typed(data: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
-    return data.view(STORAGE[dtype]).reshape(shape).astype(dtype, copy=False)
+    return data.view(DTYPES[dtype].storage).reshape(shape).astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Place:
 
     def write(self, value: np.ndarray) -> None:
         self.memory.write(
-            self.region.offset, np.ascontiguousarray(value, STORAGE[self.dtype]).reshape(-1).view(np.uint8)
+            self.region.offset, np.ascontiguousarray(value, DTYPES[self.dtype].storage).reshape(-1).view(np.uint8)
         )
 
 

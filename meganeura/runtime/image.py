@@ -9,7 +9,7 @@ import numpy as np
 
 from ..ir import DType, Shape, Variable
 from ..ir.kernel import Kernel
-from ..ir.types import STORAGE
+from ..ir.types import DTYPES
 from ..schedule import Location, Plan, Region, Schedule
 
 
@@ -26,7 +26,7 @@ class Port(NamedTuple):
     def within(self, data: np.ndarray, start: int = 0) -> np.ndarray:
         """A typed view into bytes that are laid out like its chunk from `start` on."""
         _, offset, nbytes = self.region
-        return data[offset - start :][:nbytes].view(STORAGE[self.dtype]).reshape(self.shape)
+        return data[offset - start :][:nbytes].view(DTYPES[self.dtype].storage).reshape(self.shape)
 
 
 class Side(NamedTuple):

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..ir import Computation, Node, Variable
-from ..ops.reference import evaluate
+from ..ir.evaluate import evaluate
 from .cpu.backend import CPU_TARGET
 
 
 @dataclass(frozen=True)
 class Interpreter:
     name: str
-    precision: str
+    precision: type
     target = CPU_TARGET  # only for dumps and reports
 
 
@@ -50,7 +50,7 @@ class Interpreted:
         given = dict(zip(computation.inputs, inputs))
 
         def leaf(node: Node) -> np.ndarray:
-            return given[node] if node.op == "input" else self._place(node.attrs[0], writing=False).value
+            return given[node] if node.is_input else self._place(node.attrs[0], writing=False).value
 
         values = (np.array(value) for value in evaluate(computation.roots, leaf, self._device.precision))
         self._outputs = {name: next(values) for name in computation.outputs}

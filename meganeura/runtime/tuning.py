@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.kernel import Kernel
+from ..ir.types import DType
 from ..schedule.memory import Arena
 from .device import Device
 from .image import Call, Side
@@ -33,18 +34,18 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     trial.bind([device.allocate(size) for size in rooms_of(trial.side, device).values()])
     rng = np.random.default_rng(0)
     noise = {
-        "float32": rng.uniform(0.25, 1, 100_003).astype(np.float32),
-        "other": rng.integers(0, 2, 100_003, np.int32),
+        x: (rng.uniform(0.25, 1, 100_003) if x.is_float else rng.integers(0, 2, 100_003)).astype(x.storage)
+        for x in DType
     }
 
     def results(variant: int) -> np.ndarray:
         for (chunk, offset, nbytes), dtype in zip(slots, kernel.slots):
-            trial.chunks[chunk].write(offset, np.resize(noise.get(dtype, noise["other"]), nbytes // 4).view(np.uint8))
+            trial.chunks[chunk].write(offset, np.resize(noise[dtype], nbytes // 4).view(np.uint8))
         trial.launch(packs[variant])
         stored = [
             (trial.chunks[slots[slot].chunk].read(*slots[slot][1:]), kernel.slots[slot]) for _, slot in kernel.stores
         ]
-        return np.concatenate([data.view(np.float32 if dtype == "float32" else np.int32) for data, dtype in stored])
+        return np.concatenate([data.view(dtype.storage) for data, dtype in stored])
 
     expected, timer = results(0), trial.timer(packs)
     times = [statistics.median(seconds for _, seconds in runs) for runs in zip(*(timer() for _ in range(_RUNS)))]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..egraph import KernelGraph
 from ..errors import DeviceError
 from ..ir import Computation, Node, Target, Variable
-from ..ir.kernel import Fused, Kernel, Value
+from ..ir.kernel import LOAD, Fused, Kernel, Value
 from .memory import Arena, Region
 from .placement import Run
 from .plan import Launch, Location, Plan
@@ -42,15 +42,13 @@ def _launch(fused: Fused, where: Mapping[Node, Location]) -> Launch:
 
 
 def _copy(source: Node) -> Fused:
-    kernel = Kernel((Value("load", (), (0,), source.dtype, source.size),), ((0, 1),), (source.dtype,) * 2)
+    kernel = Kernel((Value(LOAD, (), (0,), source.dtype, source.size),), ((0, 1),), (source.dtype,) * 2)
     return Fused(kernel, (source,), (replace(source),))
 
 
 def with_homes(graph: KernelGraph, kernels: Sequence[Fused]) -> tuple[list[Fused], dict[Node, Variable]]:
     """Writes each new value straight into its variable if the old one is done with; otherwise copies it at the end."""
-    last_read = {
-        x.attrs[0]: (i, slot) for i, k in enumerate(kernels) for slot, x in enumerate(k.reads) if x.op == "state"
-    }
+    last_read = {x.attrs[0]: (i, slot) for i, k in enumerate(kernels) for slot, x in enumerate(k.reads) if x.variable}
     writer = {node: i for i, kernel in enumerate(kernels) for node in kernel.writes}
     outputs = set(graph.outputs.values())
     homes: dict[Node, Variable] = {}
@@ -67,7 +65,7 @@ def with_homes(graph: KernelGraph, kernels: Sequence[Fused]) -> tuple[list[Fused
 
 def _check_size(node: Node, computation: Computation, target: Target) -> None:
     if node.nbytes > target.max_bytes:
-        name = computation.names.get(node.attrs[0]) if node.op == "state" else node.op == "input" and node.attrs[0]
+        name = computation.names.get(node.attrs[0]) if node.variable else node.is_input and node.attrs[0]
         what = repr(name) if name else f"the result of {node.op} (at {node.source})"
         raise DeviceError(
             f"{what}, {node.type}, takes {node.nbytes:,} bytes, but this device binds at most {target.max_bytes:,} "
@@ -135,7 +133,7 @@ def allocate(
     written = {node for step in steps for access in step for node in access.writes}
     used = dict.fromkeys(node for step in steps for access in step for node in (*access.reads, *access.writes))
     where: dict[Node, Location] = {x: homes[x] for pack in packs for k in pack for x in k.writes if x in homes}
-    where |= {x: x.attrs[0] for x in used if x.op == "state" and x not in written}
+    where |= {x: x.attrs[0] for x in used if x.variable and x not in written}
     for node in (*computation.inputs, *used):
         _check_size(node, computation, target)
 

@@ -54,7 +54,7 @@ def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
 
     # A variable that other updates read, such as the step count, is overwritten after them. Updates on the
     # CPU stay together.
-    uses = Counter(node.attrs[0] for i in commits for node in kernels[i].reads if node.op == "state")
+    uses = Counter(node.attrs[0] for i in commits for node in kernels[i].reads if node.variable)
     ranks = {i: max(uses[homes[node]] for node in kernels[i].writes) for i in commits}
     last = sorted(commits, key=lambda i: (not hosted[i], ranks[i], i))
     assert len(order) + len(last) == len(kernels), "a kernel reads what no earlier one writes"

@@ -32,5 +32,5 @@ def pack(kernels: Sequence[Fused], homes: Mapping[Node, Variable], target: Targe
             packs.append([])
         packs[place].append(fused)
         busy |= dict.fromkeys(fused.writes, place)
-        busy |= {x.attrs[0]: max(place, busy.get(x.attrs[0], 0)) for x in fused.reads if x.op == "state"}
+        busy |= {x.attrs[0]: max(place, busy.get(x.attrs[0], 0)) for x in fused.reads if x.variable}
     return packs

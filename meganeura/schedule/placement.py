@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..egraph import KernelGraph
 from ..ir import Node
 from ..ir.kernel import Fused
+from ..ops.core import HANDOVER
 
 MAIN, HOST = 0, 1  # the program's own device, and the CPU beside it
 
@@ -26,9 +27,9 @@ def host_kernels(graph: KernelGraph) -> set[Node]:
     resident = graph.computation.on_cpu
     results = {node for variable, node in graph.updates.items() if variable in resident}
     for fused in graph.kernels:
-        walks = fused.writes[0].op == "sweep" and fused.writes[0].attrs[0].part in ("forward", "backward")
-        moment = any(x.op == "state" and x.attrs[0] in resident and x.attrs[0].kind == "buffer" for x in fused.reads)
-        follows = any(node in results and node.op != "handover" for node in fused.reads)
+        walks = fused.writes[0].op.archetype == "scan" and fused.writes[0].attrs[0].part in ("forward", "backward")
+        moment = any(x.reads("buffer") and x.variable in resident for x in fused.reads)
+        follows = any(node in results and node.op is not HANDOVER for node in fused.reads)
         if walks or moment or follows or not results.isdisjoint(fused.writes):
             results.update(fused.writes)
     return results

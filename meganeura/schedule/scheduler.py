@@ -32,7 +32,7 @@ def _planned(
         side_of |= dict.fromkeys(fused.writes, side)
     # A variable lives where it is updated.
     home_side = {variable: side_of[node] for node, variable in homes.items()}
-    states = (x for fused in kernels for x in fused.reads if x.op == "state" and x.attrs[0] in home_side)
+    states = (x for fused in kernels for x in fused.reads if x.variable in home_side)
     runs = cut(kernels, side_of | {x: home_side[x.attrs[0]] for x in states})
     if packed:
         runs = [run._replace(packs=pack([k for [k] in run.packs], homes, targets[run.side])) for run in runs]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import ShapeError, UsageError
 from ..ir import Node, Variable
-from ..ir.types import as_array, as_dtype, as_numeric
+from ..ir.types import DType, as_array, as_dtype, as_numeric
 from ..ops import Tensor
 from ..ops.state import State, tracing
 from .following import Follower
@@ -21,7 +21,7 @@ from .graph import Graph
 from .reads import Reads, reading, unwatched
 
 _TYPE = attrgetter("shape", "dtype")
-_COMPUTED = frozenset(map(np.dtype, ["float32", "int32", "bool"]))
+_COMPUTED = frozenset(dtype.numpy for dtype in DType)
 
 
 class Arguments(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..ir import Computation, Node, Variable, make, toposort
-from ..ir.types import as_dtype
+from ..ir.node import INPUT
+from ..ir.types import FLOAT32, as_dtype
 from ..ops.core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
 from ..ops.identity import may_be_identity
-from ..ops.modes import evaluating
+from ..ops.marks import GRAD, evaluating, widened
 from ..ops.state import Buffer, Parameter, load_values, tracing
 from ..ops.tensor import Tensor
-from ..ops.wide import widened
 from ..process import turn
 
 
@@ -32,11 +32,11 @@ class Graph:
         self._training = False
         self._edits = 0  # lets a program see that the graph has grown since it was compiled
 
-    def input(self, name: str, shape: int | Iterable[int], dtype: Any = "float32") -> Tensor:
+    def input(self, name: str, shape: int | Iterable[int], dtype: Any = FLOAT32) -> Tensor:
         """A tensor that each call supplies under `name`."""
         self._claim("input", name, self._inputs, self._variables)
         sizes, declared = integers("input", "a size", shape, 0), dtype_of("input", dtype)
-        self._inputs[name] = node = make("input", (), name, sizes, as_dtype(declared), owner=self)
+        self._inputs[name] = node = make(INPUT, (), name, sizes, as_dtype(declared), owner=self)
         return widened(Tensor(node)) if declared == "int64" else Tensor(node)
 
     def parameter(self, name: str, value: Any, decay: bool = True) -> Parameter:
@@ -90,7 +90,7 @@ class Graph:
     def _named(self) -> dict[str, Variable]:
         """All parameters and buffers. Those that came in through layers or closures are numbered in order of use."""
         nodes = toposort([*self._outputs.values(), *self._assigned.values()])
-        used = [*(node.attrs[0] for node in nodes if node.op == "state"), *self._assigned]
+        used = [*(node.attrs[0] for node in nodes if node.variable), *self._assigned]
         named, known = dict(self._variables), set(self._variables.values())
         for i, variable in enumerate(v for v in dict.fromkeys(used) if v not in known and v.kind != "constant"):
             name = f"{variable.kind}.{i}"
@@ -135,6 +135,6 @@ def grad(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor]:
         raise shape_error("grad", "y must be a scalar; sum or average it first", y)
     if not all(isinstance(x, Tensor) for x in variables):
         raise argument_error("grad", "xs must be tensors that y was computed from, not arrays")
-    if any(x.dtype != "float32" for x in (y, *variables)):
+    if any(not x.dtype.is_float for x in (y, *variables)):
         raise type_error("grad", "only floats have gradients", y, *variables)
-    return [apply("grad", [y, *variables], i) for i in range(len(variables))]
+    return [apply(GRAD, [y, *variables], i) for i in range(len(variables))]

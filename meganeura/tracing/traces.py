@@ -15,7 +15,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ..ir import Computation, Node, make, toposort
-from ..ir.node import user_line
+from ..ir.node import INPUT, user_line
+from ..ops import Tensor
+from ..ops.core import expand
+from ..ops.marks import IF_TRAINING
+from ..ops.random import RANDOM_KEY
 from .calls import Arguments
 from .reads import Reads
 
@@ -42,21 +46,16 @@ class Changing(NamedTuple):
 
 def number_of(node: Node) -> np.ndarray | None:
     """What an input could supply in its place."""
-    if node.op == "const":
-        return np.array(node.attrs[0], node.dtype)
-    if node.op == "attention":
-        return np.array(node.attrs[0].scale, np.float32)
-    return node.attrs[0].read() if node.op == "state" and node.attrs[0].kind == "constant" else None
+    if node.op.tunable:
+        return np.array(node.op.tunable[0](*node.attrs)[0], np.float32)
+    if node.number is not None:
+        return np.array(node.number, node.dtype)
+    return node.attrs[0].read() if node.reads("constant") else None
 
 
 def _fed(node: Node, number: Node) -> Node:
     """The node, with its number taken from an input."""
-    like = node.inputs[0] if node.op == "attention" else node
-    if number.shape != like.shape:
-        number = make("broadcast", [number], like.shape)
-    if node.op != "attention":
-        return number
-    return make("attention", [make("mul", [like, number]), *node.inputs[1:]], node.attrs[0]._replace(scale=1.0))
+    return node.op.tunable[1](node, Tensor(number)) if node.op.tunable else expand(Tensor(number), node.shape)._node
 
 
 def _digest(number: np.ndarray) -> Hashable:
@@ -71,18 +70,18 @@ class _Outline:
         roots = [*computation.roots, *recorded.extras.values()]
         self.nodes = toposort([*computation.inputs, *roots])
         places = {node: i for i, node in enumerate(self.nodes)}
-        draws = {x: i for i, x in enumerate(sorted(x.attrs for x in self.nodes if x.op == "random_key"))}
+        draws = {x: i for i, x in enumerate(sorted(x.attrs for x in self.nodes if x.op is RANDOM_KEY))}
         self.numbers = {node: number for node in self.nodes if (number := number_of(node)) is not None}
         self.digests = [_digest(number) for number in self.numbers.values()]
 
         def attrs(node: Node) -> Any:
-            if node.op == "if_training":
+            if node.op is IF_TRAINING:
                 for variable in (x.variable for x in node.attrs if x.variable):
                     reads.frozen(variable)
                 return [(x, x.frozen) for x in node.attrs]
             if node in self.numbers:
-                return node.attrs[0]._replace(scale=None) if node.op == "attention" else None
-            return draws[node.attrs] if node.op == "random_key" else node.exact_attrs
+                return node.op.tunable and node.op.tunable[0](*node.attrs)[1]
+            return draws[node.attrs] if node.op is RANDOM_KEY else node.exact_attrs
 
         self.structure = (
             [(x.op, attrs(x), x.shape, x.dtype, [places[y] for y in x.inputs]) for x in self.nodes],
@@ -104,7 +103,7 @@ class _Outline:
             if (group := group_of.get(node, _FIXED)) != _FIXED:
                 if group not in inputs:
                     number = self.numbers[node]
-                    inputs[group] = make("input", (), Changing(group), number.shape, number.dtype.name)
+                    inputs[group] = make(INPUT, (), Changing(group), number.shape, number.dtype.name)
                 new[node] = _fed(new[node], inputs[group])
         computation = recorded.computation.with_roots([new[x] for x in recorded.computation.roots])
         computation = replace(computation, inputs=(*computation.inputs, *inputs.values()))

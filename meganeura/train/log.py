@@ -10,6 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..errors import TrainingError
 from ..ir import Computation
+from ..ir.types import FLOAT32, INT32
 from ..ops import Tensor
 from ..ops.core import arange, full
 from ..ops.elementwise import where
@@ -89,10 +90,10 @@ class StepLog:
         self, step: Computation, finite: Tensor, norm: Tensor, fault: tuple[Tensor, Tensor] | None
     ) -> Computation:
         """The step, guarded, and recording itself at the position that is its last input."""
-        check, offender = fault or (full((), 0, "int32"),) * 2
+        check, offender = fault or (full((), 0, INT32),) * 2
         step = only_if(finite & (check == 0) if fault else finite, step)
-        status = where(check != 0, check, where(finite, _APPLIED, _NOT_FINITE)).astype("float32")
-        slot = Feed.SLOT.tensor("int32")
+        status = where(check != 0, check, where(finite, _APPLIED, _NOT_FINITE)).astype(FLOAT32)
+        slot = Feed.SLOT.tensor(INT32)
         here = arange(_LENGTH) == slot
         entries = [(self._losses, "losses", Tensor(step.outputs["loss"])), (self._norms, "gradient norms", norm)]
         entries += [(self._statuses, "statuses", status), (self._offenders, "bad indices", offender)][: 1 + bool(fault)]

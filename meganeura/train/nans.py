@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir import Computation, Node, toposort
-from ..ir.shapes import STRIDED
+from ..ir.evaluate import evaluate
+from ..ir.node import RESULT
 from ..ir.types import not_finite
-from ..ops.reference import evaluate
 from ..passes.autodiff import differentiate
 from .steps import Parameters, carried_over, gradients_of
 
@@ -25,16 +25,16 @@ class _Blame(NamedTuple):
 
 
 def _named(node: Node, computation: Computation, forward: set[Node]) -> str:
-    if node.op == "input":
+    if node.is_input:
         return f"the input {node.attrs[0]!r} holds"
-    if node.op == "state" and node.attrs[0] in computation.names:
+    if node.variable in computation.names:
         return f"the {node.attrs[0].kind} {computation.names[node.attrs[0]]!r} holds"
-    if node.op in ("state", "const"):
+    if not node.inputs:
         return f"a constant (at {node.source}) holds"
     if node in forward:
         return f"{node.op} (at {node.source}) made"
     ops = dict.fromkeys(x.op for x in toposort([computation.outputs["loss"]]) if x.source == node.source and x.inputs)
-    line = ", ".join(op for op in ops if op not in STRIDED)
+    line = ", ".join(op for op in ops if not op.view and op is not RESULT)
     return f"{node.op}, in the gradient of {line} (at {node.source}), made"
 
 
@@ -46,16 +46,16 @@ def first_nan(computation: Computation, parameters: Parameters, inputs: Sequence
     given, blames = dict(zip(computation.inputs, inputs)), dict[Node, _Blame]()
 
     def look(node: Node, value: np.ndarray) -> None:
-        if node.dtype == "float32" and not np.isfinite(value).all():
+        if node.dtype.is_float and not np.isfinite(value).all():
             nan, earlier = bool(np.isnan(value).any()), [blames[x] for x in node.inputs if x in blames]
             own = _Blame(node, nan, earlier[0] if nan and earlier else None)
             blames[node] = next((blame for blame in earlier if blame.nan == nan), own)
 
-    evaluate(roots, lambda node: given[node] if node.op == "input" else node.attrs[0].read(), "float32", look)
+    evaluate(roots, lambda node: given[node] if node.is_input else node.attrs[0].read(), np.float32, look)
     if (blame := next((blames[root] for root in roots if root in blames), None)) is None:
         return None
     forward = set(toposort(roots[:1]))
-    if blame.node.op == "input":
+    if blame.node.is_input:
         return f"{_named(blame.node, computation, forward)} {not_finite(given[blame.node])}"
     text = f"{_named(blame.node, computation, forward)} {'NaN' if blame.nan else 'infinity'}"
     return f"{text}, after {_named(blame.cause.node, computation, forward)} infinity" if blame.cause else text

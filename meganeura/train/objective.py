@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from ..errors import ShapeError, UsageError
 from ..ir import Computation, Node, make, toposort
+from ..ir.node import INPUT
 from ..ops import Tensor
-from ..ops.core import shape_error, tensor
+from ..ops.core import BROADCAST, shape_error, tensor
 from ..tracing.calls import Arguments, call, function_arguments, graph_arguments, map_structure, recording, unused
 from ..tracing.graph import Graph
 
@@ -37,7 +38,7 @@ def outputs_of(result: Any) -> dict[str, Tensor]:
         raise UsageError(
             f'training needs a loss, but got {got}: pass loss=, or return a scalar tensor or an output "loss"'
         )
-    if (loss := outputs["loss"]).size != 1 or loss.dtype != "float32":
+    if (loss := outputs["loss"]).size != 1 or not loss.dtype.is_float:
         raise ShapeError(f"the loss must be one float, not {loss.dtype} {loss.shape}: average it, or pass loss=")
     return {**outputs, "loss": loss.reshape(())}
 
@@ -52,7 +53,7 @@ def compared(function: Loss, prediction: Any, target: Tensor) -> Any:
             nodes = toposort([x._node for x in results if isinstance(x, Tensor)])
             # The one with fewer axes is stretched as it is; who means every pair gives it an axis first.
             flat = prediction if prediction.shape == short else target
-            for node in (x for x in nodes if x.op == "broadcast" and x.inputs[0].shape == short):
+            for node in (x for x in nodes if x.op is BROADCAST and x.inputs[0].shape == short):
                 if flat._node in toposort([node]) and node.shape[-2:] == long[-2:-1] * 2:
                     name = getattr(function, "__name__", type(function).__name__)
                     problem = f"it broadcasts the prediction and the target to {node.shape}; give them one shape"
@@ -118,13 +119,13 @@ class Objective:
         if self.loss:
             prediction = next(iter(prediction.values())) if len(prediction) == 1 else prediction
             name, array = unused("target", graph._inputs), arguments.arrays[-1]
-            target = make("input", (), name, array.shape, array.dtype.name, owner=graph)
+            target = make(INPUT, (), name, array.shape, array.dtype.name, owner=graph)
             computation = replace(computation, inputs=(*computation.inputs, target))
             result = compared(self.loss, prediction, Tensor(target))
         outputs = {name: x._node for name, x in outputs_of(result).items()}
         names = dict(computation.names)
         for node in toposort(outputs.values()):  # the loss may have parameters of its own
-            if node.op == "state" and (variable := node.attrs[0]) not in names and variable.kind != "constant":
+            if (variable := node.variable) and variable not in names and variable.kind != "constant":
                 names[variable] = unused(f"loss.{variable.kind}.{len(names)}", names.values())
         return self._traced(replace(computation, outputs=outputs, names=names), prediction, graph)
 

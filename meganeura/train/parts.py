@@ -10,7 +10,8 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ir import Node, Variable, toposort
-from ..ops.reference import evaluate
+from ..ir.evaluate import evaluate
+from ..ops.marks import GRAD
 from ..passes.resolve import Feed
 from ..pipeline.settings import Settings
 from ..process import undivided
@@ -34,16 +35,16 @@ class Weighing:
     def __init__(self, variant: Variant, parameters: Parameters) -> None:
         trained, on_device = set[Node](), set[Node]()
         nodes = toposort([*variant.terms, variant.computation.outputs["loss"]])
-        variables = {node: node.attrs[0] for node in nodes if node.op == "state" and node.attrs[0].kind != "constant"}
+        variables = {node: node.attrs[0] for node in nodes if node.variable and not node.reads("constant")}
         for node in nodes:
-            flows = node.dtype == "float32" and node.op != "stop_gradient" and not trained.isdisjoint(node.inputs)
+            flows = node.passes_gradient and not trained.isdisjoint(node.inputs)
             if flows or variables.get(node) in parameters:
                 trained.add(node)
-            drawn = node.op == "input" and node.attrs[0] is Feed.KEY
+            drawn = node.is_input and node.attrs[0] is Feed.KEY
             if (
                 node in variables
                 or drawn
-                or node.op == "grad"
+                or node.op is GRAD
                 or node.size > _MOST_ON_HOST
                 or not on_device.isdisjoint(node.inputs)
             ):
@@ -65,7 +66,7 @@ class Part:
 
     def on_host(self, nodes: Sequence[Node]) -> list[np.ndarray]:
         given = dict(zip(self.call.variant.computation.inputs, self.inputs))
-        return evaluate(nodes, lambda x: given[x] if x.op == "input" else x.attrs[0].read(), "float32")
+        return evaluate(nodes, lambda x: given[x] if x.is_input else x.attrs[0].read(), np.float32)
 
 
 class Parts:

@@ -12,17 +12,13 @@ from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from ..ir import Node, toposort
-from ..ir.shapes import ELEMENTWISE, STRIDED, UNARY_COMPOSITES
-from ..passes.resolve import branch
-
-MARKS = {"if_training", "checked", "width", "plainly"}
-_VIEWS = STRIDED | MARKS
-_IN_PLACE = {*ELEMENTWISE, *UNARY_COMPOSITES, *MARKS, "reshape", "boundary"}
-_PASSING = {"mul", "div", "neg", "reduce"}  # a factor of their operand is one of their result
-_ALONG_AN_AXIS = {"reduce", "logsumexp", "first_max", "softmax", "log_softmax", "cumsum", "concat", "windows"}
-# These give twice the result for twice the operands.
-_LINEAR = _VIEWS | {"add", "sub", "max", "min", "neg", "abs", "relu", "where", "reduce", "concat", "pad", "gather"}
-_LINEAR |= {"to_float32", "to_int32", "stop_gradient"}
+from ..ir.node import CONST, STATE
+from ..ir.types import BOOL, INT32
+from ..ops.core import CASTS, RESHAPE
+from ..ops.elementwise import ADD, DIV, MUL, NEG, STOP_GRADIENT, SUB, WHERE
+from ..ops.linalg import MATMUL
+from ..ops.marks import CHECKED, GRAD, IF_TRAINING, PLAINLY, branch
+from ..ops.reductions import REDUCE, is_sum
 
 
 class Kind(Enum):
@@ -60,55 +56,35 @@ class Batched(NamedTuple):
 
 def uniform(node: Node) -> float | None:
     """The value of a constant that has only one."""
-    if node.op == "state" and node.attrs[0].kind == "constant":
+    if node.reads("constant"):
         return values.flat[0].item() if ((values := node.attrs[0].read()) == values.flat[0]).all() else None
-    return node.attrs[0] if node.op == "const" else None
+    return node.number
 
 
-def _is_sum(node: Node) -> bool:
-    return node.op == "reduce" and node.attrs[1] == "sum"
+def _is_view(node: Node) -> bool:
+    return node.op.view or node.op.mark
 
 
 def is_flag(node: Node) -> bool:
     """Whether it is `any` or `all`, which a count can tell."""
-    operand = node.inputs[0] if node.op == "reduce" and not _is_sum(node) else node
-    return operand is not node and operand.op == "to_int32" and operand.inputs[0].dtype == "bool"
-
-
-def _axis_after(node: Node, operand: int, axis: int) -> int | None:
-    """The axis of the result that an operand's becomes, unless the op mixes or moves what lies along it."""
-    op, attrs, shape = node.op, node.attrs, node.inputs[operand].shape
-    if op == "transpose":
-        return attrs[0].index(axis)
-    if op == "broadcast":
-        return axis + len(node.shape) - len(shape)
-    if op in ("slice", "pad"):
-        return axis if attrs[0][axis] in ((0, shape[axis], 1), (0, 0, 1)) else None
-    if op in _ALONG_AN_AXIS:
-        return None if axis == attrs[0] else axis + (op == "windows" and axis > attrs[0])
-    if op == "normalize":
-        return axis if axis < len(shape) - 1 else None
-    if op == "matmul" and axis >= (first := len(shape) - 2):
-        return first + operand if axis == first + (operand ^ attrs[operand]) else None
-    if op == "gather":
-        return axis if operand or axis != 1 else None
-    return axis if op == "matmul" or (axis == 0 and len(shape) > 2 - (op == "scatter")) else None
+    operand = node.inputs[0] if node.op is REDUCE and not is_sum(node) else node
+    return operand is not node and operand.op is CASTS[INT32] and operand.inputs[0].dtype is BOOL
 
 
 def _degree(node: Node, roles: Sequence[Role]) -> float | None:
-    if node.dtype == "bool":
+    if node.dtype is BOOL:
         return 0
-    roles = roles[1:] if node.op == "where" else roles[:1] if node.op == "gather" else roles
+    roles = [
+        role for x, role in zip(node.operands, roles) if x.dtype is node.dtype
+    ] or roles  # not conditions or indices
     degrees = [role.degree for role in roles if role.degree is not None]
     if len(degrees) < len(roles):
         return None
-    if node.op in _LINEAR:  # a free operand, such as an epsilon, takes the other's
+    if node.op.linear or node.op.mark:  # a free operand, such as an epsilon, takes the other's
         found = {role.degree for role in roles if role.kind is not Kind.FREE} or {0}
         return found.pop() if len(found) == 1 else None
-    exponent = uniform(node.inputs[1]) if node.op == "pow" else None
-    powers = {"mul": (1, 1), "matmul": (1, 1), "div": (1, -1), "sqrt": (0.5,), "rsqrt": (-0.5,)}.get(node.op)
-    if powers or exponent is not None:
-        return sum(power * degree for power, degree in zip(powers or [exponent or 0], degrees))
+    if powers := node.op.powers and node.op.powers(node):
+        return sum(power * degree for power, degree in zip(powers, degrees))
     return None if any(degrees) else 0
 
 
@@ -117,10 +93,10 @@ class Roles:
         """The doubled trace is the one that is looked at if it has the same ops: its batch is never an axis of 1."""
         self._training = training
         own, other = (
-            [x for x in toposort(each.roots, self.operands) if x.op not in _VIEWS] if each else []
+            [x for x in toposort(each.roots, self.operands) if not _is_view(x)] if each else []
             for each in (traced, doubled)
         )
-        labels = [["state" if x.op == "const" else x.op for x in nodes] for nodes in (own, other)]
+        labels = [[STATE if x.op is CONST else x.op for x in nodes] for nodes in (own, other)]
         self._halves = dict(zip(other, own)) if labels[0] == labels[1] else {}
         self._traced = doubled if doubled and self._halves else traced
         self._counts: dict[Node, Role] = {}
@@ -144,11 +120,11 @@ class Roles:
 
     def _is_labelled(self, node: Node, role: Role) -> bool:
         if not node.inputs:
-            constant = node.op in ("const", "iota") or (node.op == "state" and node.attrs[0].kind == "constant")
+            constant = node.op.generated or (node.reads("constant"))
             return constant or node in self._traced.labels
         operands = self.operands(node)
         # The host has one turn, so what uses a supplied statistic cannot go into another.
-        if node.op == "grad" or (role.kind is Kind.EACH and any(self.origin(x) in self._supplied for x in operands)):
+        if node.op is GRAD or (role.kind is Kind.EACH and any(self.origin(x) in self._supplied for x in operands)):
             return False
         return all(self._roles[x].labelled for x in operands)
 
@@ -167,12 +143,12 @@ class Roles:
         return self._found[self.origin(node)]
 
     def operands(self, node: Node) -> Sequence[Node]:
-        if node.op == "if_training":
+        if node.op is IF_TRAINING:
             return [branch(node, self._training)]
-        return node.inputs[:1] if node.op == "checked" else node.inputs[node.op == "plainly" :]
+        return node.inputs[:1] if node.op is CHECKED else node.operands[node.op is PLAINLY :]
 
     def origin(self, node: Node) -> Node:
-        while node.op in _VIEWS:
+        while _is_view(node):
             node = self.operands(node)[0]
         return node
 
@@ -193,11 +169,11 @@ class Roles:
         examples, counted = self._traced.examples, set[Node]()
 
         def guess(node: Node) -> bool:
-            for number in node.inputs[node.op == "div" :] if node.op in ("mul", "div") else ():
+            for number in node.inputs[node.op is DIV :] if node.op in (MUL, DIV) else ():
                 if (value := uniform(number := self.origin(number))) and math.isfinite(value):
-                    count = abs(value if node.op == "div" else 1 / value)
+                    count = abs(value if node.op is DIV else 1 / value)
                     if math.isclose(count, max(1, round(count / examples)) * examples, rel_tol=1e-6):
-                        self._counts[number] = Role(Kind.POOLED, 1 if node.op == "div" else -1, total=True)
+                        self._counts[number] = Role(Kind.POOLED, 1 if node.op is DIV else -1, total=True)
                     elif math.isclose(count + 1, examples) and count != 1:
                         self._counts[number] = Role(Kind.MIXED, None, Coupling.SOME)
                     return number in self._counts
@@ -206,7 +182,7 @@ class Roles:
         for node, role in self._roles.items():
             if role.total:
                 summand = node.inputs[0]
-                while not (found := guess(summand := self.origin(summand))) and summand.op in _PASSING:
+                while not (found := guess(summand := self.origin(summand))) and summand.op in (MUL, DIV, NEG, REDUCE):
                     summand = next((x for x in summand.inputs if self._roles[x].kind is Kind.EACH), summand.inputs[0])
                 counted.update([node] if found else [])
             elif role[:2] == (Kind.POOLED, 1) and (not counted.isdisjoint(self.operands(node)) or guess(node)):
@@ -223,9 +199,10 @@ class Roles:
 
     def _stride_after(self, node: Node, place: int, operand: Node) -> int | None:
         stride = self._roles[operand].stride
-        if node.op in _IN_PLACE:
+        if node.op.elementwise or node.op.mark or node.op is RESHAPE:
             return stride
-        if (axis := self._axis(operand)) is None or (after := _axis_after(node, place, axis)) is None:
+        axis, carries = self._axis(operand), node.op.carries
+        if axis is None or carries is None or (after := carries(node, place, axis)) is None:
             return None
         if node.shape[after : after + 1] != (operand.shape[axis],):
             return None
@@ -233,23 +210,23 @@ class Roles:
 
     def _adds_up(self, node: Node, roles: Sequence[Role], strides: Collection[int]) -> bool:
         """Whether it sums over the examples."""
-        if node.op != "matmul" and not _is_sum(node) and not is_flag(node):
+        if node.op is not MATMUL and not is_sum(node) and not is_flag(node):
             return False
         if half := self._halves.get(node):
-            axis = node.attrs[0] if node.op == "reduce" else -1 - node.attrs[0]
+            axis = node.attrs[0] if node.op is REDUCE else -1 - node.attrs[0]
             return half.shape == node.shape and node.inputs[0].shape[axis] == 2 * half.inputs[0].shape[axis]
         axes = [self._axis(x) if role.kind is Kind.EACH else None for x, role in zip(node.inputs, roles)]
         return not strides and None not in axes
 
     def _is_scaled(self, node: Node, operands: Sequence[Node], roles: Sequence[Role]) -> bool:
         """Whether it is something of each example's own, times pooled numbers."""
-        if node.op in ("mul", "div"):
+        if node.op in (MUL, DIV):
             origins = [self.origin(x) for x, role in zip(operands, roles) if role.kind is Kind.POOLED]
             numbers = all(x.size == 1 or not x.inputs for x in origins)
             return numbers and (bool(origins) or any(role.scaled for role in roles))
-        if node.op == "where":
+        if node.op is WHERE:
             return any(roles[i].scaled and uniform(self.origin(operands[3 - i])) == 0 for i in (1, 2))
-        return roles[0].scaled and (node.op in _VIEWS or node.op in ("neg", "stop_gradient") or _is_sum(node))
+        return roles[0].scaled and (_is_view(node) or node.op in (NEG, STOP_GRADIENT) or is_sum(node))
 
     def _supply(self, node: Node) -> bool:
         """Whether it is a statistic of the labels, which the host can find for the whole step."""
@@ -266,7 +243,7 @@ class Roles:
             roles = [Role(Kind.FREE) if self._supply(x) else role for x, role in zip(operands, roles)]
         kinds, coupling = {role.kind for role in roles}, max(role.coupling for role in roles)
         coupled = max(coupling, Coupling.SOME)
-        if node.op == "grad":
+        if node.op is GRAD:
             y, x = roles[0], roles[1 + node.attrs[0]]
             if x.kind is Kind.EACH and x.degree == 0 and y.degree is not None:
                 return Role(Kind.EACH, y.degree - 1, coupling if y.total else coupled, x.stride)
@@ -275,7 +252,7 @@ class Roles:
         degree = _degree(node, roles)
         after = [self._stride_after(node, i, x) for i, x in enumerate(operands) if roles[i].kind is Kind.EACH]
         strides = {stride for stride in after if stride is not None}
-        scaled = bool(after) and node.dtype == "float32" and self._is_scaled(node, operands, roles)
+        scaled = bool(after) and node.dtype.is_float and self._is_scaled(node, operands, roles)
         shared = Kind.POOLED in kinds or any(role.scaled for role in roles)
         own = Kind.MIXED not in kinds and (scaled or not shared)
         if self._adds_up(node, roles, strides) and degree is not None:
@@ -286,6 +263,6 @@ class Roles:
             return Role(Kind.EACH, degree, coupling, strides.pop(), scaled=scaled)
         if kinds <= {Kind.FREE, Kind.POOLED}:
             return Role(Kind.POOLED if Kind.POOLED in kinds else Kind.FREE, degree, coupling)
-        if Kind.POOLED in kinds and node.size == 1 and node.op in ("add", "sub"):  # the other term stays exact
+        if Kind.POOLED in kinds and node.size == 1 and node.op in (ADD, SUB):  # the other term stays exact
             return Role(Kind.POOLED, degree, coupled)
         return Role(Kind.MIXED, degree, Coupling.PAIRS if strides else coupled)

@@ -10,8 +10,8 @@ from weakref import WeakSet
 
 from ..errors import UsageError, nearest
 from ..ir import Node, Variable, toposort
-from ..ir.shapes import STRIDED
 from ..nn import Module, Parameter
+from ..ops.indexing import GATHER
 from ..tracing.calls import named_state
 
 
@@ -19,10 +19,10 @@ def reached_parameters(loss: Node) -> dict[Variable, Node]:
     """The parameters that a gradient flows to. Others are left alone, by weight decay too."""
 
     def flows_to(node: Node) -> Sequence[Node]:
-        return () if node.op == "stop_gradient" or node.dtype != "float32" else node.inputs
+        return node.inputs if node.passes_gradient else ()
 
     nodes = toposort([loss], flows_to)
-    return {node.attrs[0]: node for node in nodes if node.op == "state" and node.attrs[0].kind == "parameter"}
+    return {node.attrs[0]: node for node in nodes if node.reads("parameter")}
 
 
 def chosen_parameters(params: Any) -> WeakSet[Variable] | None:
@@ -52,13 +52,13 @@ def matrices(loss: Node) -> set[Variable]:
     read: dict[str, set[Variable]] = {"multiplied": set(), "looked up": set()}
     for node in toposort([loss]):
         sources = [origins[child] for child in node.inputs if child in origins]
-        if node.op == "state":
+        if node.variable:
             origins[node] = node.attrs[0]
-        elif node.op in STRIDED and sources:
+        elif node.op.view and sources:
             origins[node] = sources[0]
-        elif node.op == "matmul" or (node.op in ("conv", "conv_input") and node.attrs[0].groups == 1):
+        elif node.op.multiplies and node.op.multiplies(node):
             read["multiplied"].update(sources)
-        elif node.op == "gather":
+        elif node.op is GATHER:
             read["looked up"].update(sources)
     return {x for x in read["multiplied"] - read["looked up"] if x.shape and 1 < x.shape[0] < x.nbytes // 4}
 

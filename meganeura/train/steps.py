@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir import Computation, Node, Variable, toposort
+from ..ir.types import BOOL, FLOAT32
 from ..ops import Tensor
 from ..ops.core import full
 from ..ops.elementwise import isfinite, where
@@ -62,7 +63,7 @@ def carried_over(computation: Computation) -> dict[Variable, Node]:
         variable: new
         for group in computation.updates
         for variable, new in group.items()
-        if new.dtype == "float32" and any(x.op == "state" and x.attrs[0] is variable for x in toposort([new]))
+        if new.dtype.is_float and any(x.variable is variable for x in toposort([new]))
     }
 
 
@@ -89,7 +90,7 @@ def summing_step(
     Its last inputs are the log's position, whether the batch is its step's first, and the slopes with the offset.
     """
     own, fault, spans = variant.computation, variant.resolved.fault(), variant.summing.formula.spans
-    first, slopes = Feed.FIRST.tensor("bool"), Feed.SLOPES.tensor("float32", (spans[-1].stop + 1,))
+    first, slopes = Feed.FIRST.tensor(BOOL), Feed.SLOPES.tensor(FLOAT32, (spans[-1].stop + 1,))
     share = slopes[-1]
     for i in terms:
         share = share + (slopes[spans[i]].reshape(variant.terms[i].shape) * Tensor(variant.terms[i])).sum()

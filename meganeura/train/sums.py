@@ -15,15 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir import Computation, Node, make, toposort
+from ..ir.evaluate import evaluate
+from ..ir.node import CONST, INPUT
+from ..ir.types import FLOAT32, INT32
 from ..ops import Tensor
-from ..ops.core import cast, floats, full
+from ..ops.core import BROADCAST, cast, floats, full
+from ..ops.elementwise import DIV, MUL, STOP_GRADIENT
 from ..ops.layout import concat
-from ..ops.reference import evaluate
 from ..passes.autodiff import differentiate
 from ..passes.resolve import Feed
 from ..tracing.graph import grad
 from .ranks import Ranks
-from .roles import MARKS, Kind, Roles, is_flag, uniform
+from .roles import Kind, Roles, is_flag, uniform
 
 
 class Formula:
@@ -46,7 +49,7 @@ class Formula:
 
     @cached_property
     def _slopes(self) -> list[Node]:
-        floats = [slot for slot in self.slots if slot.dtype == "float32"]
+        floats = [slot for slot in self.slots if slot.dtype.is_float]
         marks = {str(i): g._node for i, g in enumerate(grad(Tensor(self._result), map(Tensor, floats)))}
         found = dict(zip(floats, differentiate(Computation((), marks)).roots))
         return [found.get(slot) or full(slot.shape, 0)._node for slot in self.slots]
@@ -54,21 +57,21 @@ class Formula:
     def needed(self, trained: Collection[int], known: Collection[int]) -> list[int]:
         """The terms whose totals must be had first, `known` among them. In all others the formula is linear."""
         nodes = toposort([self._result])
-        opaque = [x for x in nodes if x.op == "stop_gradient" or x.dtype != "float32"]
+        opaque = [x for x in nodes if not x.passes_gradient]
         needed, before = set(known), None
         for others in (trained, range(len(self.slots))):
             while needed != before:
                 before, slopes = set(needed), (self._slopes[i] for i in {*trained, *(set(others) - needed)})
-                needed |= {x.attrs[0] for x in toposort([*opaque, *slopes]) if x.op == "input"}
+                needed |= {x.attrs[0] for x in toposort([*opaque, *slopes]) if x.is_input}
             before = None
         return sorted(needed)
 
     def _evaluate(self, roots: Sequence[Node], totals: np.ndarray) -> list[np.ndarray]:
         def leaf(slot: Node) -> np.ndarray:
             total = totals[self.spans[slot.attrs[0]]].reshape(slot.shape)
-            return total if slot.dtype == "float32" else np.rint(total)
+            return total if slot.dtype.is_float else np.rint(total)
 
-        return evaluate(roots, leaf, integers="int64")
+        return evaluate(roots, leaf, integers=np.int64)
 
     def value(self, totals: np.ndarray) -> np.ndarray:
         return self._evaluate([self._result], totals)[0]
@@ -90,7 +93,7 @@ class Split(NamedTuple):
 
 class _Factor(NamedTuple):
     number: Node
-    op: str  # "mul" or "div"
+    power: int  # 1 or −1
     stopped: bool  # no gradient flows to it
 
 
@@ -103,15 +106,14 @@ def split(figures: Sequence[Node], roles: Roles) -> Split:
         operands, factors = list[Node](), list[_Factor]()
         for i, operand in enumerate(roles.operands(node)):
             role, inner = roles[operand], list[_Factor]()
-            if role.kind is Kind.POOLED and node.op in ("mul", "div"):
-                operand, inner = full(operand.shape, 1)._node, [_Factor(roles.origin(operand), "mul", False)]
+            if role.kind is Kind.POOLED and node.op in (MUL, DIV):
+                operand, inner = full(operand.shape, 1)._node, [_Factor(roles.origin(operand), 1, False)]
             elif role.scaled and role.kind is Kind.EACH:
                 operand, inner = unscaled(operand)
             operands.append(operand)
-            for number, op, stopped in inner:
-                inverse = (op == "div") != (node.op == "div" and i == 1)
-                factors.append(_Factor(number, "div" if inverse else "mul", stopped or node.op == "stop_gradient"))
-        return operands[0] if node.op in MARKS else node.with_inputs(operands), factors
+            sign = -1 if node.op is DIV and i else 1
+            factors += [_Factor(x.number, sign * x.power, x.stopped or node.op.stops_gradient) for x in inner]
+        return operands[0] if node.op.mark else node.with_inputs(operands), factors
 
     def operands(node: Node) -> Sequence[Node]:
         role = roles[node]
@@ -122,7 +124,7 @@ def split(figures: Sequence[Node], roles: Roles) -> Split:
     terms, slots, degrees = list[Node](), list[Node](), list[float]()
 
     def slot(term: Node, degree: float) -> Tensor:
-        slots.append(make("input", (), len(terms), term.shape, term.dtype))
+        slots.append(make(INPUT, (), len(terms), term.shape, term.dtype))
         terms.append(term)
         degrees.append(degree)
         return Tensor(slots[-1])
@@ -131,31 +133,31 @@ def split(figures: Sequence[Node], roles: Roles) -> Split:
 
     def operand(node: Node) -> Node:
         """A constant takes one slot, whatever its shape."""
-        return made[node]._node if made[node].shape == node.shape else make("broadcast", [made[node]._node], node.shape)
+        return made[node]._node if made[node].shape == node.shape else make(BROADCAST, [made[node]._node], node.shape)
 
     for node in toposort(figures, operands):
         role, degree = roles[node], roles[node].degree or 0
-        if not node.inputs and (role.total or node.op == "const") and (number := uniform(node)) is not None:
+        if not node.inputs and (role.total or node.op is CONST) and (number := uniform(node)) is not None:
             count = full((), 1 / number if degree < 0 else number, node.dtype)._node
             made[node] = 1 / slot(count, 1) if degree < 0 else slot(count, degree)
         elif role.total and is_flag(node):
             some = node.attrs[1] == "max"
             found = slot(floats(Tensor(node) if some else 1 - Tensor(node))._node, 1)
-            made[node] = cast(found > 0 if some else found == 0, "int32")
+            made[node] = cast(found > 0 if some else found == 0, INT32)
         elif not operands(node):
             made[node] = slot(node, degree if role.total else 0)
         elif role.total and role.scaled and roles.origin(node) is node:
             bare, factors = unscaled(node)
-            degree -= sum((roles[x].degree or 0) * (1 if op == "mul" else -1) for x, op, _ in factors)
+            degree -= sum((roles[x].degree or 0) * power for x, power, _ in factors)
             made[node] = slot(bare, degree)
-            for number_node, op, stopped in factors:
+            for number_node, power, stopped in factors:
                 factor = made[number_node].reshape(())
-                factor = Tensor(make("stop_gradient", [factor._node])) if stopped else factor
-                made[node] = made[node] * factor if op == "mul" else made[node] / factor
+                factor = Tensor(make(STOP_GRADIENT, [factor._node])) if stopped else factor
+                made[node] = made[node] * factor if power > 0 else made[node] / factor
         else:
             inputs = [operand(x) for x in operands(node)]
-            made[node] = Tensor(inputs[0] if node.op in MARKS else make(node.op, inputs, *node.attrs))
-    if len(figures) == 1 and not figures[0].shape and figures[0].dtype == "float32":
+            made[node] = Tensor(inputs[0] if node.op.mark else make(node.op, inputs, *node.attrs))
+    if len(figures) == 1 and not figures[0].shape and figures[0].dtype.is_float:
         return Split(terms, Formula(operand(figures[0]), slots, degrees, roles[figures[0]].degree or 0))
     flat = concat([floats(Tensor(operand(x))).reshape(-1) for x in figures])
     return Split(terms, Formula(flat._node, slots, degrees, 0))
@@ -163,7 +165,7 @@ def split(figures: Sequence[Node], roles: Roles) -> Split:
 
 def supplied(terms: Sequence[Node], roles: Roles) -> tuple[list[Node], Node, Split]:
     """The terms with one input in place of the statistics of the labels that they use, that input, and its values."""
-    flat = Feed.STATISTICS.tensor("float32", (sum(x.size for x in roles.supplied),))
+    flat = Feed.STATISTICS.tensor(FLOAT32, (sum(x.size for x in roles.supplied),))
     new, start = dict[Node, Node](), 0
     for node in roles.supplied:
         new[node] = cast(flat[start : (start := start + node.size)].reshape(node.shape), node.dtype)._node

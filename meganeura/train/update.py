@@ -11,8 +11,9 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ir import Computation, Node, Variable
+from ..ir.types import FLOAT32
 from ..ops import Tensor
-from ..ops.core import apply, floats, full
+from ..ops.core import HANDOVER, apply, floats, full
 from ..ops.elementwise import isfinite, isnan, minimum, sqrt, where
 from ..ops.layout import stack
 from ..ops.state import State
@@ -128,12 +129,12 @@ class Recipe:
         state: OptimizerState,
     ) -> Updated:
         """`nodes` are the parameters as the graph reads them."""
-        optimizer, rate, averages = self.optimizer, Feed.RATE.tensor("float32"), state.copies.get("average", {})
-        fed = [Feed.SETTINGS.tensor("float32", values.shape) for values in self.values]
+        optimizer, rate, averages = self.optimizer, Feed.RATE.tensor(FLOAT32), state.copies.get("average", {})
+        fed = [Feed.SETTINGS.tensor(FLOAT32, values.shape) for values in self.values]
         decayed = {**self._numbers, **{name: fed[0][i] for i, name in enumerate(self._fed)}}
         exempt = {name: x for name, x in decayed.items() if name != "decay"}
         if self.on_cpu:
-            gradients = {x: apply("handover", [g]) for x, g in gradients.items()}
+            gradients = {x: apply(HANDOVER, [g]) for x, g in gradients.items()}
         norm = _norm(list(gradients.values()))
         finite = ~isnan(norm) if self.clip_norm is None else isfinite(norm)
         if self.clip_norm is not None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir import Computation, Node, toposort
+from ..ops.marks import IF_TRAINING
 from ..passes.resolve import Feed, Resolved
 from ..pipeline.disk import build
 from ..tracing.calls import Arguments, blank
@@ -19,8 +20,6 @@ from .doubling import Figures, roles_of
 from .objective import Objective
 from .selection import reached_parameters
 from .sums import Formula, split, supplied
-
-_OWN_TO_A_TRACE = ("input", "random_key", "boundary")
 
 
 class Summing(NamedTuple):
@@ -39,10 +38,10 @@ def _fingerprint(computation: Computation) -> str:
     """Of the ops that make the loss in evaluation. Rates and weights of terms may be tuned, and are left out."""
 
     def operands(node: Node) -> tuple[Node, ...]:
-        return node.inputs[1:] if node.op == "if_training" else node.inputs
+        return node.inputs[1:] if node.op is IF_TRAINING else node.inputs
 
-    nodes = (x for x in toposort([computation.outputs["loss"]], operands) if x.op != "if_training")
-    ops = [(x.op, x.shape, x.inputs and x.op not in _OWN_TO_A_TRACE and _whole_numbers(x.attrs)) for x in nodes]
+    nodes = (x for x in toposort([computation.outputs["loss"]], operands) if x.op is not IF_TRAINING)
+    ops = [(x.op, x.shape, x.inputs and _whole_numbers(x.attrs)) for x in nodes]
     return hashlib.sha256(repr(ops).encode()).hexdigest()[:16]
 
 

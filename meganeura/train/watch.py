@@ -15,6 +15,7 @@ import numpy as np
 
 from ..ir import Computation, Variable, originating
 from ..ir.node import user_line
+from ..ir.types import INT32
 from ..ops import Tensor
 from ..ops.core import arange, floats
 from ..ops.elementwise import isnan, where
@@ -62,7 +63,7 @@ class _Probe:
 
     def __init__(self, resolved: Resolved, subjects: Sequence[_Subject], trainer: Trainer) -> None:
         self.resolved, self._subjects = resolved, subjects
-        self._ring, slot = Variable.zeros((_ROWS, 4 * len(subjects))), Feed.SLOT.tensor("int32")
+        self._ring, slot = Variable.zeros((_ROWS, 4 * len(subjects))), Feed.SLOT.tensor(INT32)
         row = stack([total for subject in subjects for total in subject.sums])
         update = {self._ring: where(arange(_ROWS)[:, None] == slot, row, State(self._ring))._node}
         own = resolved.computation

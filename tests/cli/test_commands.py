@@ -7,8 +7,8 @@ import pytest
 
 import meganeura as mn
 from meganeura.cli import main, report
-from tests.runs.job import contents, events, train
 from tests.support import run_python
+from tests.train.fit.job import contents, events, train
 
 SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device cpu --sample 0 --watch-every 0"
 

@@ -9,8 +9,8 @@ import transformers
 import meganeura as mn
 from meganeura import nn
 from meganeura.cli import main
-from tests.runs.job import events
 from tests.support import assert_close
+from tests.train.fit.job import events
 
 WORDS = ["<end>", "one", "two", "three", "four", "five"]
 

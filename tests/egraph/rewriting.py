@@ -1,15 +1,13 @@
 """Runs the rewriting stages on a function, and evaluates their graphs with the NumPy reference: nothing is compiled."""
 
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 
 import meganeura as mn
 from meganeura.egraph import Effort, recognise, simplify
 from meganeura.ir import toposort
-from meganeura.ir.shapes import STRIDED
-from meganeura.ops.reference import REFERENCE, evaluate
+from meganeura.ir.evaluate import evaluate
 from meganeura.passes.autodiff import differentiate
 from meganeura.passes.lowering import lower
 from meganeura.passes.resolve import Resolved
@@ -24,11 +22,6 @@ STAGES = ("recognise", "simplify")
 TARGETS = {"cpu": CPU_TARGET, "gpu": GPU_TARGET}
 # Constants are rounded to float32, in one place before a rule and in another after it.
 TOLERANCE = 1e-6
-_PASSES = {"forward": ["", "_lse"], "queries": ["_dq"], "keys": ["_dk", "_dv"]}
-
-
-def _flash(*arguments):
-    return np.concatenate([REFERENCE["attention" + name](*arguments[:-1]).ravel() for name in _PASSES[arguments[-1]]])
 
 
 def arrays_of(inputs):
@@ -59,7 +52,7 @@ def nodes_of(computation, *ops):
 def ops_of(computation, views=True):
     """Those of the first result."""
     nodes = toposort(computation.roots[:1])
-    return " ".join(node.op for node in nodes if node.inputs and (views or node.op not in STRIDED))
+    return " ".join(node.op for node in nodes if node.inputs and (views or not node.op.view))
 
 
 def form_of(computation):
@@ -88,8 +81,7 @@ class Rewriting:
         def leaf(node):  # the only other input is the random key
             return given.get(node.attrs[0], np.int32(7)) if node.op == "input" else node.attrs[0].read()
 
-        with mock.patch.dict(REFERENCE, flash=_flash):
-            return evaluate(differentiate(computation).roots, leaf, precision)
+        return evaluate(differentiate(computation).roots, leaf, precision)
 
     def check(self, tolerance=TOLERANCE):
         """The rules saturate, and every result is that of the graph as it was written."""

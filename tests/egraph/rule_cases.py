@@ -8,6 +8,7 @@ import numpy as np
 import meganeura as mn
 from meganeura import exp, log, sqrt, where
 from meganeura.ops.core import apply, full, tensor
+from meganeura.ops.indexing import SCATTER
 from tests.egraph.spellings import mean, top, total
 
 PAIR = [(3, 4), (3, 4)]
@@ -26,7 +27,7 @@ def const(value, shape=(3, 4)):
 
 
 def scattered(x):
-    return apply("scatter", [full((1, 3, 4), 0), tensor([[2, 0, 2]]), x[None]], "add")
+    return apply(SCATTER, [full((1, 3, 4), 0), tensor([[2, 0, 2]]), x[None]], "add")
 
 
 def rms(x):

@@ -19,7 +19,7 @@ from itertools import islice
 import numpy as np
 
 import meganeura as mn
-from meganeura.ops.reference import evaluate
+from meganeura.ir.evaluate import evaluate
 from meganeura.passes.autodiff import differentiate
 from meganeura.passes.resolve import Resolved
 from meganeura.process import usable_cores

@@ -5,7 +5,7 @@ import pytest
 
 import meganeura as mn
 from meganeura.egraph import rewrite
-from meganeura.ops import attention, conv_lowering
+from meganeura.ops import attention, conv_ops
 from tests.egraph.rewriting import nodes_of
 from tests.support import against_reference, archetypes, assert_close, plan_of
 
@@ -150,7 +150,7 @@ def test_views_too_large_to_number_go_in_halves(monkeypatch, rng):
 
     arrays = *(rng.normal(size=s) for s in [(3, 2, 5, 5), (4, 2, 3, 3), (3, 2, 20, 4)]), rng.random((3, 1, 1, 20)) < 0.8
     expected = mn.compile(function, "reference")(*arrays)
-    for module in (conv_lowering, attention, rewrite):
+    for module in (conv_ops, attention, rewrite):
         monkeypatch.setattr(module, "INT_MAX", 1000)
     program = mn.compile(function, "cpu")
     for result, value in zip(program(*arrays), expected):

@@ -107,5 +107,5 @@ def test_bare_arithmetic_trains_like_the_built_in_ops(rng):
     batch = rng.integers(0, 11, (2, 8)), rng.integers(0, 11, 16)
     bare, built_in = (mn.Trainer(Block(bare), optimizer=mn.SGD(0.01), device="cpu") for bare in (True, False))
     assert_close(*([float(trainer.step(*batch)) for _ in range(3)] for trainer in (bare, built_in)))
-    assert len(nodes_of(plan_of(bare).computation, "flash")) == 3
+    assert len(nodes_of(plan_of(bare).computation, "attention_pass")) == 3
     assert bare.report.launches <= built_in.report.launches

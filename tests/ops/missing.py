@@ -2,40 +2,31 @@
 
 import re
 
-from meganeura.codegen import archetypes, expressions, render
+from meganeura.codegen import archetypes, render
 from meganeura.codegen.c import tiling as cpu_tiling
 from meganeura.codegen.c.emit import prelude
 from meganeura.codegen.wgsl import tiling as gpu_tiling
-from meganeura.ir import shapes
-from meganeura.ops.reference import REFERENCE
-from meganeura.ops.scan import SCANS
-from meganeura.passes import lowering
-from meganeura.passes.derivatives import DERIVATIVES, SPELLED_OUT
+from meganeura.ir.op import OPS
+from meganeura.ir.types import FLOAT32
+from meganeura.ops.core import full
 from meganeura.resources import resource
 
-UNCOMPUTED = {"input", "state", "flash", "sweep", "handover"}  # given, or made only by lowering
-NO_GRADIENT = {"const", "iota", "band", "stop_gradient", "to_float32"}
-
-
-def _gives_floats(op):
-    return op not in shapes.ELEMENTWISE or (op not in shapes._RESULT and "float32" in shapes.operand_types(op))
+_FLOAT = full((), 0)
 
 
 def missing_for_ops():
-    typed = {*shapes.ELEMENTWISE, *shapes.PRIMITIVES, *shapes.COMPOSITES}
-    lowered, derived = {*lowering._LOWERINGS, *lowering._ATTENTION, *SCANS}, {*DERIVATIVES, *SPELLED_OUT}
-    absent = {
-        "type in meganeura/ir/shapes.py": {*REFERENCE, *derived, *lowered} - typed,
-        "value in meganeura/ops/reference.py": typed - UNCOMPUTED - REFERENCE.keys(),
-        "derivative in meganeura/passes/derivatives.py": set(filter(_gives_floats, typed - UNCOMPUTED - NO_GRADIENT))
-        - derived,
-        "lowering in meganeura/passes/lowering.py": shapes.COMPOSITES.keys() - lowered,
-    }
-    missing = [f"{op} has no {what}" for what, ops in absent.items() for op in sorted(ops)]
+    missing = []
+    for op in (op for op in OPS.values() if op.elementwise or op.lowering):
+        gives_floats = not op.elementwise or (
+            FLOAT32 in op.takes[-1] and op.type(*[_FLOAT] * len(op.takes))[1].is_float
+        )
+        differentiable = op.derivative or op.decomposition or op.stops_gradient or op == "band"
+        missing += [f"{op} has no reference"] * (not op.reference)
+        missing += [f"{op} has no derivative"] * (gives_floats and not differentiable)
     for file, text in (("c/prelude.c", prelude(4)), ("wgsl/prelude.wgsl", render("wgsl/prelude.wgsl", {}))):
         defined = re.findall(r"^(?:fn|(?:IN|OUT)LINE \w+) (\w+)\(", text, re.MULTILINE)
-        for op in sorted(shapes.ELEMENTWISE.keys() - {*expressions._OPERATORS, "neg"}):
-            names = [f"{op}_{expressions.SUFFIX[dtype]}" for dtype in shapes.operand_types(op)]
+        for op in (op for op in OPS.values() if op.elementwise and not op.lowering and not op.symbol):
+            names = [f"{op}_{dtype.suffix}" for dtype in op.takes[-1]]
             missing += [f"{op} has no {x} in kernels/math.jinja or kernels/{file}" for x in names if x not in defined]
     return missing
 

@@ -19,8 +19,8 @@ from torch.utils.data import (
 
 import meganeura as mn
 from meganeura import nn
-from tests.runs.test_ranks import launcher
 from tests.support import run_python
+from tests.train.fit.test_ranks import launcher
 
 
 class Counting(nn.Module):

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 import meganeura as mn
 from meganeura.cli import main
 from meganeura.models import from_pretrained, load_tokenizer
+from tests.interop.onnx.exports import Function
 from tests.models import twins
-from tests.onnx.exports import Function
 from tests.support import assert_close
 
 OLDER = {"dynamo": False}

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import meganeura as mn
 from meganeura import nn
 from meganeura.codegen import Writer
-from tests.onnx.building import loaded, parse
+from tests.interop.onnx.building import loaded, parse
 from tests.support import against_reference, archetypes
 
 LINKS = {

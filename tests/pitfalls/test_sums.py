@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
 from meganeura import nn
-from tests.runs.test_ranks import launcher
 from tests.support import run_python
+from tests.train.fit.test_ranks import launcher
 
 LABELS = np.array([[0, -100, -100, -100], [1, 1, 1, 1]])
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from ...ir.index import Index
 from ...ir.kernel import Kernel
-from ...ir.shapes import ELEMENTWISE
-from ...ir.sweep import BLOCK
+from ...ir.scan import BLOCK
 from .. import Context, ceil_div
 from .writer import CWriter
 
@@ -28,7 +27,9 @@ class Machine(NamedTuple):
 
 
 def _task_count(kernel: Kernel, elements: int, machine: Machine) -> int:
-    work = elements // machine.width * (1 + sum(ELEMENTWISE.get(value.op, 1) for value in kernel.values))
+    work = (
+        elements // machine.width * (1 + sum(value.op.cost if value.op.elementwise else 1 for value in kernel.values))
+    )
     tasks = min(work // _TASK_WORK, machine.threads * _TASKS_PER_THREAD)
     return max(1, tasks if tasks < machine.threads else tasks // machine.threads * machine.threads)
 
@@ -49,11 +50,7 @@ def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
     kernel = writer.kernel
     lengths = {kernel.size}
     for value in kernel.values:
-        if value.op in ("view", "pad"):
-            shape = value.attrs[0].shape if value.op == "view" else value.attrs[0]
-            lengths.update(math.prod(shape[axis:]) for axis in range(len(shape)))
-        elif value.op in ("concat", "gather"):
-            lengths.add(sum(value.attrs[1:]) if value.op == "concat" else value.attrs[0].width)
+        lengths.update(value.op.runs(*value.attrs) if value.op.runs else ())
 
     def effort(columns: int) -> tuple[int, int]:
         rows, column = kernel.size // columns, writer.lanes("j", columns)
@@ -77,7 +74,7 @@ def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
 
 
 def _is_light(kernel: Kernel) -> bool:
-    return sum(ELEMENTWISE.get(value.op, 0) for value in kernel.values) < 24
+    return sum(value.op.cost for value in kernel.values if value.op.elementwise) < 24
 
 
 def _rows(writer: CWriter, c: Context, machine: Machine) -> Context:

@@ -48,7 +48,7 @@ class CWriter(Writer):
         return self.end([f"{pointer} = b{address.slot} + ({self.index(address.index)});"])
 
     def type_of(self, dtype: DType) -> str:
-        return "vf" if dtype == "float32" else "vi"
+        return dtype.spelling["c"]
 
     def declaration(self, type_name: str, name: str, expression: str) -> str:
         return f"const {type_name} {name} = {expression};"
@@ -74,7 +74,8 @@ class CWriter(Writer):
         )
 
     def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
-        suffix, splat = ("f32", "splat") if self.kernel.slots[slot] == "float32" else ("i32", "splat_int")
+        dtype = self.kernel.slots[slot].stored
+        suffix, splat = dtype.suffix, "splat" if dtype.is_float else "splat_int"
         stride = index.stride_in("lane")
         if stride not in (0, 1) or (row and row[1].stride_in("lane") != 0):
             return f"gather_{suffix}(b{slot}, {self.index_value(index)}{f' + {row[0]} * {row[2]}' if row else ''}, n)"
@@ -82,5 +83,5 @@ class CWriter(Writer):
         return f"load_{suffix}(b{slot} + ({start}), n)" if stride else f"{splat}(b{slot}[{start}])"
 
     def save(self, slot: int, index: Index, value: str) -> str:
-        suffix = "f32" if self.kernel.slots[slot] == "float32" else "i32"
+        suffix = self.kernel.slots[slot].stored.suffix
         return f"store_{suffix}(b{slot} + ({self.index(index)}), {value}, n);"

@@ -45,8 +45,7 @@ def emit(kernel: Kernel, shared_bytes: int, variant: int = 0) -> WgslKernel | No
     context |= {"threads": THREADS} | ways[variant]
     code, shared = _pooled(render(f"wgsl/{context['template']}.wgsl", context))
     types = tuple(
-        "vec4<f32>" if slot in writer.wide else "f32" if dtype == "float32" else "i32"
-        for slot, dtype in enumerate(kernel.slots)
+        "vec4<f32>" if slot in writer.wide else dtype.stored.suffix for slot, dtype in enumerate(kernel.slots)
     )
     sizes = context["groups"], context["threads"], tuple(shared.items()), context.get("longest_loop", 0)
     return WgslKernel(code, types, *sizes)

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...ir.index import Index
-from ...ir.sweep import BLOCK
+from ...ir.scan import BLOCK
+from ...ir.types import FLOAT32
 from .. import Context, ceil_div
 from .writer import WgslWriter
 
@@ -100,7 +101,7 @@ def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     # A row that several passes read is held in registers.
     values, passes = writer.kernel.values, len(c["rounds"]) + (rows * length in c["sizes"])
     in_step = writer.kernel.loads_in_step(through_reductions=True) if lanes == 4 and passes > 1 else []
-    loads = [i for i in in_step if (values[i].dtype, values[i].size) == ("float32", rows * length)]
+    loads = [i for i in in_step if (values[i].dtype, values[i].size) == (FLOAT32, rows * length)]
 
     def way(team: int) -> Context:
         held = loads if len(loads) * ceil_div(length, team) <= _MOST_HELD else []

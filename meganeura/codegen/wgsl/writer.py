@@ -8,7 +8,7 @@ from ...ir import DType
 from ...ir.index import Atom, Index
 from ...ir.kernel import Kernel
 from .. import Address, Writer
-from ..expressions import SUFFIX, Known, Piece
+from ..expressions import Known, Piece
 
 
 class WgslWriter(Writer):
@@ -20,7 +20,7 @@ class WgslWriter(Writer):
     def four_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
         """The vec4 that holds the value's elements from `first` on, `step` apart, if one does."""
         lane = Index.var("lane", 4)
-        if self.kernel.values[value].dtype != "float32" or not (pieces := self.pieces(value, first + lane * step)):
+        if not self.kernel.values[value].dtype.is_float or not (pieces := self.pieces(value, first + lane * step)):
             return None
         for tests, (_, at) in pieces:
             if at % 4 != lane or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
@@ -58,7 +58,7 @@ class WgslWriter(Writer):
         self.begin()
         results, statements = self._four([value for value, _ in self.stores(size)], first, known or {}), []
         for (_, slot), four in zip(self.stores(size), results):
-            if self.kernel.slots[slot] == "float32":
+            if self.kernel.slots[slot].is_float:
                 self.wide.add(slot)
                 statements.append(f"store_four{slot}({self.index(first // 4)}, vec4({', '.join(four)}));")
             else:
@@ -66,7 +66,7 @@ class WgslWriter(Writer):
         return self.end(statements)
 
     def type_of(self, dtype: DType) -> str:
-        return SUFFIX[dtype]
+        return dtype.suffix
 
     def declaration(self, type_name: str, name: str, expression: str) -> str:
         return f"let {name}: {type_name} = {expression};"
@@ -86,7 +86,7 @@ class WgslWriter(Writer):
 
     def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
         in_step = self._lane is not None and index.terms and index % 4 == Index(self._lane)
-        if in_step and self.kernel.slots[slot] == "float32" and (not row or row[2] % 4 == 0):
+        if in_step and self.kernel.slots[slot].is_float and (not row or row[2] % 4 == 0):
             self.wide.add(slot)
             at = self.index(index // 4) + (f" + {row[0]} * {row[2] // 4}" if row else "")
             return f"{self.define('vec4<f32>', f'load_four{slot}({at})')}[{self._lane}]"

@@ -9,8 +9,9 @@ from typing import Any
 
 from ...cost import work
 from ...ir import Computation, Node, toposort
-from ...ir.kernel import Fused, is_alias
-from ...ir.shapes import STRIDED
+from ...ir.kernel import LOAD, TOGETHER, Fused, is_alias
+from ...ir.node import CONST
+from ...ops.layout import CONCAT
 from ...pipeline.stages import Stages
 from ...schedule import Launch, Region
 from .listing import attributes
@@ -51,7 +52,7 @@ class _Graph:
 
     def op_of(self, tensor: Node) -> int:
         """The op whose value a kernel's tensor holds. Updates and kernels that run again write copies of ops."""
-        node = tensor.inputs[0] if tensor.op == "together" else tensor
+        node = tensor.inputs[0] if tensor.op is TOGETHER else tensor
         return self.ids[node] if node in self.ids else self._alike[node.op, node.inputs, node.attrs]
 
     def _op(self, node: Node, lines: _Lines) -> Record:
@@ -64,9 +65,9 @@ class _Graph:
             "line": lines(node),
             "rules": node.rules,
         }
-        if node.op == "state":
+        if node.variable:
             return record | {"op": node.attrs[0].kind, "name": self.computation.names.get(node.attrs[0])}
-        if node.op == "input":
+        if node.is_input:
             return record | {"name": str(node.attrs[0])}
         return record | {"alias": True} if is_alias(node) else record
 
@@ -77,9 +78,9 @@ class _Graph:
             results.append({"kind": variable.kind, "name": computation.names.get(variable), "op": ids[node]})
         numbers = set()  # constants in any shape, which are shown inside their readers, as inputs and variables are
         for node in ids:
-            if node.op == "const" or (node.op in STRIDED and node.inputs[0] in numbers):
+            if node.op is CONST or (node.op.view and node.inputs[0] in numbers):
                 numbers.add(node)
-        inline = {*numbers, *(node for node in ids if node.op in ("input", "state"))} - set(computation.roots)
+        inline = {*numbers, *(node for node in ids if node.op.given)} - set(computation.roots)
         signatures = {
             i: None if node.op in _GATHERING else (node.op, node.dtype, node.shape)
             for node, i in ids.items()
@@ -91,7 +92,7 @@ class _Graph:
 def _signature(fused: Fused) -> Hashable | None:
     """Without attributes, as layers may differ in a constant or an offset."""
     values = fused.kernel.values
-    if {value.op for value in values} == {"load", "concat"}:
+    if {value.op for value in values} == {LOAD, CONCAT}:
         return None
     return tuple((value.op, value.args, value.dtype, value.size) for value in values)
 
@@ -106,7 +107,7 @@ def _kernels(stages: Stages, graph: _Graph, runs: list[tuple[Fused, int, Launch]
         records.append(
             {
                 "code": numbers[side, launch.kernel],
-                "ops": [graph.ids[node] for node in fused.members if node.op != "together"],
+                "ops": [graph.ids[node] for node in fused.members if node.op is not TOGETHER],
                 "reads": [graph.op_of(node) for node in fused.reads],
                 "writes": [graph.op_of(node) for node in fused.writes],
                 "after": sorted({writers[node] for node in fused.reads if node in writers}),

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ...egraph import KernelGraph
 from ...ir import Computation, Node, Variable, toposort
-from ...ir.kernel import Fused, Value
+from ...ir.kernel import LOAD, Fused, Value
+from ...ir.node import CONST
 from ...schedule import Region, Schedule
 from .running import packs_of
 
@@ -39,14 +40,10 @@ class _Names:
     def __call__(self, node: Node) -> str:
         if node not in self._names:
             self._names[node] = name = f"%{len(self._names)}"
-            if node.op in ("input", "state"):
+            if node.op.given:
                 given = node.attrs[0]
                 what = (
-                    self.variable(given)
-                    if node.op == "state"
-                    else f"input {given!r}"
-                    if isinstance(given, str)
-                    else given
+                    self.variable(given) if node.variable else f"input {given!r}" if isinstance(given, str) else given
                 )
                 self.entries.append(Entry([name], [], f"{name}: {node.type} = {what}", kind="given"))
         return self._names[node]
@@ -65,42 +62,22 @@ def _place(source: str) -> str:
 
 def attributes(node: Node) -> list[str]:
     """Those that the node's type does not already show."""
-    if node.op in ("input", "state", "reshape", "broadcast", "random_key"):
-        return []
-    return [str(x) for x in (node.attrs[:1] if node.op == "const" else node.attrs)]
+    return [str(x) for x in node.attrs[: node.op.shown]]
 
 
 def list_graph(computation: Computation) -> list[Entry]:
     name = _Names(computation)
     for node in toposort(computation.roots):
         result, reads = name(node), [name(child) for child in node.inputs]
-        if node.op not in ("input", "state"):
+        if not node.op.given:
             heading = f"{result}: {node.type} = {node.op}({', '.join([*reads, *attributes(node)])})"
             name.entries.append(Entry([result], reads, heading, source=_place(node.source)))
     return name.finish(computation.outputs, {v: node for group in computation.updates for v, node in group.items()})
 
 
 def _expression(value: Value, operands: list[str]) -> str:
-    op, attrs = value.op, value.attrs
-    if op == "view":
-        shape, strides, offset = attrs[0]
-        operands = [
-            *operands,
-            f"shape={list(shape)}",
-            f"strides={list(strides)}",
-            *[f"offset={offset}"][: bool(offset)],
-        ]
-    elif op == "reduce":
-        op, operands = attrs[0].kind, [*operands, f"over={attrs[0].length}"]
-    elif op == "matmul":
-        operands = [operand + ".T" * flipped for operand, flipped in zip(operands, attrs[0][4:])]
-        operands.append("×".join(map(str, attrs[0][(attrs[0].batch == 1) : 4])))
-    elif op == "sweep":
-        op = f"scan_{attrs[0].part}"
-        operands = [*operands, *(option for option in ("softplus", "gated") if getattr(attrs[0], option))]
-    elif op in ("flash", "scatter"):
-        op = f"attention_{attrs[0].part}" if op == "flash" else f"scatter_{attrs[0].mode}"
-    return f"{op}({', '.join(operands)})"
+    name, *arguments = value.op.text(operands, *value.attrs) if value.op.text else (value.op, *operands)
+    return f"{name}({', '.join(arguments)})"
 
 
 def _kernel(fused: Fused, name: _Names) -> Entry:
@@ -108,8 +85,8 @@ def _kernel(fused: Fused, name: _Names) -> Entry:
     texts: list[str] = []
     body: list[str] = []
     for value in fused.kernel.values:
-        if value.op in ("load", "const"):
-            texts.append(reads[value.attrs[0]] if value.op == "load" else _short(value.attrs[0]))
+        if value.op in (LOAD, CONST):
+            texts.append(_short(value.attrs[0]) if value.slot is None else reads[value.slot])
         else:
             texts.append(f"v{len(body)}")
             body.append(f"{texts[-1]} = {_expression(value, [texts[arg] for arg in value.args])}")

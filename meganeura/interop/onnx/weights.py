@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx
 
 from ...errors import UsageError, nearest
-from ...ir.types import as_array
+from ...ir.types import FLOAT32, as_array
 from ...ops.state import Buffer, Parameter, State
 from ...tracing.calls import unused
 from . import noted, unnoted
@@ -100,6 +100,6 @@ def separate(
     for name in state.keys() & found.origins.keys():
         origin = state.get(found.origins[name]) if found.origins[name] != name else None
         stored = network.initializers[name]
-        state[name]._variable.origin = as_array(stored, name, "float32") if origin is None else origin._variable
+        state[name]._variable.origin = as_array(stored, name, FLOAT32) if origin is None else origin._variable
     state |= {alias: state[name] for alias, name in found.aliases.items() if name in state}
     return replace(network, initializers={}, constants=constants), state

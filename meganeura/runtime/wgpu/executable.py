@@ -13,7 +13,7 @@ import numpy as np
 
 from ...codegen.wgsl.shader import Shader, Use, shader, split
 from ...errors import DeviceError
-from ...ir.types import STORAGE
+from ...ir.types import DTYPES
 from ...schedule import Region
 from ..device import Executable, Memory, Timer
 from ..image import Side
@@ -126,7 +126,7 @@ class GpuExecutable(Executable):
                 self._rooms[i][...] = inputs[i]
             else:
                 chunk, offset, _ = port.region
-                self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], STORAGE[port.dtype]))
+                self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], DTYPES[port.dtype].storage))
         for chunk, offset, staging in self._batches:
             self.chunks[chunk].write(offset, staging)
         if not self.side.inputs and self.chunks:

@@ -16,6 +16,7 @@ from ...ops import Tensor
 from ...ops.core import floats, shape_error, tensor
 from ...ops.layout import concat
 from ...ops.losses import binary_cross_entropy, class_labels, mean_over
+from ...ops.marks import CHECKED
 from ...ops.reductions import argmax
 from ...pipeline.settings import Settings
 from ...program.program import Callee, Program
@@ -42,7 +43,7 @@ def _accuracy(logits: Tensor, labels: Tensor, loss: Node, binary: bool) -> Tenso
         return ((logits > 0) == (labels.reshape(logits.shape) > 0.5)).mean()
     labels = argmax(labels, -1) if labels.shape == logits.shape else class_labels("accuracy", logits, labels)
     counted = (labels >= 0) & (labels < logits.shape[-1])
-    for ignored in sorted({x.attrs[0].ignored for x in toposort([loss]) if x.op == "checked"} - {None}):
+    for ignored in sorted({x.attrs[0].ignored for x in toposort([loss]) if x.op is CHECKED} - {None}):
         counted = counted & (labels != ignored)
     return mean_over(counted & (argmax(logits, -1) == labels), counted)
 

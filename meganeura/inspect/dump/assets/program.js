@@ -11,7 +11,7 @@ const shortNumber = (text) => (/\d\.\d/.test(text) ? String(Number(Number(text).
 function labelOf(op) {
   if (op.op === "reduce") return `reduce_${op.attributes[1]}`;
   if (op.op === "const") return shortNumber(op.attributes[0]);
-  return { flash: "attention", sweep: "scan" }[op.op] ?? op.op;
+  return op.op.replace(/_pass$/, "");
 }
 
 // A repeat shows one of its turns until it is unfolded. `members` are the ops, kernels or packs of all its turns.

@@ -11,6 +11,9 @@ from ....errors import UsageError
 from ....ops import Tensor, layout, reductions
 from ....ops import elementwise as e
 from ....ops.attention import attention
+from ....ops.core import BROADCAST, RESHAPE
+from ....ops.elementwise import ADD
+from ....ops.linalg import MATMUL
 from .indexing import gather
 from .table import op
 from .values import Either, Flag, Value, joined, on_device, spanned
@@ -23,19 +26,19 @@ def guarded_softmax(condition: Tensor, fill: Tensor, weights: Tensor) -> Tensor 
     same rows.
     """
     test, zero, softmax = condition._node, fill._node, weights._node
-    while zero.op in ("broadcast", "reshape"):
+    while zero.op in (BROADCAST, RESHAPE):
         zero = zero.inputs[0]
     if (test.op, test.inputs, softmax.op, zero.op) != ("isnan", (softmax,), "softmax", "const") or zero.attrs[0] != 0:
         return None
     scores, bias = softmax.inputs[0], None
-    if scores.op == "add":
+    if scores.op is ADD:
         scores, bias = scores.inputs
-    product = scores.inputs[0] if scores.op == "reshape" else scores
-    if product.op != "matmul" or softmax.attrs[0] != weights.ndim - 1 or fill.size > 1 or fill.ndim > weights.ndim:
+    product = scores.inputs[0] if scores.op is RESHAPE else scores
+    if product.op is not MATMUL or softmax.attrs[0] != weights.ndim - 1 or fill.size > 1 or fill.ndim > weights.ndim:
         return None
     if bias is None:
         return weights
-    mask = Tensor(bias.inputs[0] if bias.op == "broadcast" else bias)
+    mask = Tensor(bias.inputs[0] if bias.op is BROADCAST else bias)
     sees = (mask != -math.inf).max(-1, keepdims=True) if mask.ndim else mask != -math.inf
     return e.where(sees, reductions.softmax(Tensor(scores) + e.where(sees, mask, 0.0)), 0.0)
 

@@ -11,7 +11,7 @@ import numpy as np
 from ....ir.types import INT_MAX, INT_MIN
 from ....ops import Tensor
 from ....ops import elementwise as e
-from ....ops.indexing import Bounds, checked
+from ....ops.marks import Bounds, checked
 from .attention import guarded_softmax
 from .table import enter, op
 from .values import Either, Flag, Like, Value, converted, is_float, is_known, library, on_device

@@ -10,9 +10,10 @@ import numpy as np
 from ....errors import ShapeError
 from ....ir import Shape
 from ....ir.node import user_line
-from ....ir.shapes import replaced
+from ....ir.types import INT32, replaced
 from ....ops import Tensor, elementwise, indexing, layout, reductions
 from ....ops.core import apply, arange, cast
+from ....ops.indexing import SCATTER
 from .table import op
 from .values import Either, Fixed, Value, axis_in, is_known, on_device, spanned, stretched
 
@@ -78,7 +79,7 @@ def gather_elements(x: Tensor, indices: Either, *, axis: int = 0) -> Tensor:
 
 def _scatter(x: Tensor, width: int, rows: Tensor, updates: Tensor, reduction: Reduction) -> Tensor:
     operands = [x.reshape(1, -1, width), rows.reshape(1, -1), updates.reshape(1, rows.size, width)]
-    return apply("scatter", operands, "set" if reduction == "none" else "add").reshape(x.shape)
+    return apply(SCATTER, operands, "set" if reduction == "none" else "add").reshape(x.shape)
 
 
 @op("ScatterND")
@@ -103,6 +104,6 @@ def scatter_elements(
 @op("OneHot")
 def one_hot(given: Tensor, depth: Fixed, values: Tensor, *, axis: int = -1) -> Tensor:
     """An index that is out of range gives a row with nothing on."""
-    indices, classes = cast(given, "int32"), int(depth.item())
+    indices, classes = cast(given, INT32), int(depth.item())
     on = elementwise.where(indices < 0, indices + classes, indices)[..., None] == arange(classes)
     return layout.moveaxis(elementwise.where(on, values[1], values[0]), -1, axis_in(axis, on.ndim))

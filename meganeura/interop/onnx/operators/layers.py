@@ -6,12 +6,13 @@ from functools import partial
 from typing import Literal
 
 from ....errors import UsageError
+from ....ir.types import BOOL
 from ....ops import Tensor, layout, linalg, losses, norms, random, reductions
 from ....ops import elementwise as e
 from ....ops.conv import channels_first, channels_last
 from ....ops.core import full
-from ....ops.indexing import Bounds, checked, pick
-from ....ops.modes import if_gathering, if_training
+from ....ops.indexing import pick
+from ....ops.marks import Bounds, checked, if_gathering, if_training
 from ....ops.state import Buffer
 from .table import op
 from .values import Fixed, Flag, axis_in, converted
@@ -131,7 +132,7 @@ def early_batch_norm(
 @op("Dropout")
 def dropout(x: Tensor, ratio: Fixed = None, training_mode: Fixed = None) -> list[Tensor]:
     """A node in training mode drops elements, but only in a program that trains."""
-    everything = full(x.shape, True, "bool")
+    everything = full(x.shape, True, BOOL)
     if training_mode is None or not training_mode.item() or (p := 0.5 if ratio is None else ratio.item()) == 0:
         return [x, everything]
     keep, factor = random.kept("Dropout", x.shape, p)
@@ -152,7 +153,7 @@ def likelihood_loss(
     if weights is not None and weights.shape != log_p.shape[-1:]:
         raise UsageError("there must be one weight for each class")
     labels = losses.class_labels(name, log_p, checked(labels, Bounds(name, 0, log_p.shape[-1], ignore_index)))
-    counted = full(labels.shape, True, "bool") if ignore_index is None else labels != ignore_index
+    counted = full(labels.shape, True, BOOL) if ignore_index is None else labels != ignore_index
     shares = e.where(counted, 1.0 if weights is None else pick(weights, labels, 0), 0.0)
     each = e.where(counted, -losses.picked(log_p, labels) * shares, 0.0)
     if reduction == "mean":

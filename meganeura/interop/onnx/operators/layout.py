@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ....errors import ShapeError
-from ....ir.shapes import replaced
+from ....ir.types import replaced
 from ....ops import layout
 from .indexing import gather
 from .table import op

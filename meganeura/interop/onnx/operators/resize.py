@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ....errors import UsageError
-from ....ir.shapes import replaced
+from ....ir.types import replaced
 from ....ops import Tensor
 from ....ops.conv import channels_first, channels_last
 from .indexing import gather

@@ -11,12 +11,11 @@ import numpy as np
 
 from ....errors import ShapeError
 from ....ir import toposort
-from ....ir.shapes import replaced
-from ....ir.types import INT_MAX
+from ....ir.evaluate import evaluate
+from ....ir.types import INT_MAX, replaced
 from ....ops import Tensor, elementwise, layout, reductions
 from ....ops.core import expand, tensor
-from ....ops.reference import REFERENCE, evaluate
-from ....ops.wide import widened
+from ....ops.marks import widened
 
 # table.py says how these differ.
 Value = Any
@@ -58,7 +57,7 @@ def on_device(x: Value) -> Tensor:
 def on_host(x: Value) -> Value:
     """A function of constants as an array, unless it draws random numbers."""
     if not is_known(x):
-        if any(node.op not in REFERENCE and node.op != "state" for node in toposort([x._node])):
+        if any(not (node.op.reference or node.variable) for node in toposort([x._node])):
             return x
         # With 64 bits, so that integers do not wrap around unseen.
         (x,) = evaluate([x._node], lambda node: node.attrs[0].read(), "float32", integers="int64")

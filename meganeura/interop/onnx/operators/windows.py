@@ -13,6 +13,7 @@ from ....errors import ShapeError, UsageError
 from ....ops import Tensor, conv, layout, reductions
 from ....ops.conv import channels_first, channels_last
 from ....ops.core import apply
+from ....ops.reductions import FIRST_MAX
 from .table import op
 from .values import Flag, on_device
 
@@ -196,7 +197,7 @@ def max_pool(
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     places = [_pooled(a, auto_pad, bool(ceil_mode)) for a in axes]
     windows, inside = _windows(x, axes, places, -math.inf), x.ndim - 1
-    results = [apply("first_max", [windows], inside)]
+    results = [apply(FIRST_MAX, [windows], inside)]
     if outputs > 1:
         first = reductions.positions(windows, inside) == reductions.first_position(windows, results[0], inside)
         results.append((_flat_places(x, axes, places, storage_order) * first).sum(inside, keepdims=True))

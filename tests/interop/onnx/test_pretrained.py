@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import meganeura as mn
-from tests.onnx.building import run_onnxruntime
+from tests.interop.onnx.building import run_onnxruntime
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 
 import meganeura as mn
 from meganeura.errors import UsageError
-from tests.onnx.building import loaded, parse
+from tests.interop.onnx.building import loaded, parse
 
 ROW = np.arange(1, 6, dtype=np.float32).reshape(1, 1, 5)
 

@@ -1,6 +1,6 @@
 """Faults of training and of files that other engines have had, on both devices, optimized and not.
 
-Those of gradients are in autodiff/test_edges.py, and those of kernels in backends/ and ops/test_scan.py.
+Those of gradients are in passes/test_edges.py, and those of kernels in codegen/ and ops/test_scan.py.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
 from meganeura import nn
-from tests.runs.job import train
+from tests.train.fit.job import train
 
 
 @pytest.fixture

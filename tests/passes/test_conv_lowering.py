@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.ops.reference import evaluate
+from meganeura.ir.evaluate import evaluate
 from meganeura.passes.autodiff import differentiate
 from meganeura.passes.lowering import lower
 from tests.egraph.rewriting import nodes_of, with_gradients

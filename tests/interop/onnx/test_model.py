@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import meganeura as mn
-from tests.onnx.building import loaded, parse, run_onnxruntime
+from tests.interop.onnx.building import loaded, parse, run_onnxruntime
 from tests.support import ROOT, assert_close
 
 TWO = """(float[batch, 3] a, int64[batch, ?] b) => (float[batch, 3] twice, int64[batch, ?] same) {

@@ -38,7 +38,7 @@ class Attention(NamedTuple):
         return [given[role] for role in self.operands if role in given]
 
 
-class Flash(NamedTuple):
+class AttentionPass(NamedTuple):
     part: str  # "forward" stores the result and the first two statistics; "queries" dq; "keys" dk and dv
     batch: int
     heads: int

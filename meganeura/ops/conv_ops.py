@@ -1,16 +1,81 @@
-"""Convolution and its two gradients as matrix products over windows, with channels last."""
+"""Convolution and its two gradients, with channels last. They are lowered to matrix products over windows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..ir import Shape
+import numpy as np
+
+from ..ir import Node, Op, Shape
+from ..ir.op import Type, batched
 from ..ir.types import INT_MAX
 from . import layout
-from .conv import Conv, patches
-from .core import full
+from .core import apply, full
 from .tensor import Tensor
+
+
+class Conv(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+def _type(x: Node, w: Node, form: Conv) -> Type:
+    lengths = (n + 2 * padding for n, padding in zip(x.shape[1:3], form.padding))
+    return (
+        x.shape[0],
+        *map(layout.window_count, lengths, w.shape[2:], form.stride, form.dilation),
+        w.shape[0],
+    ), x.dtype
+
+
+def _taps(form: Conv, size: Sequence[int], out: Sequence[int]) -> list[tuple[int, int, tuple[slice, ...]]]:
+    """For each element of the filter, the part of the padded input that it multiplies."""
+
+    def span(axis: int, tap: int) -> slice:
+        start = tap * form.dilation[axis]
+        return slice(start, start + (out[axis] - 1) * form.stride[axis] + 1, form.stride[axis])
+
+    return [(i, j, (slice(None), span(0, i), span(1, j))) for i in range(size[0]) for j in range(size[1])]
+
+
+def _grouped(x: np.ndarray, form: Conv, padding: Sequence[int] = (0, 0)) -> np.ndarray:
+    x = np.pad(x, [(0, 0), *((p, p) for p in padding), (0, 0)])
+    return x.reshape(*x.shape[:3], form.groups, -1)
+
+
+def _reference(x: np.ndarray, w: np.ndarray, form: Conv) -> np.ndarray:
+    x, w = _grouped(x, form, form.padding), w.reshape(form.groups, -1, *w.shape[1:])
+    out = [(x.shape[1 + a] - form.dilation[a] * (w.shape[3 + a] - 1) - 1) // form.stride[a] + 1 for a in range(2)]
+    taps = _taps(form, w.shape[3:], out)
+    y = sum(np.einsum("nhwgc,goc->nhwgo", x[part], w[..., i, j], optimize=True) for i, j, part in taps)
+    return np.reshape(y, (len(x), *out, -1))
+
+
+def _input_reference(g: np.ndarray, w: np.ndarray, form: Conv, shape: tuple[int, ...]) -> np.ndarray:
+    g, w = _grouped(g, form), w.reshape(form.groups, -1, *w.shape[1:])
+    x = _grouped(np.zeros(shape, g.dtype), form, form.padding)
+    for i, j, part in _taps(form, w.shape[3:], g.shape[1:3]):
+        x[part] += np.einsum("nhwgo,goc->nhwgc", g, w[..., i, j], optimize=True)
+    top, left = form.padding
+    return x[:, top : top + shape[1], left : left + shape[2]].reshape(shape)
+
+
+def _weight_reference(x: np.ndarray, g: np.ndarray, form: Conv, shape: tuple[int, ...]) -> np.ndarray:
+    x, g = _grouped(x, form, form.padding), _grouped(g, form)
+    taps = _taps(form, shape[2:], g.shape[1:3])
+    return np.stack([np.einsum("nhwgo,nhwgc->goc", g, x[part], optimize=True) for *_, part in taps], -1).reshape(shape)
+
+
+def patches(x: Tensor, size: Sequence[int], form: Conv, fill: float = 0) -> Tensor:
+    """(batch, H, W, C) as (batch, H′, W′, size[0], size[1], C): the window of each output position."""
+    x = layout.padded(x, [(0, 0, 1), *((p, p, 1) for p in form.padding), (0, 0, 1)], fill)
+    for i in (1, 0):
+        x = layout.windows(x, 1 + i, size[i], form.stride[i], form.dilation[i])
+    return layout.transpose(x, (0, 1, 3, 2, 4, 5))
 
 
 def _patch_rows(x: Tensor, size: Shape, form: Conv) -> Tensor:
@@ -104,8 +169,28 @@ def _conv_weight(x: Tensor, g: Tensor, form: Conv, shape: Shape) -> Tensor:
     return filters.reshape(form.groups, size[0] * size[1], per_group, -1).transpose(0, 3, 2, 1).reshape(shape)
 
 
-CONV_LOWERINGS: dict[str, Callable[..., Tensor]] = {
-    "conv": _conv,
-    "conv_input": _conv_input,
-    "conv_weight": _conv_weight,
-}
+CONV: Op = Op(
+    "conv",
+    _type,
+    _reference,
+    lambda g, y, x, w, form: (apply(CONV_INPUT, [g, w], form, x.shape), apply(CONV_WEIGHT, [x, g], form, w.shape)),
+    _conv,
+    carries=batched,
+    multiplies=lambda node: node.attrs[0].groups == 1,
+)
+CONV_INPUT: Op = Op(
+    "conv_input",
+    lambda g, w, form, shape: (shape, g.dtype),
+    _input_reference,
+    lambda g, y, h, w, form, _: (apply(CONV, [g, w], form), apply(CONV_WEIGHT, [g, h], form, w.shape)),
+    _conv_input,
+    carries=batched,
+    multiplies=CONV.multiplies,
+)
+CONV_WEIGHT: Op = Op(
+    "conv_weight",
+    CONV_INPUT.type,
+    _weight_reference,
+    lambda g, y, x, h, form, _: (apply(CONV_INPUT, [h, g], form, x.shape), apply(CONV, [x, g], form)),
+    _conv_weight,
+)

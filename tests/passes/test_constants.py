@@ -6,8 +6,8 @@ import pytest
 import meganeura as mn
 from meganeura import nn
 from meganeura.ir import toposort
+from meganeura.ir.evaluate import evaluate
 from meganeura.ops.core import tensor
-from meganeura.ops.reference import evaluate
 from meganeura.passes.constants import generated
 from meganeura.passes.resolve import Resolved
 from tests.support import assert_same_bits

@@ -25,7 +25,7 @@ _PARTS = {
 }
 
 
-class Sweep(NamedTuple):
+class ScanPass(NamedTuple):
     part: str
     batch: int
     time: int
@@ -48,7 +48,7 @@ class Sweep(NamedTuple):
 
     @property
     def results(self) -> dict[str, tuple[int, Shape]]:
-        """Where each starts in the one tensor that holds them end to end, and its shape."""
+        """Where each starts, as they lie end to end, and its shape."""
         results, start = {}, 0
         for name in _PARTS[self.part][1].split():
             if self.gated or name != "dz":

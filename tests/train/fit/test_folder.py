@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import meganeura as mn
 from meganeura.train.fit import loop
-from tests.runs.job import Model, X, Y, contents, events, figures, train
 from tests.support import finish, start_python
+from tests.train.fit.job import Model, X, Y, contents, events, figures, train
 
 WRONG = X[:8], (Y[:8] + 1) % 3  # validation that gets worse with training
 
@@ -120,7 +120,7 @@ def test_a_checkpoint_alone_is_enough(tmp_path):
 
 
 def test_a_live_run_keeps_others_out(tmp_path):
-    with start_python("tests/runs/job.py", tmp_path, json.dumps({"pause": 600})) as live:
+    with start_python("tests/train/fit/job.py", tmp_path, json.dumps({"pause": 600})) as live:
         try:
             live.stdout.readline()
             before = contents(tmp_path)
@@ -139,7 +139,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(most_bytes, file, tmp_path)
     whole = train(None, validation=None, width=64)
     status, output = finish(
         start_python(
-            "tests/runs/job.py", tmp_path, json.dumps({"most_bytes": most_bytes, "validation": None, "width": 64})
+            "tests/train/fit/job.py", tmp_path, json.dumps({"most_bytes": most_bytes, "validation": None, "width": 64})
         )
     )
     assert status == 1 and "cannot write" in output.splitlines()[-1] and file in output.splitlines()[-1], output

@@ -7,7 +7,7 @@ from numpy.testing import assert_equal
 import meganeura as mn
 from meganeura import nn
 from meganeura.train.fit import journal
-from tests.runs.job import X, Y, assert_alike, events, figures, train
+from tests.train.fit.job import X, Y, assert_alike, events, figures, train
 
 NAME = 'a"b</script>*/ (x)\n'
 START = np.random.default_rng(2).standard_normal((6, 2)).astype(np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from tests.onnx.building import loaded, parse, run_onnxruntime
+from tests.interop.onnx.building import loaded, parse, run_onnxruntime
 from tests.support import assert_close
 
 MOST, LEAST = 2**63 - 1, -(2**63)

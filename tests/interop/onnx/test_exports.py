@@ -11,7 +11,7 @@ from meganeura.egraph import Effort, recognise
 from meganeura.ir import toposort
 from meganeura.passes.resolve import Resolved
 from meganeura.runtime import open_device
-from tests.onnx.exports import MODELS, Function, build, export, images, sequences
+from tests.interop.onnx.exports import MODELS, Function, build, export, images, sequences
 from tests.support import assert_close
 
 # What recognition must find in each model.

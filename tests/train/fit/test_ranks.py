@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from meganeura.runtime.wgpu import backend, driver
-from tests.runs.job import assert_alike, events, figures, without_state
 from tests.support import finish, run_python, start_python
+from tests.train.fit.job import assert_alike, events, figures, without_state
 
 
 def launcher(ranks=2):
@@ -22,7 +22,7 @@ def launcher(ranks=2):
 EQUAL = """
 import sys, numpy as np, meganeura as mn
 from mpi4py import MPI
-from tests.runs.job import without_state as run
+from tests.train.fit.job import without_state as run
 rank = MPI.COMM_WORLD.rank
 settings = {"device": sys.argv[2], "accumulate": int(sys.argv[3]), "distributed": True}
 history = run(sys.argv[1], seed=rank, batch_size=4, **settings)
@@ -49,7 +49,7 @@ def test_ranks_equal_one_process_with_the_larger_batch(device, ranks, accumulate
 def job(run_dir, **settings):
     return finish(
         start_python(
-            "tests/runs/job.py",
+            "tests/train/fit/job.py",
             run_dir,
             json.dumps({"distributed": True, "batch_size": 4} | settings),
             launcher=launcher(),
@@ -103,7 +103,7 @@ def test_ranks_with_different_models_are_told_so():
 APART = """
 import meganeura as mn
 from mpi4py import MPI
-from tests.runs.job import X, Y, train
+from tests.train.fit.job import X, Y, train
 rank, settings = MPI.COMM_WORLD.rank, {"device": "reference", "distributed": True}
 history = train(None, callbacks=lambda run: rank and run.step == 2 and run.stop(), **settings)
 print(f"{history.reason} at {len(history.loss)}\\n", end="", flush=True)
@@ -144,5 +144,5 @@ def test_local_ranks_go_round_the_best_adapters(monkeypatch):
 
 
 def test_without_mpiexec_it_is_one_process():
-    script = "from tests.runs.job import train; assert train(None, distributed=True).loss == train(None).loss"
+    script = "from tests.train.fit.job import train; assert train(None, distributed=True).loss == train(None).loss"
     run_python("-c", script)

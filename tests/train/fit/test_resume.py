@@ -15,12 +15,12 @@ import meganeura as mn
 from meganeura.pipeline import disk
 from meganeura.runtime.cpu.backend import _CpuExecutable
 from meganeura.train import Trainer, watch
-from tests.runs.job import Model, X, Y, assert_alike, contents, events, figures, train
 from tests.support import finish, start_python
+from tests.train.fit.job import Model, X, Y, assert_alike, contents, events, figures, train
 
 
 def start(run_dir, **settings):
-    return start_python("tests/runs/job.py", run_dir, json.dumps(settings))
+    return start_python("tests/train/fit/job.py", run_dir, json.dumps(settings))
 
 
 def result(history):

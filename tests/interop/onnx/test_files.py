@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import meganeura as mn
-from tests.onnx.building import loaded, parse
+from tests.interop.onnx.building import loaded, parse
 from tests.support import run_python
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import meganeura as mn
 from meganeura import nn
-from tests.runs.job import X, Y
+from tests.train.fit.job import X, Y
 
 
 def scripted(scores, **settings):

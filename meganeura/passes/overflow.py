@@ -1,0 +1,45 @@
+"""Integers that stand for int64. Devices have 32 bits, so a value that needs more is an error, and never wraps around.
+
+A `width` mark says how many bits its operand is meant to have. As in NumPy, what is computed from a wide one is wide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir import Computation, Node
+from ..ir.types import INT32
+from ..ops import Tensor
+from ..ops.core import alias, apply, floats
+from ..ops.elementwise import FLOORDIV
+from ..ops.marks import CHECKED, WIDTH, unless
+
+
+def _overflows(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    if node.op is FLOORDIV:
+        return (inputs[0] == -(2**31)) & (inputs[1] == -1)
+    if not node.op.grows or not {"max", "min", "set"}.isdisjoint(node.attrs):
+        return None
+    # A result that has wrapped around is off by 2³² at least, which even floats can tell.
+    operands = [x if (node.op.archetype, i) == ("scatter", 1) else floats(x) for i, x in enumerate(inputs)]
+    return ~(abs(apply(node.op, operands, *node.attrs) - Tensor(node)) < 2.0**31)
+
+
+def with_overflow_checks(computation: Computation) -> Computation:
+    """The computation with a check, in place of the marks, on each op that may take a wide integer past 32 bits."""
+    wide: set[Node] = set()
+
+    def visit(node: Node) -> Node:
+        if node.op is WIDTH:
+            result = alias(node.inputs[0])
+            wide.update([result][: node.attrs[0] == 64])
+            return result
+        # Indices that are checked are small, and so is what the ops make of them.
+        if node.dtype is not INT32 or node.op is CHECKED or wide.isdisjoint(node.inputs):
+            return node
+        if (overflows := _overflows(node, [Tensor(x) for x in node.inputs])) is not None:
+            node = unless(overflows, "sum" if node.op.archetype == "rows" else node.op, Tensor(node))._node
+        wide.add(node)
+        return node
+
+    return computation.rebuild(visit)
