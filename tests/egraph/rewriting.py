@@ -52,7 +52,8 @@ def nodes_of(computation, *ops):
 def ops_of(computation, views=True):
     """Those of the first result."""
     nodes = toposort(computation.roots[:1])
-    return " ".join(node.op for node in nodes if node.inputs and (views or not node.op.view))
+    shown = (node for node in nodes if node.inputs and (views or not node.op.view))
+    return " ".join(f"[{node.attrs[0]}]" if node.op == "result" else node.op for node in shown).replace(" [0]", "")
 
 
 def form_of(computation):

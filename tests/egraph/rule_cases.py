@@ -163,7 +163,7 @@ def _gated(x, delta, *rest):
 SCAN = {
     "softplus-into-scan": Case(lambda x, delta, *rest: scan(x, mn.softplus(delta), *rest)[0], "exp neg scan", _SCANNED),
     "gate-into-scan": Case(lambda *inputs: _gated(*inputs)[1], "mul exp neg scan", _SCANNED),
-    "state-from-gated-scan": Case(_gated, "mul exp neg scan_state", _SCANNED),
+    "state-from-gated-scan": Case(_gated, "mul exp neg scan [1]", _SCANNED),
 }
 
 _TALL, _WIDE = (200, 2), (2, 200)

@@ -57,5 +57,5 @@ def test_every_function_and_operator_has_a_case():
         name: f for name, f in public.items() if inspect.isfunction(f) and f.__module__.startswith("meganeura.ops")
     }
     refusals = {"__bool__", "__array__", "__float__", "__int__", "__setitem__"}
-    tested_elsewhere = {"grad", "ssm_scan", "is_training", "tap", "__init__", "__repr__", *refusals}
+    tested_elsewhere = {"ssm_scan", "__init__", "__repr__", *refusals}
     assert {name for name, f in functions.items() if f.__code__ not in called} == tested_elsewhere
