@@ -1,10 +1,13 @@
-"""Running a language model a token at a time, with two programs that are compiled once and kept."""
+"""Running a language model a token at a time, with two programs that are compiled once and kept.
+
+A model here is a `LanguageModel`, which calls this.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Container, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +17,6 @@ from ..ops.indexing import pick
 from ..program import compile
 from .generation import Draw
 
-if TYPE_CHECKING:
-    from .language import LanguageModel
-
 _CHUNK = 32  # tokens of a prompt in one call
 _SMALLEST = 256  # of the caches' capacities, each of which is four times the one before
 
@@ -24,7 +24,7 @@ _SMALLEST = 256  # of the caches' capacities, each of which is four times the on
 class Decoder:
     """The memory of one sequence, and the programs that fill it."""
 
-    def __init__(self, model: LanguageModel, capacity: int, device: str) -> None:
+    def __init__(self, model: Any, capacity: int, device: str) -> None:
         self._chunk = min(_CHUNK, capacity)
         self._memory = memory = model._new_memory(-(-capacity // self._chunk) * self._chunk)
         weak: Any = weakref.proxy(model)  # or `_idle` would keep it for ever
@@ -58,12 +58,10 @@ class Decoder:
 
 # Of each model: what it was made of when they were traced, and its decoders by device and capacity. They are not its
 # attributes, so that it is saved and copied without them.
-_idle: weakref.WeakKeyDictionary[LanguageModel, tuple[Hashable, dict[tuple[str, int], Decoder]]] = (
-    weakref.WeakKeyDictionary()
-)
+_idle: weakref.WeakKeyDictionary[Any, tuple[Hashable, dict[tuple[str, int], Decoder]]] = weakref.WeakKeyDictionary()
 
 
-def _decoders(model: LanguageModel) -> dict[tuple[str, int], Decoder]:
+def _decoders(model: Any) -> dict[tuple[str, int], Decoder]:
     parts = tuple(state._variable for state in model._named_state().values())
     if model not in _idle or _idle[model][0] != parts:
         _idle[model] = parts, {}
@@ -78,7 +76,7 @@ def _capacity(context: int | None, length: int) -> int:
 
 
 def continuation(
-    model: LanguageModel, ids: list[int], count: int, draw: Draw, stops: Container[int], device: str
+    model: Any, ids: list[int], count: int, draw: Draw, stops: Container[int], device: str
 ) -> Iterator[int]:
     end = len(ids) + count
     context = model._reach(end - 1)

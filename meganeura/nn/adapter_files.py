@@ -82,7 +82,7 @@ def _adapter(name: str, layer: Any, config: Config) -> Adapter:
     alpha = Config.number(*_for_layer(name, config, "lora_alpha", "alpha_pattern"))
     alpha *= math.sqrt(rank) if config.flag("use_rslora", False) else 1
     with init.skipped():
-        return Adapter(layer, rank, alpha, config.probability("lora_dropout", 0))
+        return Adapter(layer._matrix().shape, rank, alpha, config.probability("lora_dropout", 0))
 
 
 def load_lora(model: M, folder: files.Folder) -> M:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..ops import Tensor, elementwise, layout, random
@@ -12,10 +10,8 @@ from ..ops.indexing import pick
 from ..ops.marks import Bounds, checked
 from ..ops.state import Parameter
 from . import init
+from .adapter import Adapter
 from .module import Module
-
-if TYPE_CHECKING:
-    from .lora import Adapter
 
 
 class Linear(Module):

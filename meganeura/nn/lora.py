@@ -6,43 +6,20 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from ..errors import UsageError
-from ..ops import Tensor
 from ..ops.core import integer
-from ..ops.random import dropout
 from ..ops.state import Parameter, State
 from ..process import turn, undivided
-from . import init
+from .adapter import Adapter, Frozen
 from .layers import Linear, TransposedLinear
 from .module import Module
 
 M = TypeVar("M", bound=Module)
 MOST_RANK = 2**14  # none that is of use exceeds this, and a wrong one must not take all memory
-
-
-@dataclass
-class _Frozen:
-    """What adapting froze. In a plain list they would be found as the adapter's own."""
-
-    states: list[State]
-
-
-class Adapter(Module):
-    """x @ A.T @ B.T · alpha / rank, with A (rank, in_features) and B (out_features, rank). B starts at zero."""
-
-    def __init__(self, layer: Linear, rank: int, alpha: float, dropout: float = 0.0) -> None:
-        inputs, outputs = layer._matrix().shape
-        self.rank, self.alpha, self.dropout = rank, alpha, dropout
-        self.A, self.B = init.weight_and_bias((rank, inputs), None)[0], Parameter(np.zeros((outputs, rank)))
-        self.frozen = _Frozen([])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (dropout(x, self.dropout) @ self.A.T * (self.alpha / self.rank)) @ self.B.T
 
 
 def linear_layers(model: Module) -> dict[str, Linear]:
@@ -63,7 +40,7 @@ def adapters(model: Module) -> dict[str, Adapter]:
 def attach(model: Module, new: Mapping[str, Adapter]) -> None:
     """Freezes the model, and puts the adapters on the layers of those names in place of any that it has."""
     earlier = detach(model)
-    frozen = _Frozen([*earlier, *(x for x in model._named_state().values() if not x._variable.frozen)])
+    frozen = Frozen([*earlier, *(x for x in model._named_state().values() if not x._variable.frozen)])
     model.freeze()
     layers = linear_layers(model)
     for name, adapter in new.items():
@@ -114,7 +91,7 @@ def add_lora(model: M, rank: int, alpha: float | None = None, targets: str | Ite
         raise UsageError("add_lora: the model has adapters already; merge_lora them first")
     if not (layers := _chosen(model, targets)):
         raise UsageError("add_lora: there is no linear layer to adapt")
-    attach(model, {name: Adapter(layer, rank, float(alpha or rank)) for name, layer in layers.items()})
+    attach(model, {name: Adapter(layer._matrix().shape, rank, float(alpha or rank)) for name, layer in layers.items()})
     return model
 
 

@@ -45,7 +45,7 @@ def test_scan(name):
     """The reference knows no scan with a gate or a softplus, so these are compiled."""
     case = SCAN[name]
     rewriting = chosen(name, case.function, case, "recognise")
-    scan = rewriting.result.roots[0]
+    scan = rewriting.result.roots[0].inputs[0]
     assert scan.attrs[0] if name == "softplus-into-scan" else len(scan.inputs) == 8
     assert against_reference(with_gradients(case.function), rewriting.arrays, "cpu").report.rules_fired[name]
 
