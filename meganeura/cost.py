@@ -1,7 +1,8 @@
-"""The cost model: time, from shapes and the device's constants. A choice is priced in whole picoseconds."""
+"""The cost model: every estimate of time, from shapes and a target's rates."""
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,17 +12,31 @@ from .ir.op import Op
 from .ops.elementwise import EXP
 
 
-def _picoseconds(seconds: float) -> int:
-    return round(seconds * 1e12)
+def seconds(target: Target, *, launches: float = 0, nbytes: float = 0, instructions: int = 0, flops: int = 0) -> float:
+    """`flops` are those of products. It is a sum, not a maximum, so that each e-node has a price of its own."""
+    arithmetic = flops / target.matmul_flops + instructions / target.ops_per_second
+    return launches * target.launch_seconds + nbytes / target.bytes_per_second + arithmetic
+
+
+def split_product_seconds(node: Node, k: int, parts: int, target: Target) -> float:
+    """More parts use the device better, but must be stored and summed. The curve is fitted to an H100."""
+    lack = target.parallel_results / 64 / (node.size * parts)
+    summing = seconds(target, launches=1, nbytes=parts * node.nbytes) if parts > 1 else 0
+    return seconds(target, flops=2 * node.size * k) * (1 + math.sqrt(lack) + lack / 2) + summing
+
+
+def _picoseconds(target: Target, **work: Any) -> int:
+    """The unit of fusion's prices."""
+    return round(seconds(target, **work) * 1e12)
 
 
 def store_cost(nbytes: int, launches: int, target: Target) -> int:
-    return _picoseconds(launches * target.launch_seconds + nbytes / target.bytes_per_second)
+    return _picoseconds(target, launches=launches, nbytes=nbytes)
 
 
 def load_cost(node: Node, reads: int, target: Target) -> int:
     """An element that is read again comes from the cache."""
-    return 1 + _picoseconds(node.nbytes * min(1, reads / node.size) / target.bytes_per_second)
+    return 1 + _picoseconds(target, nbytes=node.nbytes * min(1, reads / node.size))
 
 
 def compute_cost(op: Op, attrs: tuple[Any, ...], elements: int, target: Target) -> int:
@@ -29,10 +44,10 @@ def compute_cost(op: Op, attrs: tuple[Any, ...], elements: int, target: Target) 
     if op.archetype == "matmul":
         batch, m, n, k = attrs[0][:4]
         # Even a tiny product has the latency of its loop over k.
-        return _picoseconds(target.launch_seconds + 2 * batch * m * n * k / target.matmul_flops)
+        return _picoseconds(target, launches=1, flops=2 * batch * m * n * k)
     if op.archetype == "rows":
-        return _picoseconds(target.launch_seconds / 4 + 2 * elements * attrs[0].length / target.ops_per_second)
-    return _picoseconds(elements * op.cost / target.ops_per_second)
+        return _picoseconds(target, launches=1 / 4, instructions=2 * elements * attrs[0].length)
+    return _picoseconds(target, instructions=elements * op.cost)
 
 
 class Work(NamedTuple):
@@ -48,8 +63,7 @@ class Work(NamedTuple):
         return self.product_flops + self.other_flops
 
     def seconds(self, target: Target) -> float:
-        arithmetic = self.product_flops / target.matmul_flops + self.instructions / target.ops_per_second
-        return target.launch_seconds + self.nbytes / target.bytes_per_second + arithmetic
+        return seconds(target, launches=1, nbytes=self.nbytes, instructions=self.instructions, flops=self.product_flops)
 
 
 def _attention_flops(f: Any) -> int:

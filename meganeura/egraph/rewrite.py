@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
 
+from ..cost import seconds
 from ..ir import Node, Shape, Target, make, originating
 from ..ir.op import OPS
 from ..ir.types import INT_MAX
@@ -21,16 +22,13 @@ _COMPOSITES = ("Along", "Normalize", "Pick", "GatedScan")
 _STABLE = {op for op in OPS.values() if op.stable}
 _POINTWISE = ("Unary", "Binary", "Where")
 _AVOIDED = 10**18
-_LONG_SUM = 16384  # partition.py stores a longer one's result once for each part, of at least half this length
 
 
 class _Prices:
-    """In femtoseconds. Fusion is still to come, so an elementwise op pays for its instructions and for one operand."""
+    """Each term's work. Fusion is still to come, so an elementwise op pays for its instructions and for one operand."""
 
     def __init__(self, egraph: EGraph, shapes: dict[Hashable, Shape], target: Target, composites_free: bool) -> None:
-        self._shapes, self._composites_free = shapes, composites_free
-        self._launch, self._flop = target.launch_seconds * 1e15, 1e15 / target.matmul_flops
-        self._word, self._instruction = 4e15 / target.bytes_per_second, 1e15 / target.ops_per_second
+        self._shapes, self._target, self._composites_free = shapes, target, composites_free
         self._most_words = min(INT_MAX, target.max_bytes // 4)
         self._products = {row[-1] for row in egraph.rows("Matmul")}
         # Products with an epilogue, which they lose as the slice of a merged one.
@@ -41,7 +39,7 @@ class _Prices:
     def __call__(self, term: Term, children: Sequence[Hashable], key: Hashable) -> int:
         name, size = term[0], math.prod(self._shapes[key])
         if name in _FREE:
-            return 1 + round(size * self._word * (name == "Slice" and key in self._finished))
+            return 1 + self._time(nbytes=4 * size * (name == "Slice" and key in self._finished))
         if name in ("Attend", "AttendFilled"):  # the narrower the band, the more is skipped
             return 1 + (term[3] - term[2]).bit_length()
         if name == "Scan":  # dearer than a gated one, whose kernel gives the last state as well
@@ -52,14 +50,18 @@ class _Prices:
             a, b = (self._shapes[child] for child in children)
             words, k = size + math.prod(a) + math.prod(b), a[-1 - term[1]]
             words *= 1 + (1 in self._shapes[key][-2:])  # a single row or column leaves most of each tile empty
-            seconds = round(self._launch + words * self._word + 2 * size * k * self._flop)
-            return seconds + self._excess(size * (1 if k <= _LONG_SUM else 1 + 2 * k // _LONG_SUM))
+            # partition.py stores a longer sum's result once for each part, of at least half the limit.
+            parts = 1 if k <= self._target.max_product_terms else 1 + 2 * k // self._target.max_product_terms
+            return self._time(launches=1, nbytes=4 * words, flops=2 * size * k) + self._excess(size * parts)
         if name == "Concat":
-            return 1 + round(4 * size * self._instruction) + self._excess(size)
+            return 1 + self._time(instructions=4 * size) + self._excess(size)
         # Recognition counts no memory, or on a GPU a log would beat the two negations around a softplus.
         unstored = name in _POINTWISE and (self._composites_free or not self._products.isdisjoint(children))
         weight = OPS[term[1]].cost if name in _POINTWISE[:2] and term[1] in OPS else 1
-        return 1 + round(size * (weight * self._instruction + self._word * (not unstored)))
+        return 1 + self._time(instructions=size * weight, nbytes=4 * size * (not unstored))
+
+    def _time(self, **work: int) -> int:
+        return round(seconds(self._target, **work) * 1e15)  # in femtoseconds, or small tensors would all cost the same
 
     def _excess(self, words: int) -> int:
         """No gain makes up for a tensor that the device cannot hold."""

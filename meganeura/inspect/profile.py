@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cost import work
+from ..cost import Work, work
 from ..errors import UsageError
 from ..ir.kernel import Kernel
 from ..ops.core import integer
@@ -132,7 +132,7 @@ def measure(executable: Loaded | Interpreted, stages: Stages, runs: int) -> Prof
             what=_listed([_what(launch.kernel) for launch in launches]),
             source=launches[0].fused.writes[0].source,
             seconds=statistics.median(timing.seconds for timing in timings),
-            predicted_seconds=sum(x.seconds(target) for x in works) - (len(works) - 1) * target.launch_seconds,
+            predicted_seconds=Work(*map(sum, zip(*works))).seconds(target),
             nbytes=sum(x.nbytes for x in works),
             flops=sum(x.flops for x in works),
         )

@@ -1,19 +1,25 @@
-"""What the optimizer and the scheduler know of a device."""
+"""All that the compiler's stages know of a device. Each back end fills one in."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    # Cost constants. They are shipped, not measured at run time, so the same graph always gets the same plan.
+    # Rates, for cost.py. They are shipped, not measured at run time, so the same graph always gets the same plan.
     launch_seconds: float
     bytes_per_second: float
     ops_per_second: float  # simple elementwise instructions
     matmul_flops: float
     small_seconds: float  # kernels that take less may share a dispatch
+    parallel_results: int  # a sum or product with fewer results is cut into parts that run side by side
     # Limits.
     max_buffers: int  # tensors that one kernel reads and writes
     max_bytes: int  # of one tensor, and of one chunk of memory
     alignment: int
-    # A reduction or product with fewer results than this is cut into parts that run side by side.
-    parallel_results: int
+    # Longer sums are cut, which keeps float32 accurate and a thread's loop below what drivers allow.
+    max_product_terms: int = 16384  # of a scatter too
+    max_row_terms: int = 8192
+    max_column_terms: int = 1024
+    # Capabilities.
+    parallel_scan: bool = False  # it has the threads to run a scan's chunks of time side by side
+    offloads: bool = False  # it can hand parts of a program to the host's CPU

@@ -7,7 +7,9 @@ which GPU drivers limit. The cuts depend on shapes and the device alone, so resu
 from __future__ import annotations
 
 import math
+from functools import partial
 
+from ..cost import split_product_seconds
 from ..ir import Computation, Node, Target
 from ..ir.kernel import neutral
 from ..ops import Tensor, layout
@@ -15,8 +17,6 @@ from ..ops.core import apply, full
 from ..ops.indexing import SCATTER
 from ..ops.linalg import MATMUL
 from ..ops.reductions import REDUCE
-
-_LONGEST = 16384  # terms that one thread adds up in a product or a scatter
 
 
 def _part_length(n: int, most: int) -> int:
@@ -34,27 +34,22 @@ def _in_parts(x: Tensor, axis: int, length: int, fill: float = 0) -> Tensor:
     return x.reshape(*x.shape[:axis], -1, length, *x.shape[axis + 1 :])
 
 
-def _reduce(x: Tensor, axis: int, kind: str) -> Tensor:
+def _reduce(x: Tensor, target: Target, axis: int, kind: str) -> Tensor:
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    longest, part = (1024, 512) if inner > 1 else (2**17 if outer >= 32 else 8192, 4096)
+    limit = target.max_column_terms if inner > 1 else target.max_row_terms
+    longest = 16 * limit if inner == 1 and outer >= 32 else limit  # many rows keep the device busy as they are
     while (n := x.shape[axis]) > longest:
-        parts = _in_parts(x, axis, _part_length(n, part), neutral(kind, x.dtype))
+        parts = _in_parts(x, axis, _part_length(n, limit // 2), neutral(kind, x.dtype))
         x = apply(REDUCE, [parts], axis + 1, kind).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
     return apply(REDUCE, [x], axis, kind)
 
 
 def _best_parts(node: Node, k: int, target: Target) -> int:
-    """More results use the device better, but must be stored and summed. The curve is fitted to an H100."""
-
-    def seconds(parts: int) -> float:
-        lack = target.parallel_results / 64 / (node.size * parts)
-        summing = target.launch_seconds + parts * node.nbytes / target.bytes_per_second
-        return 2 * node.size * k / target.matmul_flops * (1 + math.sqrt(lack) + lack / 2) + summing * (parts > 1)
-
-    choices = [parts for parts in (2**i for i in range(1, 31)) if 128 * parts <= k <= _LONGEST * parts]
+    seconds, longest = partial(split_product_seconds, node, k, target=target), target.max_product_terms
+    choices = [parts for parts in (2**i for i in range(1, 31)) if 128 * parts <= k <= longest * parts]
     fitting = [parts for parts in choices if parts * node.nbytes <= target.max_bytes]
     best = min(fitting or choices[:1] or [1], key=seconds)
-    return best if k > _LONGEST or (fitting and seconds(best) < 0.9 * seconds(1)) else 1
+    return best if k > longest or (fitting and seconds(best) < 0.9 * seconds(1)) else 1
 
 
 def _matmul(node: Node, target: Target) -> Node:
@@ -64,10 +59,10 @@ def _matmul(node: Node, target: Target) -> Node:
     k = a.shape[axis_a]
     if (parts := _best_parts(node, k, target)) == 1:
         return node
-    length, batch = _part_length(k, min(_LONGEST, -(-k // parts // 16) * 16)), a.ndim - 2
+    length, batch = _part_length(k, min(target.max_product_terms, -(-k // parts // 16) * 16)), a.ndim - 2
     a = layout.moveaxis(_in_parts(a, axis_a, length), axis_a, batch)
     b = layout.moveaxis(_in_parts(b, axis_b, length), axis_b, batch)
-    return _reduce(apply(MATMUL, [a, b], flip_a, flip_b), batch, "sum").reshape(node.shape)._node
+    return _reduce(apply(MATMUL, [a, b], flip_a, flip_b), target, batch, "sum").reshape(node.shape)._node
 
 
 def _scatter(node: Node, target: Target) -> Node:
@@ -75,13 +70,13 @@ def _scatter(node: Node, target: Target) -> Node:
     (batch, rows, width), picks = table.shape, indices.shape[1]
     most = max(128, picks // max(1, target.parallel_results // node.size))
     if node.attrs == ("add",) and picks >= 2 * most:  # a small table: one for each part
-        length = _part_length(picks, min(most, _LONGEST))
+        length = _part_length(picks, min(most, target.max_product_terms))
         indices = _in_parts(indices, 1, length).reshape(-1, length)
         values = _in_parts(values, 1, length).reshape(-1, length, width)
         tables = apply(SCATTER, [full((indices.shape[0], rows, width), 0), indices, values], "add")
-        return (table + _reduce(tables.reshape(batch, -1, rows, width), 1, "sum").reshape(table.shape))._node
-    for start in range(0, picks, _LONGEST):
-        part = slice(start, start + _LONGEST)
+        return (table + _reduce(tables.reshape(batch, -1, rows, width), target, 1, "sum").reshape(table.shape))._node
+    for start in range(0, picks, target.max_product_terms):
+        part = slice(start, start + target.max_product_terms)
         table = apply(SCATTER, [table, indices[:, part], values[:, part]], *node.attrs)
     return table._node
 
@@ -89,7 +84,7 @@ def _scatter(node: Node, target: Target) -> Node:
 def partition(computation: Computation, target: Target) -> Computation:
     def visit(node: Node) -> Node:
         if node.op is REDUCE:
-            return _reduce(Tensor(node.inputs[0]), *node.attrs)._node
+            return _reduce(Tensor(node.inputs[0]), target, *node.attrs)._node
         if node.op is MATMUL:
             return _matmul(node, target)
         return _scatter(node, target) if node.op is SCATTER else node

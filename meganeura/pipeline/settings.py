@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from ..egraph import RuleFile, read_rules
 from ..errors import UsageError
 from ..ops.core import integer
-from ..runtime import Cpu, Device, Interpreter, Workspace, open_device
+from ..runtime import Device, Interpreter, Workspace, open_device
 from .fallback import asked_parts
 
 _MOST_THREADS = 1024
@@ -52,9 +52,8 @@ class Settings:
             memory_limit = integer(
                 "compile", "memory_limit, in bytes,", int(memory_limit) if whole else memory_limit, 1
             )
-        optimize, parts = bool(optimize) and isinstance(opened, Device), parts if is_gpu(opened) else frozenset()
+        optimize, parts = (
+            bool(optimize) and isinstance(opened, Device),
+            parts if opened.target.offloads else frozenset(),
+        )
         return Settings(opened, optimize, parts, seed, read_rules(rules), memory_limit, bool(tune), threads)
-
-
-def is_gpu(device: Device[Any] | Interpreter) -> bool:
-    return isinstance(device, Device) and not isinstance(device, Cpu)

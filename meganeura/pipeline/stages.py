@@ -17,7 +17,7 @@ from ..passes.resolve import Resolved
 from ..runtime import Interpreter, open_device
 from ..schedule import Schedule, host_kernels, schedule
 from .fallback import scan_fallback
-from .settings import Settings, is_gpu
+from .settings import Settings
 from .tuned import codes_of
 
 
@@ -56,7 +56,7 @@ class Stages:
         """The parts of a GPU program that run on the CPU, and why."""
         parts, device = {"optimizer": "asked for"} if self.whole.on_cpu else {}, self.settings.device
         asked = "ssm_scan" in self.settings.on_cpu
-        if is_gpu(device) and (why := scan_fallback(self.differentiated, device.target, asked)):
+        if device.target.offloads and (why := scan_fallback(self.differentiated, device.target, asked)):
             parts["ssm_scan"] = why
         return parts
 
@@ -71,11 +71,10 @@ class Stages:
 
     @cached_property
     def simplified(self) -> Computation:
-        device = self.settings.device
-        lowered = lower(
-            self.differentiated, "fallback" if "ssm_scan" in self.on_cpu else "gpu" if is_gpu(device) else "cpu"
-        )
-        return simplify(lowered, device.target, self.settings.rules, self.effort) if self.settings.optimize else lowered
+        target = self.settings.device.target
+        scans: Any = "fallback" if "ssm_scan" in self.on_cpu else "gpu" if target.parallel_scan else "cpu"
+        lowered = lower(self.differentiated, scans)
+        return simplify(lowered, target, self.settings.rules, self.effort) if self.settings.optimize else lowered
 
     @cached_property
     def fused(self) -> KernelGraph:

@@ -67,6 +67,8 @@ class Gpu(Device[GpuMemory]):
             max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             alignment=256,
             parallel_results=2**22,
+            parallel_scan=True,
+            offloads=True,
         )
         self.identity = repr((self.name, self.target, self.shared_bytes))
         self.reader = native.Reader(self.device)
