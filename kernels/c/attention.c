@@ -76,7 +76,7 @@ for (int v = 0; v < live; v++)
   const int own0 = task % {{ blocks }} * {{ V }} * W, own_head = task / {{ blocks }} % {{ own_heads }}, b = task / {{ blocks * own_heads }};
   const int live = MIN({{ V }}, {{ mine.vectors }} - own0 / W);
 {% for name in ["x", "y", "first", "second", "scores", "slopes", "near_copy", "far_copy"] %}
-  vf *const {{ name }} = scratch + {{ loop.index0 * room }};
+  vf *const {{ name }} = scratch + {{ loop.index0 * array_length }};
 {% endfor %}
   {{ load_own("x", own_near) | indent(2) }}
 {% if part != "forward" %}

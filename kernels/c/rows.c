@@ -3,7 +3,7 @@
 {% block body %}
 {% set column = lanes("j", length) %}
 {% set element = var("row", rows) * length + column.index %}
-  for (int row = task * {{ task_rows }}; row < MIN((task + 1) * {{ task_rows }}, {{ rows }}); row++) {
+  for (int row = task * {{ task_outer }}; row < MIN((task + 1) * {{ task_outer }}, {{ rows }}); row++) {
 {% for round in rounds %}
 {% for r in round %}
     {{ r.type }} {{ r.name }}, {{ r.name }}_part[{{ chains }}];

@@ -3,7 +3,7 @@
 {% extends "c/kernel.c" %}
 {% block body %}
 {% set column, round = lanes("j", length), rounds[0] %}
-  const int first = task * {{ task_rows }}, end = MIN(first + {{ task_rows }}, {{ rows }}), quarter = (end - first + 3) / 4;
+  const int first = task * {{ task_outer }}, end = MIN(first + {{ task_outer }}, {{ rows }}), quarter = (end - first + 3) / 4;
   for (int at = first; at < first + quarter; at++) {
 {% for r in round %}
     {{ r.type }} {{ r.name }}_part[4];

@@ -3,9 +3,9 @@
 {% block body %}
 {% set b, pick = var("b", t.batch), var("pick", t.picks) %}
 {% set flat, column = lanes("j", t.rows * t.width), lanes("j", t.width) %}
-  const int first_b = task / {{ blocks }} * {{ task_batch }};
-  const int low = task % {{ blocks }} * {{ block_rows }}, high = MIN(low + {{ block_rows }}, {{ t.rows }});
-  for (int b = first_b; b < MIN(first_b + {{ task_batch }}, {{ t.batch }}); b++) {
+  const int first_b = task / {{ blocks }} * {{ task_outer }};
+  const int low = task % {{ blocks }} * {{ block * W }}, high = MIN(low + {{ block * W }}, {{ t.rows }});
+  for (int b = first_b; b < MIN(first_b + {{ task_outer }}, {{ t.batch }}); b++) {
 {% if not in_place %}
     for (int j = low * {{ t.width }} / W; j * W < high * {{ t.width }}; j++) {
       {{ flat.setup }}

@@ -1,6 +1,7 @@
-"""What the two back ends share in making source code: the expression renderer, and each archetype's geometry."""
+"""Kernels as source code, for a `Target`. Nothing here runs code or knows a run time."""
 
-from .archetypes import Context, ceil_div, describe, render
+from .archetypes import Context
 from .expressions import Address, Writer
+from .tiling import Tiling, blocks_of, ceil_div, render, round_up, tiled
 
-__all__ = ["Address", "Context", "Writer", "ceil_div", "describe", "render"]
+__all__ = ["Address", "Context", "Tiling", "Writer", "blocks_of", "ceil_div", "render", "round_up", "tiled"]

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..ir.attention import AttentionPass
 from ..ir.index import Index, ravel
 from ..ir.kernel import Product, neutral
 from ..ir.scan import CHUNK, ScanPass
-from ..resources import resource
 from .expressions import Writer
 
-if TYPE_CHECKING:
-    import jinja2
-
 Context = dict[str, Any]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Reducer(NamedTuple):
@@ -176,22 +167,10 @@ _DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {
 
 
 def describe(writer: Writer) -> Context:
-    """The variables of the kernel's template that do not depend on the device."""
+    """The variables of the kernel's template that do not depend on the target. They include the writer's methods."""
     kernel = writer.kernel
     result, out = kernel.stores[0]
-    calls = {name: getattr(writer, name) for name in ("assign", "assign_all", "store", "read", "write", "type_of")}
+    calls = {name: getattr(writer, name) for name in dir(type(writer)) if not name.startswith("_")}
     common = {"kernel": kernel, "var": Index.var, "out": out, "type": writer.type_of(kernel.values[result].dtype)}
     common["template"] = kernel.archetype  # a tiling may name another
     return {**calls, **common, **_DESCRIPTIONS[kernel.archetype](writer)}
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    import jinja2
-
-    loader = jinja2.FileSystemLoader(resource("kernels"))
-    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, auto_reload=False)
-
-
-def render(template: str, context: Context) -> str:
-    return _environment().get_template(template).render(context)

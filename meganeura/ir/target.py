@@ -1,5 +1,6 @@
 """All that the compiler's stages know of a device. Each back end fills one in."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -12,7 +13,12 @@ class Target:
     matmul_flops: float
     small_seconds: float  # kernels that take less may share a dispatch
     parallel_results: int  # a sum or product with fewer results is cut into parts that run side by side
+    cores: int  # that kernels are cut for: a CPU's threads, or a GPU's multiprocessors
     # Limits.
+    vector_width: int = 4  # floats
+    vector_registers: int = 16
+    shared_bytes: int = 0  # of a workgroup's memory
+    max_loop: float = math.inf  # iterations of one thread
     max_buffers: int  # tensors that one kernel reads and writes
     max_bytes: int  # of one tensor, and of one chunk of memory
     alignment: int

@@ -59,9 +59,13 @@ class _Place:
 class Device(ABC, Generic[M]):
     name: str
     target: Target
-    identity: str  # all that its plans and code depend on
     capacity: float  # in bytes; infinite where the device itself refuses what it cannot hold
     Code: ClassVar[Callable[..., Any]]  # a record of numbers and text
+
+    @property
+    def identity(self) -> str:
+        """All that its plans and code depend on."""
+        return repr((self.name, self.target))
 
     @property
     def store(self) -> Hashable:

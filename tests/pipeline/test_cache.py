@@ -153,8 +153,7 @@ def test_similar_trainers_are_told_apart(plans):
 
 
 def test_settings_devices_and_versions_are_told_apart(monkeypatch):
-    narrow = Cpu(find_compiler())
-    narrow.machine = narrow.machine._replace(threads=narrow.machine.threads + 1)
+    narrow = Cpu(find_compiler(), Cpu(find_compiler()).target.cores + 1)
     limits = [{"memory_limit": n} for n in (10**6, 10**7)]
     variants = [{}, {"optimize": False}, *limits, {"device": "gpu"}, {"device": narrow}]
     assert [run(abs, **x)[1].cached for x in variants * 2] == [False] * len(variants) + [True] * len(variants)

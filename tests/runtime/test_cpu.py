@@ -1,13 +1,13 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import meganeura as mn
 from meganeura.codegen.c.emit import emit, prelude
-from meganeura.codegen.c.tiling import Machine
 from meganeura.resources import resource
 from meganeura.runtime.cpu import Cpu, find_compiler
 from tests import sanitize
@@ -38,13 +38,13 @@ def arrays(rng):
 
 def cpu_like(**changes):
     cpu = Cpu(find_compiler())
-    cpu.machine = cpu.machine._replace(**changes)
+    cpu.target = replace(cpu.target, **changes)
     return cpu
 
 
 @pytest.mark.parametrize(("width", "registers"), [(4, 32), pytest.param(16, 32, marks=pytest.mark.slow)])
 def test_other_vector_widths(width, registers, arrays):
-    against_reference(every_archetype, arrays, cpu_like(width=width, registers=registers))
+    against_reference(every_archetype, arrays, cpu_like(vector_width=width, vector_registers=registers))
 
 
 @pytest.mark.skipif(not shutil.which("clang") and not os.environ.get("CI"), reason="needs clang")
@@ -54,7 +54,7 @@ def test_with_clang(arrays, monkeypatch):
 
 
 def test_the_thread_count_changes_no_bit(arrays):
-    alone, many = (mn.compile(every_archetype, cpu_like(threads=n))(*arrays) for n in (1, 5))
+    alone, many = (mn.compile(every_archetype, cpu_like(cores=n))(*arrays) for n in (1, 5))
     for a, b in zip(alone, many):
         np.testing.assert_array_equal(a, b)
 
@@ -66,9 +66,9 @@ def test_on_arm(arrays, tmp_path):
     """Builds a plan for Arm with the runtime, runs it under emulation, and compares with the reference."""
     program = mn.compile(every_archetype, "cpu")
     program(*arrays)
-    plan, machine = plan_of(program), Machine(width=4, registers=32, threads=2)
+    plan, target = plan_of(program), cpu_like(vector_width=4, vector_registers=32, cores=2).target
     assert not plan.variables and len(plan.chunks) == 1 and len(set(archetypes(program))) == 7
-    kernels = [emit(launch.kernel, machine) for launch in plan.launches]
+    kernels = [emit(launch.kernel, target) for launch in plan.launches]
     slots = [", ".join(f"arena + {slot.offset}" for slot in launch.slots) for launch in plan.launches]
     packs = [
         [f"{{kernel{i}, (void *[]){{{slots[i]}}}, {task}}}" for i in pack for task in range(kernels[i].tasks)]

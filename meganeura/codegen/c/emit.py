@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from ...ir import Target
 from ...ir.kernel import Kernel
-from .. import describe, render
-from .tiling import CACHE_BLOCKS, TILINGS, Machine
+from .. import render, tiled
+from .tiling import TILINGS
 from .writer import CWriter
 
 
@@ -19,22 +20,12 @@ class CKernel(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def emit(kernel: Kernel, machine: Machine, variant: int = 0) -> CKernel | None:
+def emit(kernel: Kernel, target: Target, variant: int = 0) -> CKernel | None:
     """None past the last variant."""
-    if variant >= (len(CACHE_BLOCKS) if kernel.archetype == "matmul" else 1):
+    width = target.vector_width
+    if not (c := tiled(CWriter(kernel, width), TILINGS, target, variant)):
         return None
-    writer = CWriter(kernel, machine.width)
-    context = describe(writer)
-    context |= {
-        "variant": variant,
-        "W": machine.width,
-        "lanes": writer.lanes,
-        "rows_in_memory": writer.rows_in_memory,
-        "point": writer.point,
-    }
-    context |= TILINGS[kernel.archetype](writer, context, machine)
-    source = render(f"c/{context['template']}.c", context)
-    return CKernel(source, context["tasks"], context.get("scratch", 0) * machine.width * 4)
+    return CKernel(render(f"c/{c['template']}.c", c | {"W": width}), c["tasks"], c.get("scratch", 0) * width * 4)
 
 
 def _transpose_steps(width: int) -> Iterator[tuple[int, int, list[int], list[int]]]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
+from ...ir import Target
 from ...ir.index import Index
 from ...ir.kernel import Kernel
 from ...ir.scan import BLOCK
-from .. import Context, ceil_div
+from .. import Context, Tiling, blocks_of, ceil_div, round_up
 from .writer import CWriter
 
 _TASK_WORK = 8192  # vector instructions: less is not worth handing to another core
@@ -17,28 +17,20 @@ _TASKS_PER_THREAD = 4  # lets the others make up for a thread that is held up
 _STREAMED = 2**16  # elements, from which a reduction is bound by the memory that it reads
 # Of a product: a stretch of k, so that a panel and a band stay in the first-level cache, and a block of columns, so
 # that the panels stay in the second. Caches differ, so the others are there to tune with.
-CACHE_BLOCKS = [(256, 256), (256, 128), (256, 512), (128, 512), (512, 128)]
+_CACHE_BLOCKS = [(256, 256), (256, 128), (256, 512), (128, 512), (512, 128)]
 
 
-class Machine(NamedTuple):
-    width: int  # floats in a vector
-    registers: int
-    threads: int
+def _task_count(kernel: Kernel, elements: int, target: Target) -> int:
+    each = 1 + sum(value.op.cost if value.op.elementwise else 1 for value in kernel.values)
+    work = elements // target.vector_width * each
+    tasks = min(work // _TASK_WORK, target.cores * _TASKS_PER_THREAD)
+    return max(1, tasks if tasks < target.cores else tasks // target.cores * target.cores)
 
 
-def _task_count(kernel: Kernel, elements: int, machine: Machine) -> int:
-    work = (
-        elements // machine.width * (1 + sum(value.op.cost if value.op.elementwise else 1 for value in kernel.values))
-    )
-    tasks = min(work // _TASK_WORK, machine.threads * _TASKS_PER_THREAD)
-    return max(1, tasks if tasks < machine.threads else tasks // machine.threads * machine.threads)
-
-
-def _cut(outer: int, inner: int, tasks: int) -> tuple[int, int, int, int]:
-    """Tasks over outer × inner, whole rows if there are enough: their count, rows each, blocks a row, block length."""
-    rows = ceil_div(outer, min(outer, tasks))
-    block = ceil_div(inner, min(inner, ceil_div(tasks, outer)))
-    return ceil_div(outer, rows) * ceil_div(inner, block), rows, ceil_div(inner, block), block
+def _cut(outer: int, inner: int, tasks: int) -> Context:
+    """Tasks over outer × inner. Each has `task_outer` whole rows if there are enough, or else one of a row's blocks."""
+    (rows, row_blocks), (block, blocks) = blocks_of(outer, tasks), blocks_of(inner, ceil_div(tasks, outer))
+    return {"tasks": row_blocks * blocks, "task_outer": rows, "blocks": blocks, "block": block}
 
 
 def _effort(code: str) -> int:
@@ -46,7 +38,7 @@ def _effort(code: str) -> int:
     return code.count("\n") + 24 * code.count("gather_") + 4 * code.count("LANES")
 
 
-def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
+def _map(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
     kernel = writer.kernel
     lengths = {kernel.size}
     for value in kernel.values:
@@ -55,56 +47,49 @@ def _map(writer: CWriter, c: Context, machine: Machine) -> Context:
     def effort(columns: int) -> tuple[int, int]:
         rows, column = kernel.size // columns, writer.lanes("j", columns)
         code = writer.store(Index.var("row", rows) * columns + column.index)
-        partial = 8 * len(kernel.slots) if columns % machine.width else 0
+        partial = 8 * len(kernel.slots) if columns % writer.width else 0
         return rows * (column.vectors * (_effort(code) + 2 * code.count("const int")) + partial + 4), columns
 
     columns = min((length for length in lengths if kernel.size % length == 0), key=effort)
-    rows = kernel.size // columns
-    tasks, task_rows, segments, vectors = _cut(
-        rows, ceil_div(columns, machine.width), _task_count(kernel, kernel.size, machine)
-    )
-    return {
-        "tasks": tasks,
-        "rows": rows,
-        "columns": columns,
-        "task_rows": task_rows,
-        "segments": segments,
-        "task_vectors": vectors,
-    }
+    rows, vectors = kernel.size // columns, ceil_div(columns, writer.width)
+    yield _cut(rows, vectors, _task_count(kernel, kernel.size, target)) | {"rows": rows, "columns": columns}
 
 
 def _is_light(kernel: Kernel) -> bool:
     return sum(value.op.cost for value in kernel.values if value.op.elementwise) < 24
 
 
-def _rows(writer: CWriter, c: Context, machine: Machine) -> Context:
-    tasks, task_rows, _, _ = _cut(c["rows"], 1, _task_count(writer.kernel, c["rows"] * c["length"], machine))
+def _rows(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
+    cut = _cut(c["rows"], 1, _task_count(writer.kernel, c["rows"] * c["length"], target))
     # Several running sums hide the latency of an addition, where the work on each term does not.
-    chains = 4 if _is_light(writer.kernel) and c["length"] >= 8 * machine.width else 1
+    chains = 4 if _is_light(writer.kernel) and c["length"] >= 8 * writer.width else 1
     large = c["rows"] >= 128 and c["rows"] * c["length"] >= _STREAMED and c["length"] <= 2**14  # each row is one chain
-    if chains > 1 and large and len(c["rounds"]) == 1 and c["sizes"] == {c["rows"]}:
-        return {"template": "rows_streamed", "tasks": tasks, "task_rows": task_rows}
-    return {"tasks": tasks, "task_rows": task_rows, "chains": chains}
+    streamed = chains > 1 and large and len(c["rounds"]) == 1 and c["sizes"] == {c["rows"]}
+    yield cut | ({"template": "rows_streamed"} if streamed else {"chains": chains})
 
 
-def _columns(writer: CWriter, c: Context, machine: Machine) -> Context:
-    vectors = ceil_div(c["inner"], machine.width)
-    wanted = _task_count(writer.kernel, c["outer"] * c["length"] * c["inner"], machine)
-    tasks, task_outer, blocks, block = _cut(c["outer"], vectors, min(wanted, max(c["outer"], machine.threads)))
-    block = min(block, 512)  # the totals stay on the stack
+def _columns(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
+    vectors = ceil_div(c["inner"], writer.width)
+    wanted = _task_count(writer.kernel, c["outer"] * c["length"] * c["inner"], target)
+    cut = _cut(c["outer"], vectors, min(wanted, max(c["outer"], target.cores)))
+    block = min(cut["block"], 512)  # the totals stay on the stack
     streamed = _is_light(writer.kernel) and c["length"] * c["inner"] >= _STREAMED and c["length"] > 4
     streams = math.gcd(c["length"], 4) if streamed else 1
-    tasks, blocks = tasks // blocks * ceil_div(vectors, block), ceil_div(vectors, block)
-    return {"tasks": tasks, "task_outer": task_outer, "blocks": blocks, "block": block, "streams": streams}
+    blocks = ceil_div(vectors, block)
+    yield cut | {"tasks": cut["tasks"] // cut["blocks"] * blocks, "blocks": blocks, "block": block, "streams": streams}
 
 
-def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
-    p, width, (most_k, most_columns) = c["p"], machine.width, CACHE_BLOCKS[c["variant"]]
+def _matmul(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
+    return (_blocked(writer, c, target, *block) for block in _CACHE_BLOCKS)
+
+
+def _blocked(writer: CWriter, c: Context, target: Target, most_k: int, most_columns: int) -> Context:
+    p, width = c["p"], writer.width
     b, i, j, k = (Index.var(name, size) for name, size in zip("bijk", p))
     ks = writer.lanes("kv", p.k)
 
-    def effort(side: str, *coordinates: Index) -> int:
-        return _effort(writer.assign("x", c[side], c[f"{side}_index"](b, *coordinates)))
+    def effort(operand: str, *coordinates: Index) -> int:
+        return _effort(writer.assign("x", c[operand], c[f"{operand}_index"](b, *coordinates)))
 
     # Each operand is packed along whichever of its axes reads better.
     ivs, jvs = writer.lanes("iv", p.m), writer.lanes("jv", p.n)
@@ -113,8 +98,8 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     right_along_k = (effort("right", ks.index, j) + 4) * ks.vectors * p.n
     right_by_k = right_along_k < effort("right", k, jvs.index) * jvs.vectors * p.k
 
-    panel, band = min(2 if machine.registers < 32 else 4, jvs.vectors), max(24, 3 * width)
-    stretch = ceil_div(ceil_div(p.k, ceil_div(p.k, most_k)), width) * width
+    panel, band = min(2 if target.vector_registers < 32 else 4, jvs.vectors), max(24, 3 * width)
+    stretch, _ = blocks_of(p.k, ceil_div(p.k, most_k), width)
     panels, bands = ceil_div(jvs.vectors, panel), ceil_div(p.m, band)
 
     def time(cut: tuple[int, int]) -> float:
@@ -123,18 +108,18 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
         tasks = p.batch * ceil_div(p.m, rows) * ceil_div(jvs.vectors, vectors)
         packing = vectors * (4 if right_by_k else 2) + rows / width * (1 if address else 3)
         # The kernels before and after give each thread whole rows, so columns of one row would pass between cores.
-        crossing = 0 if tasks // ceil_div(jvs.vectors, vectors) >= machine.threads else 2 * rows * vectors / p.k
+        crossing = 0 if tasks // ceil_div(jvs.vectors, vectors) >= target.cores else 2 * rows * vectors / p.k
         work = rows * vectors / 2 + packing + crossing + 1000 / p.k
-        return ceil_div(tasks, machine.threads) * work + 4000 / p.k * (tasks > 1)
+        return ceil_div(tasks, target.cores) * work + 4000 / p.k * (tasks > 1)
 
     # Sums that wait for another stretch must stay in the cache.
     fewest_rows = ceil_div(bands, 32 if stretch < p.k else 512)
     fewest_columns = ceil_div(panels, max(1, most_columns // (panel * width)))
-    spare = 2 * machine.threads
+    spare = 2 * target.cores
     cuts = [(fewest_rows + r, fewest_columns + s) for r in range(min(spare, bands)) for s in range(min(spare, panels))]
     row_cuts, column_cuts = min(cuts, key=time)
-    block_rows, block_vectors = ceil_div(bands, row_cuts) * band, ceil_div(panels, column_cuts) * panel
-    row_blocks, column_blocks = ceil_div(p.m, block_rows), ceil_div(jvs.vectors, block_vectors)
+    block_rows, row_blocks = blocks_of(p.m, row_cuts, band)
+    block_vectors, column_blocks = blocks_of(jvs.vectors, column_cuts, panel)
     return {
         "tasks": p.batch * row_blocks * column_blocks,
         "scratch": (stretch + (block_rows if stretch < p.k else band)) * block_vectors + band * stretch // width,
@@ -153,41 +138,32 @@ def _matmul(writer: CWriter, c: Context, machine: Machine) -> Context:
     }
 
 
-def _scatter(writer: CWriter, c: Context, machine: Machine) -> Context:
+def _scatter(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
     t = c["t"]
-    wanted = _task_count(writer.kernel, t.batch * (t.picks + (0 if c["in_place"] else t.rows)) * t.width, machine)
+    wanted = _task_count(writer.kernel, t.batch * (t.picks + (0 if c["in_place"] else t.rows)) * t.width, target)
     # A block is a whole number of vectors, however wide the rows are.
-    tasks, task_batch, blocks, block = _cut(t.batch, ceil_div(t.rows, machine.width), wanted)
-    return {"tasks": tasks, "task_batch": task_batch, "blocks": blocks, "block_rows": block * machine.width}
+    yield _cut(t.batch, ceil_div(t.rows, writer.width), wanted)
 
 
-def _attention(writer: CWriter, c: Context, machine: Machine) -> Context:
-    f, tile = c["f"], 64
-    if f.part == "forward" and 4 * f.queries <= machine.width:
-        scratch = ceil_div(f.width, machine.width) + ceil_div(f.value_width, machine.width)
-        return {"template": "attention_row", "tasks": f.batch * f.heads * f.queries, "scratch": scratch}
-    vectors = min(2 if machine.registers < 32 else 4, ceil_div(c["own"], machine.width))
-    padded = ceil_div(max(f.width, f.value_width), machine.width) * machine.width
-    room = max(padded * vectors, tile * vectors, tile * padded // machine.width)  # for each of eight arrays
-    blocks = ceil_div(c["own"], vectors * machine.width)
-    tasks = f.batch * c["own_heads"] * blocks
-    return {
-        "tasks": tasks,
-        "scratch": 8 * room,
-        "V": vectors,
-        "tile": tile,
-        "room": room,
-        "padded_width": padded,
-        "blocks": blocks,
-    }
+def _attention(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
+    f, width, tile = c["f"], writer.width, 64
+    if f.part == "forward" and 4 * f.queries <= width:
+        scratch = ceil_div(f.width, width) + ceil_div(f.value_width, width)
+        yield {"template": "attention_row", "tasks": f.batch * f.heads * f.queries, "scratch": scratch}
+        return
+    vectors = min(2 if target.vector_registers < 32 else 4, ceil_div(c["own"], width))
+    padded, blocks = round_up(max(f.width, f.value_width), width), ceil_div(c["own"], vectors * width)
+    length = max(padded * vectors, tile * vectors, tile * padded // width)  # of each of eight arrays
+    sizes = {"V": vectors, "tile": tile, "array_length": length, "padded_width": padded, "blocks": blocks}
+    yield sizes | {"tasks": f.batch * c["own_heads"] * blocks, "scratch": 8 * length}
 
 
-def _scan(writer: CWriter, c: Context, machine: Machine) -> Context:
-    f, vectors = c["f"], BLOCK // machine.width
-    return {"tasks": f.batch * f.blocks, "scratch": f.width * (3 * vectors + 2 * c["L"]), "V": vectors}
+def _scan(writer: CWriter, c: Context, target: Target) -> Iterator[Context]:
+    f, vectors = c["f"], BLOCK // writer.width
+    yield {"tasks": f.batch * f.blocks, "scratch": f.width * (3 * vectors + 2 * c["L"]), "V": vectors}
 
 
-TILINGS: dict[str, Callable[[CWriter, Context, Machine], Context]] = {
+TILINGS: dict[str, Tiling] = {
     "map": _map,
     "rows": _rows,
     "columns": _columns,

@@ -6,8 +6,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from ...ir import Target
 from ...ir.kernel import Kernel
-from .. import ceil_div, describe, render
+from .. import render, round_up, tiled
 from .tiling import THREADS, TILINGS
 from .writer import WgslWriter
 
@@ -30,19 +31,17 @@ def _pooled(code: str) -> tuple[str, dict[str, int]]:
     for line, name, type, length in re.findall(r"^(var<workgroup> (\w+): array<(\S+), (\d+)>.*\n)", code, re.MULTILINE):
         start = used.get(type, 0)
         code = re.sub(rf"\b{name}\[", f"{POOLS[type][0]}[{f'{start} + ' * bool(start)}", code.replace(line, ""))
-        used[type] = start + ceil_div(int(length), 4) * 4
+        used[type] = start + round_up(int(length), 4)
     return code, used
 
 
 @lru_cache(maxsize=1024)
-def emit(kernel: Kernel, shared_bytes: int, variant: int = 0) -> WgslKernel | None:
+def emit(kernel: Kernel, target: Target, variant: int = 0) -> WgslKernel | None:
     """None past the last variant."""
     writer = WgslWriter(kernel)
-    context = describe(writer) | {name: getattr(writer, name) for name in ("assign_four", "assign_fours", "store_four")}
-    ways = TILINGS[kernel.archetype](writer, context, shared_bytes)
-    if variant >= len(ways):
+    if not (context := tiled(writer, TILINGS, target, variant)):
         return None
-    context |= {"threads": THREADS} | ways[variant]
+    context.setdefault("threads", THREADS)
     code, shared = _pooled(render(f"wgsl/{context['template']}.wgsl", context))
     types = tuple(
         "vec4<f32>" if slot in writer.wide else dtype.stored.suffix for slot, dtype in enumerate(kernel.slots)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from .. import ceil_div, render
+from ...ir import Target
+from .. import blocks_of, ceil_div, render, round_up
 from .emit import POOLS, WgslKernel
 
 _MOST_GROUPS = 65535  # along one axis
@@ -50,7 +51,7 @@ def _shared_bytes(*kernels: WgslKernel) -> int:
     return sum(POOLS[type][1] * length for type, length in _pools(kernels).items())
 
 
-def split(uses: Sequence[Use], max_buffers: int, shared_bytes: int) -> Iterator[list[Use]]:
+def split(uses: Sequence[Use], target: Target) -> Iterator[list[Use]]:
     """The calls of a pack, in as few dispatches as come readily."""
     while uses:
         first, *others = uses
@@ -58,12 +59,9 @@ def split(uses: Sequence[Use], max_buffers: int, shared_bytes: int) -> Iterator[
         views, kernels, entries = set(first.views), {first.kernel}, len(first.slots)
         for use in others:
             bound = views.union(use.views)
-            fits = len(bound) <= max_buffers and entries + len(use.slots) <= _MOST_ENTRIES
-            if (
-                fits
-                and use.kernel.threads == first.kernel.threads
-                and _shared_bytes(use.kernel, *kernels) <= shared_bytes
-            ):
+            fits = len(bound) <= target.max_buffers and entries + len(use.slots) <= _MOST_ENTRIES
+            fits = fits and use.kernel.threads == first.kernel.threads
+            if fits and _shared_bytes(use.kernel, *kernels) <= target.shared_bytes:
                 taken.append(use)
                 views, kernels, entries = bound, kernels | {use.kernel}, entries + len(use.slots)
             else:
@@ -76,7 +74,7 @@ def shader(uses: Sequence[Use]) -> Shader:
     if len(uses) == 1:
         [(_, kernel, slots)] = uses
         code, grid = _code((_Member(kernel, tuple(range(len(slots))), 1),), kernel.types, packed=False)
-        return Shader(code, grid, [(memory, offset, -(-n // 16) * 16) for memory, offset, n in slots], ())
+        return Shader(code, grid, [(memory, offset, round_up(n, 16)) for memory, offset, n in slots], ())
     # Kernels that work in workgroup memory take longest, so they start first. Any fixed order lets shaders repeat.
     uses = sorted(uses, key=lambda use: (-_shared_bytes(use.kernel), use.kernel.code))
     views = {view: i for i, view in enumerate(dict.fromkeys(view for use in uses for view in use.views))}
@@ -103,8 +101,7 @@ def _code(members: tuple[_Member, ...], bindings: tuple[str, ...], packed: bool)
         place = {"first_group": groups, "first_entry": entries, "groups": kernel.groups, "calls": calls}
         parts.append({"code": _renamed(kernel.code, suffix), "suffix": suffix, "slots": slots, **place})
         groups, entries = groups + calls * kernel.groups, entries + calls * len(slots)
-    layers = ceil_div(groups, _MOST_GROUPS)
-    grid = ceil_div(groups, layers), layers
+    grid = blocks_of(groups, ceil_div(groups, _MOST_GROUPS))
     context = {"members": parts, "bindings": bindings, "table": packed * ceil_div(entries, 4), "grid": grid}
     pools = [(POOLS[type][0], type, length) for type, length in _pools(member.kernel for member in members).items()]
     return render("wgsl/shader.wgsl", context | {"threads": members[0].kernel.threads, "pools": pools}), grid

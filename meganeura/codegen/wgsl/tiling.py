@@ -1,23 +1,18 @@
-"""How each archetype's work is cut into workgroups. Everything can fit WebGPU's default limits.
-
-Each function gives the ways to do it, first the one that the shapes and limits suggest. Tuning times the others.
-"""
+"""How each archetype's work is cut into workgroups. Everything can fit WebGPU's default limits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+from ...ir import Target
 from ...ir.index import Index
 from ...ir.scan import BLOCK
 from ...ir.types import FLOAT32
-from .. import Context, ceil_div
+from .. import Context, Tiling, ceil_div, round_up
 from .writer import WgslWriter
 
 THREADS = 256  # only kernels with workgroups of one size can share a dispatch
-# What it takes to fill a large GPU. On a small one the same choices cost a few percent.
-_BUSY_GROUPS = 132
-_BUSY_THREADS = 2**17
+_BUSY_THREADS = 2**17  # what it takes to fill a large GPU
 _MOST_HELD = 48  # floats of a row in one thread's registers
 
 
@@ -85,16 +80,21 @@ def _power_of_two(n: int) -> int:
     return 1 << max(n, 1).bit_length() - 1
 
 
-def _map(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _teams(best: int, most: int) -> list[int]:
+    """Sizes of the team of threads that shares one sum."""
+    return [team for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= most]
+
+
+def _map(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     size = writer.kernel.size
     ways = [1] if size % 4 else [4, 1] if size >= _BUSY_THREADS else [1, 4]
     return [{"groups": ceil_div(size, lanes * THREADS), "lanes": lanes} for lanes in ways]
 
 
-def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _rows(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     rows, length, threads = c["rows"], c["length"], THREADS
     lanes = 4 if length % 4 == 0 and length >= 32 else 1
-    while threads > 1 and 4 * threads * len(c["known"]) > shared_bytes:
+    while threads > 1 and 4 * threads * len(c["known"]) > target.shared_bytes:
         threads //= 2
     turns = 3 if rows * length >= 8 * _BUSY_THREADS else 1  # for each thread
     best = min(threads, _power_of_two(max(length // (lanes * turns), min(length, 8))))
@@ -109,16 +109,16 @@ def _rows(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
         sizes = {"groups": ceil_div(rows, threads // team), "threads": threads, "team": team, "lanes": lanes}
         return sizes | {"held": held, "known": known}
 
-    return [way(team) for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= threads]
+    return [way(team) for team in _teams(best, threads)]
 
 
-def _columns(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _columns(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     results = c["outer"] * c["inner"]
     # A large team leaves few threads side by side in memory, which matters only beyond the cache.
     best = _power_of_two(
         min(32 if results * c["length"] > 4 * _BUSY_THREADS else 128, c["length"] // 4, 2 * _BUSY_THREADS // results)
     )
-    teams = [team for team in (best, best * 2, best // 2, best // 4) if 1 <= team <= min(THREADS, c["length"])]
+    teams = _teams(best, min(THREADS, c["length"]))
     return [{"groups": ceil_div(results, THREADS // team), "team": team, "lanes": 1} for team in teams]
 
 
@@ -162,7 +162,7 @@ def _side(way: Context, tile: Tile, extent: int, k: int, span: int, squares: int
     }
 
 
-def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _matmul(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     p = c["p"]
     left, right = (
         max((_direction(writer, c, name, along_k) for along_k in (True, False)), key=lambda way: way["rank"])
@@ -174,8 +174,8 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
 
     def time(tile: Tile) -> float:
         """Of the busiest core. Starting and finishing a tile take as long as some more of k, above all a large one."""
-        tiles, k = ceil_div(groups(tile), _BUSY_GROUPS), ceil_div(p.k, tile.depth) * tile.depth
-        tiles = ceil_div(tiles, 2) * 2 if tile.resident == 2 else max(tiles, tile.resident)
+        tiles, k = ceil_div(groups(tile), target.cores), round_up(p.k, tile.depth)
+        tiles = round_up(tiles, 2) if tile.resident == 2 else max(tiles, tile.resident)
         return tiles * tile.rows * tile.columns * (k + 24 + 24 * (tile.resident == 2)) * tile.cost
 
     def way(tile: Tile) -> Context:
@@ -183,17 +183,12 @@ def _matmul(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
             _side(left, tile, p.m, p.k, tile.rows, tile.row_squares),
             _side(right, tile, p.n, p.k, tile.columns, tile.column_squares),
         ]
-        return {
-            "groups": groups(tile),
-            "threads": tile.threads,
-            "tile": tile,
-            "sides": sides,
-        }
+        return {"groups": groups(tile), "threads": tile.threads, "tile": tile, "sides": sides}
 
-    return [way(tile) for tile in sorted(_TILES, key=time) if 4 * tile.floats <= shared_bytes]
+    return [way(tile) for tile in sorted(_TILES, key=time) if 4 * tile.floats <= target.shared_bytes]
 
 
-def _scatter(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _scatter(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     t = c["t"]
     block_rows = min(t.rows, 4096, ceil_div(writer.kernel.size, _BUSY_THREADS))
     blocks = ceil_div(t.rows, block_rows)
@@ -204,7 +199,7 @@ def _pitch(width: int) -> int:
     return ceil_div(width, 4) | 1
 
 
-def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _attention(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     f = c["f"]
     heads, near, far = f.batch * c["own_heads"], _pitch(f.width), _pitch(f.value_width)
 
@@ -218,18 +213,18 @@ def _attention(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Contex
             "threads": block.rows * block.columns,
             "blocks": ceil_div(c["own"], own),
             "block": block,
-            "staged": scores + operands <= shared_bytes,
+            "staged": scores + operands <= target.shared_bytes,
             "pitch": _pitch,
             "overshoots": c["other"] % other or (c["behind"] < c["own"] - 1 and (c["behind"] % other or own % other)),
             "longest_loop": c["members"] * ceil_div(seen, other) * (2 * other + 12 * (near + far) + block.columns),
         }
 
     ways = [way(block) for block in _BLOCKS]
-    best = 0 if heads * ceil_div(c["own"], 32) < 2 * _BUSY_GROUPS else 1 if f.part == "forward" else 2
+    best = 0 if heads * ceil_div(c["own"], 32) < 2 * target.cores else 1 if f.part == "forward" else 2
     return sorted([ways.pop(best), *ways], key=lambda way: not way["staged"])
 
 
-def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
+def _scan(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     f = c["f"]
     if f.part.endswith("carry"):
         return [
@@ -238,7 +233,7 @@ def _scan(writer: WgslWriter, c: Context, shared_bytes: int) -> list[Context]:
     return [{"groups": f.batch * f.chunks * f.blocks, "threads": BLOCK}]
 
 
-TILINGS: dict[str, Callable[[WgslWriter, Context, int], list[Context]]] = {
+TILINGS: dict[str, Tiling] = {
     "map": _map,
     "rows": _rows,
     "columns": _columns,

@@ -6,13 +6,14 @@ import ctypes
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ...codegen import ceil_div, round_up
 from ...codegen.c.emit import CKernel, emit, prelude
-from ...codegen.c.tiling import Machine
 from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
@@ -33,6 +34,7 @@ CPU_TARGET = Target(
     max_bytes=2**40,
     alignment=64,
     parallel_results=2**13,
+    cores=1,
 )
 
 
@@ -55,21 +57,17 @@ class HostMemory(Memory):
 
 class Cpu(Device[HostMemory]):
     name = "cpu"
-    target = CPU_TARGET
     Code = CKernel
 
     def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
         """By default there is a thread for each core that the process may use."""
         self.compiler, self.capacity = compiler, physical_bytes()
-        self.machine = Machine(compiler.vector_width, compiler.vector_registers, threads or len(usable_cores()))
+        vectors: dict[str, Any] = {"vector_width": compiler.vector_width, "vector_registers": compiler.vector_registers}
+        self.target = replace(CPU_TARGET, cores=threads or len(usable_cores()), **vectors)
 
     @property
     def store(self) -> Hashable:
         return HOST_STORE
-
-    @property
-    def identity(self) -> str:  # type: ignore[override]
-        return repr((self.target, self.machine))
 
     @cached_property
     def runtime(self) -> ctypes.CDLL:
@@ -83,10 +81,10 @@ class Cpu(Device[HostMemory]):
         return HostMemory(nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
-        return emit(kernel, self.machine, variant)
+        return emit(kernel, self.target, variant)
 
     def scratch_bytes(self, codes: Iterable[CKernel]) -> int:
-        return self.machine.threads * (-(-max(code.scratch_bytes for code in codes) // 64) * 64)
+        return self.target.cores * round_up(max(code.scratch_bytes for code in codes), 64)
 
     def source(self, code: CKernel, name: str) -> str:
         return code.source.replace("NAME", name)
@@ -107,8 +105,8 @@ class _CpuExecutable(Executable):
         self._slots = [np.zeros(len(call.slots), np.uint64) for call in side.calls]
         self._steps, self._tasks = self._tables(side.packs)
         self.dispatches = len(side.packs)
-        self._threads = min(cpu.machine.threads, int(self._steps[:, 1].max()))
-        self._scratch_each = cpu.scratch_bytes(side.codes) // cpu.machine.threads
+        self._threads = min(cpu.target.cores, int(self._steps[:, 1].max()))
+        self._scratch_each = cpu.scratch_bytes(side.codes) // cpu.target.cores
         self._counters = HostMemory(64 * len(side.calls) * (self._threads + 1))
         self._run_plan = cpu.runtime.run_plan
         self._first_step = self._steps.ctypes.data
@@ -126,9 +124,9 @@ class _CpuExecutable(Executable):
 
     def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
-        parts = min(cpu.machine.threads, -(-len(codes) // 4))
+        parts = min(cpu.target.cores, ceil_div(len(codes), 4))
         named = [cpu.source(code, f"kernel{i // parts}") for i, code in enumerate(codes)]
-        sources = ["\n".join([prelude(cpu.machine.width), *named[part::parts]]) for part in range(parts)]
+        sources = ["\n".join([prelude(cpu.target.vector_width), *named[part::parts]]) for part in range(parts)]
         with ThreadPoolExecutor(parts) as pool:
             libraries = list(pool.map(cpu.compiler.library, sources))
         weakref.finalize(self, _unload, libraries).atexit = False

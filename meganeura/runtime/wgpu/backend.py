@@ -34,7 +34,6 @@ DEFAULT_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-size-x": 256,
 }
-_SOFTWARE_LOOP_LIMIT = 60000  # Mesa's software adapter silently ends a thread's loops soon after this
 
 
 class Gpu(Device[GpuMemory]):
@@ -56,13 +55,15 @@ class Gpu(Device[GpuMemory]):
         self.name = f"gpu ({adapter.info['device']})"
         self.is_software = adapter.info["adapter_type"] == "CPU"
         self.capacity = math.inf if adapter.info["adapter_type"] == "DiscreteGPU" else physical_bytes()
-        self.shared_bytes = limits["max-compute-workgroup-storage-size"]
         self.target = Target(
             launch_seconds=2.8e-6,
             bytes_per_second=2.6e12,
             ops_per_second=2e13,
             matmul_flops=4.2e13,
             small_seconds=3e-5,
+            cores=132,  # an H100's; on a small GPU the same choices cost a few percent
+            shared_bytes=limits["max-compute-workgroup-storage-size"],
+            max_loop=60000 if self.is_software else math.inf,  # Mesa silently ends a thread's loops soon after this
             max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
             max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             alignment=256,
@@ -70,7 +71,6 @@ class Gpu(Device[GpuMemory]):
             parallel_scan=True,
             offloads=True,
         )
-        self.identity = repr((self.name, self.target, self.shared_bytes))
         self.reader = native.Reader(self.device)
         self.submissions: deque[int] = deque()
         self.pipeline = lru_cache(maxsize=512)(self._pipeline)
@@ -82,11 +82,11 @@ class Gpu(Device[GpuMemory]):
         return GpuMemory(self.device, self.reader, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
-        code = emit(kernel, self.shared_bytes, variant)
+        code = emit(kernel, self.target, variant)
         return self.emit(kernel) if variant and code and self.cuts_short(code) else code
 
     def cuts_short(self, code: WgslKernel) -> bool:
-        return self.is_software and code.longest_loop > _SOFTWARE_LOOP_LIMIT
+        return code.longest_loop > self.target.max_loop
 
     def source(self, code: WgslKernel, name: str) -> str:
         return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code

@@ -80,7 +80,7 @@ class GpuExecutable(Executable):
 
         shaders: list[list[tuple[list[int], Shader]]] = []
         for pack in packs:
-            parts = split(list(map(use, pack)), gpu.target.max_buffers, gpu.shared_bytes)
+            parts = split(list(map(use, pack)), gpu.target)
             shaders.append([([x.number for x in part], shader(part)) for part in parts])
         flat = [pair for pack in shaders for pair in pack]
         layouts = {x.code: (len(x.buffers), int(bool(x.table))) for _, x in flat}
