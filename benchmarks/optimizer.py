@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 import meganeura as mn
-from meganeura.runtime import Loaded, open_device
-from meganeura.runtime.device import Executable
+from meganeura.runtime import LoadedExecutable, open_device
+from meganeura.runtime.device import Launcher
 
 from . import bare
 from .timing import Process, heading, mib, ms, row, run_parts, step_times, workloads_of
@@ -36,8 +36,8 @@ def first_step(layers, device):
             lines = dict(line.split(":") for line in status)
         return 1024 * int(lines[field].split()[0]) if field in lines else 1024 * resource.getrusage(0).ru_maxrss
 
-    mark(Loaded, "__init__")  # the plan is made
-    mark(Executable, "bring_variables")  # all is ready but the weights
+    mark(LoadedExecutable, "__init__")  # the plan is made
+    mark(Launcher, "bring_variables")  # all is ready but the weights
     open_device(device)
     before, start = resident("VmRSS"), time.perf_counter()
     float(trainer.step(*batch))

@@ -23,13 +23,13 @@ _GAP = 4096
 
 
 def pytest_configure(config):
-    from meganeura.runtime.cpu.backend import Cpu, HostMemory, _CpuExecutable
+    from meganeura.runtime.cpu.backend import Cpu, HostMemory, _CpuLauncher
     from meganeura.schedule.memory import Arena
 
     process = ctypes.CDLL(None)
     poison, clear = (process[f"__asan_{name}_memory_region"] for name in ("poison", "unpoison"))
     poison.argtypes = clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    take, bind = Arena.take, _CpuExecutable.bind
+    take, bind = Arena.take, _CpuLauncher.bind
 
     def spaced(self, nbytes):
         chunk, offset, _ = region = take(self, nbytes + 2 * _GAP)
@@ -42,16 +42,16 @@ def pytest_configure(config):
         return memory
 
     def with_tensors_cleared(self, chunks):
-        side = self.side
+        plan = self.plan
         bind(self, chunks)
-        for scratch in chunks[len(side.chunks) :]:
+        for scratch in chunks[len(plan.chunks) :]:
             clear(scratch.address, scratch.nbytes)
-        places = [*(x for call in side.calls for x in call.slots), *(port.region for port in side.inputs.values())]
+        places = [*(x for launch in plan.launches for x in launch.slots), *(x.region for x in plan.inputs.values())]
         for memory, offset, nbytes in map(self.locate, places):
             clear(memory.address + offset, nbytes)
 
     Arena.take, Arena.release = spaced, lambda *_: None
-    Cpu.allocate, _CpuExecutable.bind = allocate, with_tensors_cleared
+    Cpu.allocate, _CpuLauncher.bind = allocate, with_tensors_cleared
 
 
 def environment():

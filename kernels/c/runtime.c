@@ -1,7 +1,7 @@
 // The worker threads, and the one call that runs a whole plan.
 //
-// Each thread first takes the tasks of its own share of a step, so the same rows stay in the same core's cache from
-// one step to the next, and then helps with the others'. A step is over when its tasks are done, whoever did them.
+// Each thread first takes the tasks of its own share of a pack, so the same rows stay in the same core's cache from
+// one pack to the next, and then helps with the others'. A pack is over when its tasks are done, whoever did them.
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -19,19 +19,19 @@ typedef struct {
 typedef struct {
   const Task *list;
   long long tasks;
-} Step;
+} Pack;
 
 typedef struct {
   _Alignas(64) atomic_int value;
 } Counter;
 
 typedef struct {
-  const Step *steps;
+  const Pack *packs;
   int count, threads;
-  Counter *counters;  // for each step: the tasks done, then the tasks taken from each thread's share
+  Counter *counters;  // for each pack: the tasks done, then the tasks taken from each thread's share
   char *scratch;
   long long scratch_bytes;  // for each thread
-  double *times;            // if wanted: when each step starts, and when the last ends
+  double *times;            // if wanted: when each pack starts, and when the last ends
 } Job;
 
 static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -57,25 +57,25 @@ static double seconds(void) {
 
 static void work(const Job *job, int me) {
   void *scratch = job->scratch + me * job->scratch_bytes;
-  for (int s = 0; s < job->count; s++) {
-    const Step *step = &job->steps[s];
-    if (job->times && !me) job->times[s] = seconds();
-    Counter *done = &job->counters[s * (job->threads + 1)], *taken = done + 1;
+  for (int p = 0; p < job->count; p++) {
+    const Pack *pack = &job->packs[p];
+    if (job->times && !me) job->times[p] = seconds();
+    Counter *done = &job->counters[p * (job->threads + 1)], *taken = done + 1;
     // A lone task is the caller's: passing it between cores would cost more than it saves.
-    const int shares = step->tasks < job->threads ? step->tasks : job->threads;
+    const int shares = pack->tasks < job->threads ? pack->tasks : job->threads;
     int finished = 0;
-    for (int turn = 0; turn < shares && me < shares; turn++) {
-      const int share = (me + turn) % shares;
-      const int first = step->tasks * share / shares, size = step->tasks * (share + 1) / shares - first;
+    for (int hop = 0; hop < shares && me < shares; hop++) {
+      const int share = (me + hop) % shares;
+      const int first = pack->tasks * share / shares, size = pack->tasks * (share + 1) / shares - first;
       for (int next; atomic_load_explicit(&taken[share].value, memory_order_relaxed) < size &&
                      (next = atomic_fetch_add(&taken[share].value, 1)) < size;
            finished++) {
-        const Task *task = &step->list[first + next];
+        const Task *task = &pack->list[first + next];
         task->kernel(task->slots, task->number, scratch);
       }
     }
     if (finished) atomic_fetch_add(&done->value, finished);
-    for (int spins = 0; atomic_load(&done->value) < step->tasks; spins += spins < 1 << 20) relax(spins);
+    for (int spins = 0; atomic_load(&done->value) < pack->tasks; spins += spins < 1 << 20) relax(spins);
   }
 }
 
@@ -126,9 +126,9 @@ static void start_workers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void run_plan(const Step *steps, int count, int threads, Counter *counters, char *scratch, long long scratch_bytes,
+void run_plan(const Pack *packs, int count, int threads, Counter *counters, char *scratch, long long scratch_bytes,
               double *times) {
-  const Job job = {steps, count, threads, counters, scratch, scratch_bytes, times};
+  const Job job = {packs, count, threads, counters, scratch, scratch_bytes, times};
   pthread_mutex_lock(&one_caller);
   if (workers < threads - 1) start_workers(threads - 1);
   memset(counters, 0, sizeof(Counter) * count * (threads + 1));

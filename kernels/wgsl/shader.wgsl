@@ -1,5 +1,5 @@
 {# One dispatch. A lone kernel has a binding for each slot. A pack binds whole chunks of memory, gives each kernel a
-   range of workgroups, and looks up in a table where the slots of each call start.
+   range of workgroups, and looks up in a table where the slots of each launch start.
    All bindings are read_write, because tensors share buffers. #}
 {% for type in bindings %}
 @group(0) @binding({{ loop.index0 }}) var<storage, read_write> b{{ loop.index0 }}: array<{{ type }}>;
@@ -35,7 +35,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
   let group = id.x{% if grid[1] > 1 %} + id.y * {{ grid[0] }}u{% endif %};
 {% if table %}
 {% for member in members %}
-  {{ "else " if not loop.first }}if (group < {{ member.first_group + member.calls * member.groups }}u) {
+  {{ "else " if not loop.first }}if (group < {{ member.first_group + member.launches * member.groups }}u) {
     let own = group - {{ member.first_group }}u;
     entry = {{ member.first_entry }} + i32(own / {{ member.groups }}u) * {{ member.slots | length }};
     run{{ member.suffix }}(i32(own % {{ member.groups }}u), thread);

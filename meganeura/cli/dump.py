@@ -17,9 +17,9 @@ import numpy as np
 
 from ..errors import Error, UsageError, nearest
 from ..inspect.dump import FORMATS, STAGES
+from ..inspect.inspectable import Inspectable
 from ..ops import Tensor, losses
 from ..program import compile
-from ..program.compiled import Inspectable
 from ..tracing.graph import Graph
 from ..train import Trainer
 

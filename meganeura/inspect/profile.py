@@ -15,10 +15,9 @@ from ..cost import Work, work
 from ..errors import UsageError
 from ..ir.kernel import Kernel
 from ..ops.core import integer
-from ..pipeline.stages import Stages
+from ..pipeline.compiled import Compiled
 from ..process import collector_paused
-from ..runtime import Interpreted, Loaded, Timing
-from ..schedule import Launch
+from ..runtime import Interpreted, Timing
 
 _TRACE_FORMAT = 1
 
@@ -71,7 +70,7 @@ class Profile:
             rates = f"{first.nbytes / each / 1e9:,.1f}", f"{first.flops / each / 1e9:,.1f}"
             rows.append((name, first.what, str(count), *figures, *rates, repr(os.path.basename(first.source))[1:-1]))
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["  ".join(f"{x:{side}{width}}" for x, side, width in zip(row, "<<>>>>><", widths)) for row in rows]
+        lines = ["  ".join(f"{x:{align}{width}}" for x, align, width in zip(row, "<<>>>>><", widths)) for row in rows]
         summary = (
             f"{self.device}: {len(self.kernels):,} kernels take {whole * 1e3:,.3f} ms one by one, "
             f"and {self.seconds * 1e3:,.3f} ms as {len(self.dispatches):,} dispatches"
@@ -115,8 +114,8 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(name if count == 1 else f"{count} of {name}" for name, count in Counter(names).items())
 
 
-def measure(executable: Loaded | Interpreted, stages: Stages, runs: int) -> Profile:
-    runs = integer("profile", "runs", runs, 1)
+def measure(compiled: Compiled, runs: int) -> Profile:
+    executable, stages, runs = compiled.executable, compiled.stages, integer("profile", "runs", runs, 1)
     if isinstance(executable, Interpreted):
         raise UsageError(f"{stages.settings.device.name} runs no kernels, so there is nothing to profile")
     with collector_paused():
@@ -124,11 +123,11 @@ def measure(executable: Loaded | Interpreted, stages: Stages, runs: int) -> Prof
     numbers = stages.scheduled.kernel_numbers()
 
     def measured(timings: Sequence[Timing]) -> Measured:
-        side, calls, _ = timings[0]
-        launches: list[Launch] = [plans[side].launches[call] for call in calls]
-        target, works = stages.devices[side].target, [work(launch.kernel) for launch in launches]
+        device = timings[0].device
+        launches = [plans[device].launches[i] for i in timings[0].launches]
+        target, works = stages.devices[device].target, [work(launch.kernel) for launch in launches]
         return Measured(
-            name=_listed([f"kernel{numbers[side, launch.kernel]}" for launch in launches]),
+            name=_listed([f"kernel{numbers[device, launch.kernel]}" for launch in launches]),
             what=_listed([_what(launch.kernel) for launch in launches]),
             source=launches[0].fused.writes[0].source,
             seconds=statistics.median(timing.seconds for timing in timings),

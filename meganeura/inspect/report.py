@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from ..pipeline.compiled import Compiled
+from ..pipeline.planned import figures_of
+from ..process import turn
+from ..runtime import Interpreted
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -41,3 +46,18 @@ class Report:
         ]
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+
+
+def report_of(compiled: Compiled) -> Report:
+    stages, executable = compiled.stages, compiled.executable
+    if isinstance(executable, Interpreted):
+        figures, cached, peak = figures_of(stages), False, stages.scheduled.nbytes
+        dispatches, own = figures["launches"], peak
+    else:
+        figures, cached = compiled.planned.figures, compiled.planned.cached
+        with turn:
+            together = stages.settings.workspace.footprint()
+        peak, own = together.nbytes(), together.nbytes(executable.launchers[0].device.store)
+        dispatches = sum(launcher.dispatches for launcher in executable.launchers)
+    name = stages.settings.device.name
+    return Report(name, dispatches=dispatches, peak_bytes=peak, device_bytes=own, cached=cached, **figures)

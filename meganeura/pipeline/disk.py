@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,8 +38,8 @@ class Record:
     def _digest(self, content: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()
 
-    def write(self, value: Any, plain: Callable[[Any], Any] | None = None) -> None:
-        content = json.dumps(value, default=plain).encode()
+    def write(self, value: Any) -> None:
+        content = json.dumps(value).encode()
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=f"{self._path.name}.draft-", dir=self._path.parent) as folder:

@@ -1,4 +1,4 @@
-"""A program's image, from the cache or through the stages, and several images within one limit on memory."""
+"""A program's executable, from the cache or through the stages, and several within one limit on memory."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..ir import toposort
-from ..runtime import Device, Footprint, Image, image_of
+from ..runtime import Executable, Footprint
 from .cache import Entry
 from .stages import Stages
 
 
 def figures_of(stages: Stages) -> dict[str, Any]:
     """The part of a report that only the stages know."""
-    plans, segments = stages.scheduled
-    moved = [transfer.node.nbytes for segment in segments for transfer in segment.transfers]
+    _, plans, phases = stages.scheduled
+    moved = [node.nbytes for phase in phases for node in phase.arrivals]
     return {
         "ops": sum(bool(node.inputs) and not node.op.view for node in toposort(stages.differentiated.roots)),
         "launches": sum(len(plan.launches) for plan in plans),
@@ -31,29 +31,24 @@ def figures_of(stages: Stages) -> dict[str, Any]:
 
 class Planned(NamedTuple):
     stages: Stages
-    image: Image
-    devices: Sequence[Device[Any]]
+    executable: Executable
     figures: dict[str, Any]
     cached: bool
 
     @staticmethod
     def of(stages: Stages) -> Planned:
         entry = Entry(stages)
-        if found := entry.load():
+        if found := entry.read():
             return Planned(stages, *found, cached=True)
-        made = image_of(stages.scheduled, stages.codes), stages.devices, figures_of(stages)
+        made = Executable.of(stages.scheduled, stages.devices, stages.codes), figures_of(stages)
         if stages.effort.repeatable:
-            entry.store(*made)
+            entry.write(*made)
         return Planned(stages, *made, cached=False)
-
-    @property
-    def footprint(self) -> Footprint:
-        return Footprint.of(self.image, self.devices)
 
 
 def within(limit: int, plans: Sequence[Planned]) -> list[Planned]:
     """Plans the largest arena again until all fit together. One program's variables leave less for another's arena."""
-    plans, footprints = list(plans), [plan.footprint for plan in plans]
+    plans, footprints = list(plans), [Footprint.of(plan.executable) for plan in plans]
     while (excess := Footprint.shared(footprints).nbytes() - limit) > 0:
         i = max(range(len(plans)), key=lambda i: footprints[i].arena_bytes)
         reserved = limit - footprints[i].nbytes() + excess
@@ -61,5 +56,5 @@ def within(limit: int, plans: Sequence[Planned]) -> list[Planned]:
             plans[i] = Planned.of(plans[i].stages.leaving(reserved))
         except UsageError as error:
             raise UsageError(f"{error} (the other shapes and programs take {reserved:,} of those bytes)") from None
-        footprints[i] = plans[i].footprint
+        footprints[i] = Footprint.of(plans[i].executable)
     return plans

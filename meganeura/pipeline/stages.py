@@ -97,6 +97,6 @@ class Stages:
 
     @cached_property
     def codes(self) -> list[dict[Kernel, Any]]:
-        """Of each side's kernels."""
+        """Of each device's kernels."""
         chosen, limited = self.settings.tuned if self.settings.tune else None, self.settings.memory_limit is not None
         return [codes_of(plan, device, chosen, limited) for plan, device in zip(self.scheduled.plans, self.devices)]

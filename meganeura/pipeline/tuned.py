@@ -9,13 +9,15 @@ from typing import Any
 from ..cost import work
 from ..ir.kernel import Kernel
 from ..runtime import Device, fastest_variant
-from ..schedule import Plan
+from ..schedule import Launch, Plan
 from .disk import Record
 
 _LEAST_SHARE = 0.005  # of the predicted time, for a kernel to be worth tuning
 
 
-def codes_of(plan: Plan, device: Device[Any], chosen: dict[str, int] | None, limited: bool) -> dict[Kernel, Any]:
+def codes_of(
+    plan: Plan[Launch], device: Device[Any], chosen: dict[str, int] | None, limited: bool
+) -> dict[Kernel, Any]:
     """Tunes if there is `chosen`, the variants that are settled, and adds to them.
 
     If memory is `limited`, no variant may take more scratch than the plan was made for.

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..inspect.inspectable import Inspectable
 from ..ir import Computation
 from ..ops import Tensor
 from ..ops.elementwise import where
 from ..ops.layout import stack
 from ..ops.state import Buffer, State
 from ..passes.resolve import Resolved
+from ..pipeline.compiled import Compiled
 from ..pipeline.settings import Settings
 from ..process import turn
 from ..tracing.calls import Arguments, function_arguments, graph_arguments, map_structure, record
 from ..tracing.graph import Graph
 from ..tracing.seeds import seeds
 from ..tracing.traces import Recorded, Trace, Traces
-from .compiled import Compiled, Inspectable
 
 
 def only_if(condition: Tensor, computation: Computation) -> Computation:

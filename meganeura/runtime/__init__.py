@@ -1,4 +1,4 @@
-"""Devices. `open_device` finds one by name; a schedule then becomes an `Image`, which is `Loaded` on it."""
+"""Run times. `open_device` finds a device by name; a schedule then becomes an `Executable`, which is loaded on it."""
 
 from __future__ import annotations
 
@@ -10,26 +10,26 @@ import numpy as np
 
 from ..errors import UsageError
 from .cpu import Cpu, find_compiler
-from .device import Device
-from .image import Image, image_of
+from .device import CodeLaunch, Device
+from .executable import Executable
 from .interpreter import Interpreted, Interpreter
-from .loaded import Loaded, Timing
+from .loaded import LoadedExecutable, Timing
 from .tuning import fastest_variant
 from .workspace import Footprint, Workspace
 
 __all__ = [
+    "CodeLaunch",
     "Cpu",
     "Device",
+    "Executable",
     "Footprint",
-    "Image",
     "Interpreted",
     "Interpreter",
-    "Loaded",
+    "LoadedExecutable",
     "Timing",
     "Workspace",
     "fastest_variant",
     "find_compiler",
-    "image_of",
     "open_device",
 ]
 

@@ -1,21 +1,23 @@
-"""What the compiled devices share: the store that holds variables, and the form of a loaded plan."""
+"""What a run time is: a `Device`, which allocates memory, and a `Launcher`, which runs a plan on it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ..ir import DType, Shape, Target, Variable
+from ..ir import Target, Variable
 from ..ir.kernel import Kernel
-from ..ir.types import DTYPES
 from ..process import turn
-from ..schedule import Location, Region
+from ..schedule import Location, Plan, Region, TypedRegion
 from ..schedule.memory import Arena
-from .image import Side
+
+
+class CodeLaunch(NamedTuple):
+    code: Any  # what the device's `emit` gave for the kernel
+    slots: tuple[Location, ...]
 
 
 class Memory(ABC):
@@ -29,38 +31,34 @@ class Memory(ABC):
     @abstractmethod
     def write(self, offset: int, data: np.ndarray) -> None: ...
 
+    def read_tensor(self, tensor: TypedRegion) -> np.ndarray:
+        _, offset, nbytes = tensor.region
+        return tensor.within(self.read(offset, nbytes), offset).astype(tensor.dtype, copy=False)
+
 
 Timer = Callable[[], list[tuple[Sequence[int], float]]]
 M = TypeVar("M", bound=Memory)
 
 
-def typed(data: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
-    return data.view(DTYPES[dtype].storage).reshape(shape).astype(dtype, copy=False)
-
-
-@dataclass(frozen=True)
-class _Place:
-    """A variable's room in a chunk of the store. The chunk is freed with the last of its variables."""
+class _Replica(NamedTuple):
+    """A variable's copy, in a chunk that is freed with the last of its variables."""
 
     memory: Memory
-    region: Region
-    shape: Shape
-    dtype: DType
+    tensor: TypedRegion
 
     def read(self) -> np.ndarray:
-        return typed(self.memory.read(self.region.offset, self.region.nbytes), self.shape, self.dtype)
+        return self.memory.read_tensor(self.tensor)
 
     def write(self, value: np.ndarray) -> None:
-        self.memory.write(
-            self.region.offset, np.ascontiguousarray(value, DTYPES[self.dtype].storage).reshape(-1).view(np.uint8)
-        )
+        data = np.ascontiguousarray(value, self.tensor.dtype.storage)
+        self.memory.write(self.tensor.region.offset, data.reshape(-1).view(np.uint8))
 
 
 class Device(ABC, Generic[M]):
     name: str
     target: Target
     capacity: float  # in bytes; infinite where the device itself refuses what it cannot hold
-    Code: ClassVar[Callable[..., Any]]  # a record of numbers and text
+    Code: ClassVar[type]  # a record of numbers and text
 
     @property
     def identity(self) -> str:
@@ -69,7 +67,7 @@ class Device(ABC, Generic[M]):
 
     @property
     def store(self) -> Hashable:
-        """Devices with the same one share their copies of variables."""
+        """Its memory space. Devices with the same one share their copies of variables."""
         return self
 
     @abstractmethod
@@ -88,40 +86,41 @@ class Device(ABC, Generic[M]):
         """Its text, without the prelude."""
 
     @abstractmethod
-    def load(self, side: Side) -> Executable:
+    def load(self, plan: Plan[CodeLaunch]) -> Launcher:
         """Builds its code. It runs once it is bound to working memory."""
 
     def read_all(self, ranges: Sequence[tuple[M, int, int]]) -> list[np.ndarray]:
         """The bytes of each (memory, offset, length)."""
         return [memory.read(offset, nbytes) for memory, offset, nbytes in ranges]
 
-    def house(self, variables: Iterable[Variable]) -> None:
-        """Gives the variables that are new here a place in the store, where every program on this device finds them."""
+    def allocate_variables(self, variables: Iterable[Variable]) -> None:
+        """Gives the variables that are new here a replica, which every program on this device uses."""
         new = [variable for variable in variables if self.store not in variable.places]
         # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
         for group in ([x for x in new if not x._blank], [x for x in new if x._blank]):
             arena = Arena(self.target)
-            regions = {variable: arena.take(variable.nbytes) for variable in group}
+            tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.dtype) for x in group}
             chunks = [self.allocate(size) for size in arena.sizes]
-            for variable, region in regions.items():
-                variable.settle(self.store, _Place(chunks[region.chunk], region, variable.shape, variable.dtype))
+            for variable, tensor in tensors.items():
+                variable.settle(self.store, _Replica(chunks[tensor.region.chunk], tensor))
 
 
-class Executable(ABC):
-    """One device's share of a program, as code."""
+class Launcher(ABC):
+    """Runs one plan on its device."""
 
     dispatches: int
 
-    def __init__(self, device: Device[Any], side: Side) -> None:
-        self.device, self.side = device, side
+    def __init__(self, device: Device[Any], plan: Plan[CodeLaunch]) -> None:
+        self.device, self.plan = device, plan
+        self.codes = list(dict.fromkeys(launch.code for launch in plan.launches))
         self.chunks: Sequence[Any] = ()
         self._version = -1
         with turn:
-            device.house(side.variables)
+            device.allocate_variables(plan.variables)
 
     @abstractmethod
     def bind(self, chunks: Sequence[Any]) -> None:
-        """Takes memory for each of the side's chunks, and then for its scratch if it has any. It may be larger."""
+        """Takes memory for each of the plan's chunks, and then for its scratch if it has any. It may be larger."""
 
     @abstractmethod
     def unbind(self) -> None:
@@ -136,11 +135,11 @@ class Executable(ABC):
 
     @abstractmethod
     def timer(self, packs: Sequence[range]) -> Timer:
-        """What runs the calls, packed as given, at least once, and gives each dispatch's calls and seconds."""
+        """What runs the launches, packed as given, at least once, and gives each dispatch's launches and seconds."""
 
     def bring_variables(self) -> None:
         if self._version != Variable.version:
-            for variable, writing in self.side.variables.items():
+            for variable, writing in self.plan.variables.items():
                 variable.bring_to(self.device.store, writing)
             self._version = Variable.version
 
@@ -148,5 +147,5 @@ class Executable(ABC):
         """The memory, offset and length of a kernel's slot."""
         if isinstance(slot, Region):
             return self.chunks[slot.chunk], slot.offset, slot.nbytes
-        place = cast(_Place, slot.places[self.device.store])
-        return place.memory, place.region.offset, place.region.nbytes
+        memory, tensor = cast(_Replica, slot.places[self.device.store])
+        return memory, *tensor.region[1:]

@@ -33,30 +33,30 @@ class _Held:
 
 
 class Interpreted:
-    """Stands in for a `Loaded`."""
+    """Stands in for a `LoadedExecutable`."""
 
     def __init__(self, device: Interpreter, computation: Computation) -> None:
         self._device, self._computation = device, computation
         self._outputs: dict[str, np.ndarray] = {}
 
-    def _place(self, variable: Variable, writing: bool) -> _Held:
-        place = variable.places.setdefault(self._device, _Held())
+    def _replica(self, variable: Variable, writing: bool) -> _Held:
+        replica = variable.places.setdefault(self._device, _Held())
         variable.bring_to(self._device, writing)
-        assert isinstance(place, _Held)
-        return place
+        assert isinstance(replica, _Held)
+        return replica
 
     def run(self, inputs: Sequence[Any]) -> None:
         computation = self._computation
         given = dict(zip(computation.inputs, inputs))
 
         def leaf(node: Node) -> np.ndarray:
-            return given[node] if node.is_input else self._place(node.attrs[0], writing=False).value
+            return given[node] if node.is_input else self._replica(node.attrs[0], writing=False).value
 
         values = (np.array(value) for value in evaluate(computation.roots, leaf, self._device.precision))
         self._outputs = {name: next(values) for name in computation.outputs}
         for group in computation.updates:
             for variable in group:
-                self._place(variable, writing=True).write(next(values))
+                self._replica(variable, writing=True).write(next(values))
 
     def read(self, name: str) -> np.ndarray:
         return self._outputs[name].copy()

@@ -11,10 +11,10 @@ import numpy as np
 
 from ..ir.kernel import Kernel
 from ..ir.types import DType
+from ..schedule import Plan
 from ..schedule.memory import Arena
-from .device import Device
-from .image import Call, Side
-from .workspace import rooms_of
+from .device import CodeLaunch, Device
+from .workspace import chunks_of
 
 _MOST_VARIANTS = 6
 _RUNS = 7
@@ -30,8 +30,8 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     arena = Arena(device.target)
     slots = tuple(arena.take(nbytes) for nbytes in sizes)
     packs = [range(i, i + 1) for i in range(len(codes))]
-    trial = device.load(Side(codes, [Call(i, slots) for i in range(len(codes))], packs, arena.sizes, 0, {}, {}, {}))
-    trial.bind([device.allocate(size) for size in rooms_of(trial.side, device).values()])
+    trial = device.load(Plan([CodeLaunch(code, slots) for code in codes], packs, arena.sizes, 0, {}, {}, {}))
+    trial.bind([device.allocate(size) for size in chunks_of(trial.plan, device).values()])
     rng = np.random.default_rng(0)
     noise = {
         x: (rng.uniform(0.25, 1, 100_003) if x.is_float else rng.integers(0, 2, 100_003)).astype(x.storage)

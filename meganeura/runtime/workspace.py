@@ -4,121 +4,121 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from ..ir import Variable
-from .device import Device, Memory
-from .image import Image, Side
+from ..schedule import Plan
+from .device import CodeLaunch, Device, Memory
+from .executable import Executable
 
-Use = Literal["ports", "arena", "scratch"]
+Pool = Literal["io", "arena", "scratch"]
 
 
-class Room(NamedTuple):
+class ChunkId(NamedTuple):
     """One allocation. Every program that names it gets the same one."""
 
     store: Hashable
-    use: Use
+    pool: Pool
     number: int
 
 
-def rooms_of(side: Side, device: Device[Any]) -> dict[Room, int]:
-    """The bytes of each chunk, and then of the scratch if there is any."""
-    rooms = {Room(device.store, "ports", i): size for i, size in enumerate(side.chunks[: side.ports])}
-    rooms |= {Room(device.store, "arena", i): size for i, size in enumerate(side.chunks[side.ports :])}
-    scratch = device.scratch_bytes(side.codes)
-    return rooms | {Room(device.store, "scratch", 0): scratch} if scratch else rooms
+def chunks_of(plan: Plan[CodeLaunch], device: Device[Any]) -> dict[ChunkId, int]:
+    """The bytes of each of the plan's chunks, and then of the scratch if there is any."""
+    scratch = device.scratch_bytes(launch.code for launch in plan.launches)
+    sizes = plan.chunks[: plan.io_chunks], plan.chunks[plan.io_chunks :], [scratch] if scratch else []
+    return {ChunkId(device.store, pool, i): n for pool, own in zip(get_args(Pool), sizes) for i, n in enumerate(own)}
 
 
 class Footprint(NamedTuple):
     """The memory that one program takes, or several."""
 
-    rooms: Mapping[Room, int]
+    chunks: Mapping[ChunkId, int]
     variables: frozenset[tuple[Hashable, Variable]]  # with the store that holds each
 
     @staticmethod
-    def of(image: Image, devices: Sequence[Device[Any]]) -> Footprint:
-        sides = list(zip(image.sides, devices))
-        rooms = {room: size for side, device in sides for room, size in rooms_of(side, device).items()}
-        return Footprint(rooms, frozenset((device.store, x) for side, device in sides for x in side.variables))
+    def of(executable: Executable) -> Footprint:
+        pairs = list(zip(executable.plans, executable.devices))
+        chunks = {chunk: size for pair in pairs for chunk, size in chunks_of(*pair).items()}
+        return Footprint(chunks, frozenset((device.store, x) for plan, device in pairs for x in plan.variables))
 
     @staticmethod
     def shared(footprints: Iterable[Footprint]) -> Footprint:
-        rooms, variables = dict[Room, int](), set[tuple[Hashable, Variable]]()
+        chunks, variables = dict[ChunkId, int](), set[tuple[Hashable, Variable]]()
         for footprint in footprints:
-            rooms |= {room: size for room, size in footprint.rooms.items() if size > rooms.get(room, 0)}
+            chunks |= {chunk: size for chunk, size in footprint.chunks.items() if size > chunks.get(chunk, 0)}
             variables |= footprint.variables
-        return Footprint(rooms, frozenset(variables))
+        return Footprint(chunks, frozenset(variables))
 
     def nbytes(self, store: Hashable = None) -> int:
         """In one store, or in all."""
-        working = sum(size for room, size in self.rooms.items() if store in (None, room.store))
+        working = sum(size for chunk, size in self.chunks.items() if store in (None, chunk.store))
         return working + sum(variable.nbytes for home, variable in self.variables if store in (None, home))
 
     @property
     def arena_bytes(self) -> int:
-        return sum(size for room, size in self.rooms.items() if room.use == "arena")
+        return sum(size for chunk, size in self.chunks.items() if chunk.pool == "arena")
 
 
-class Tenant(Protocol):
+class Client(Protocol):
     footprint: Footprint
 
     def unbind(self) -> None:
-        """Lets go of the rooms."""
+        """Lets go of the chunks."""
 
 
 class Workspace:
-    """A room grows when a larger program runs, and goes when no living one needs so much. Callers hold the turn."""
+    """A chunk grows when a larger program runs, and goes when no living one needs so much. Callers hold the lock."""
 
     def __init__(self) -> None:
-        self.memories: dict[Room, Memory] = {}
-        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
-        self._most: Mapping[Room, int] = {}
-        self._counted = 0  # the tenants that this was worked out for
-        self._holders: dict[Use, weakref.ref[Tenant]] = {}  # whose tensors the rooms of each use hold
-        self._latest: weakref.ref[Tenant] | None = None  # to enter, unless a room has gone since
+        self.memories: dict[ChunkId, Memory] = {}
+        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._most: Mapping[ChunkId, int] = {}
+        self._counted = 0  # the clients that this was worked out for
+        self._holders: dict[Pool, weakref.ref[Client]] = {}  # whose tensors the chunks of each pool hold
+        self._latest: weakref.ref[Client] | None = None  # to enter, unless a chunk has gone since
 
     def footprint(self, *more: Footprint) -> Footprint:
-        return Footprint.shared([*(tenant.footprint for tenant in self._tenants), *more])
+        return Footprint.shared([*(client.footprint for client in self._clients), *more])
 
-    def admit(self, tenant: Tenant) -> None:
+    def admit(self, client: Client) -> None:
         """Again if its footprint changes."""
-        if self.holds(tenant, "arena"):  # its tensors have moved
+        if self.holds(client, "arena"):  # its tensors have moved
             del self._holders["arena"]
-        self._tenants.add(tenant)
+        self._clients.add(client)
         self._count()
 
-    def holds(self, tenant: Tenant, use: Use) -> bool:
-        return use in self._holders and self._holders[use]() is tenant
+    def holds(self, client: Client, pool: Pool) -> bool:
+        return pool in self._holders and self._holders[pool]() is client
 
-    def is_as_left_by(self, tenant: Tenant) -> bool:
-        return self._latest is not None and self._latest() is tenant and self._counted == len(self._tenants)
+    def is_as_left_by(self, client: Client) -> bool:
+        return self._latest is not None and self._latest() is client and self._counted == len(self._clients)
 
-    def trim(self, ports: bool) -> None:
-        """Frees the rooms that are too large."""
-        if self._counted != len(self._tenants):
+    def trim(self, io: bool) -> None:
+        """Frees the chunks that are too large."""
+        if self._counted != len(self._clients):
             self._count()
-        for room in [room for room, memory in self.memories.items() if memory.nbytes > self._most.get(room, 0)]:
-            if ports or room.use != "ports":
-                self._free(room)
+        for chunk in [chunk for chunk, memory in self.memories.items() if memory.nbytes > self._most.get(chunk, 0)]:
+            if io or chunk.pool != "io":
+                self._free(chunk)
 
-    def enter(self, tenant: Tenant, devices: Sequence[Device[Any]]) -> None:
-        """Makes all its rooms large enough, and its own."""
-        rooms, holder = tenant.footprint.rooms, weakref.ref(tenant)
+    def enter(self, client: Client, devices: Sequence[Device[Any]]) -> None:
+        """Makes all its chunks large enough, and its own."""
+        chunks, holder = client.footprint.chunks, weakref.ref(client)
         self._latest = None
-        for room in [room for room, memory in self.memories.items() if memory.nbytes < rooms.get(room, 0)]:
-            self._free(room)
-        for room, size in rooms.items():
-            if room not in self.memories:
-                self.memories[room] = next(x for x in devices if x.store == room.store).allocate(size)
-            self._holders[room.use] = holder
+        for chunk in [chunk for chunk, memory in self.memories.items() if memory.nbytes < chunks.get(chunk, 0)]:
+            self._free(chunk)
+        for chunk, size in chunks.items():
+            if chunk not in self.memories:
+                self.memories[chunk] = next(x for x in devices if x.store == chunk.store).allocate(size)
+            self._holders[chunk.pool] = holder
         self._latest = holder
 
     def _count(self) -> None:
-        self._most, self._counted = self.footprint().rooms, len(self._tenants)
+        self._most, self._counted = self.footprint().chunks, len(self._clients)
 
-    def _free(self, room: Room) -> None:
+    def _free(self, chunk: ChunkId) -> None:
         self._latest = None
-        self._holders.pop(room.use, None)
-        for tenant in self._tenants:
-            tenant.unbind()
-        del self.memories[room]
+        self._holders.pop(chunk.pool, None)
+        for client in self._clients:
+            client.unbind()
+        del self.memories[chunk]

@@ -1,8 +1,8 @@
-"""From kernels to a plan: their order, what to recompute, their device, their packs, and a place for every tensor."""
+"""From kernels to a plan: their order, what to recompute, their device, their packs, and every tensor's address."""
 
 from .memory import Region
 from .placement import host_kernels
-from .plan import Launch, Location, Plan, Schedule, Transfer
+from .plan import Launch, Location, Phase, Plan, Schedule, TypedRegion
 from .scheduler import schedule
 
-__all__ = ["Launch", "Location", "Plan", "Region", "Schedule", "Transfer", "host_kernels", "schedule"]
+__all__ = ["Launch", "Location", "Phase", "Plan", "Region", "Schedule", "TypedRegion", "host_kernels", "schedule"]

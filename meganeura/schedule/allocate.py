@@ -1,4 +1,4 @@
-"""Gives every tensor a place: a variable that it overwrites, an operand that it overwrites, or room in the arena."""
+"""Gives every tensor a location: a variable or an operand that it overwrites, or a region of the arena."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ..errors import DeviceError
 from ..ir import Computation, Node, Target, Variable
 from ..ir.kernel import LOAD, Fused, Kernel, Value
 from .memory import Arena, Region
-from .placement import Run
-from .plan import Launch, Location, Plan
+from .placement import PhaseDraft
+from .plan import Launch, Location, Plan, TypedRegion
 
 
 class _Access(NamedTuple):
@@ -103,33 +103,33 @@ def _place_small(
     def small(nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node.nbytes <= most and node not in where]
 
-    own, places = Arena(target), dict[Node, Location]()
-    _place([[_Access(small(x.reads), small(x.writes)) for x in step] for step in steps], own, places, outputs)
+    own, regions = Arena(target), dict[Node, Location]()
+    _place([[_Access(small(x.reads), small(x.writes)) for x in step] for step in steps], own, regions, outputs)
     if len(own.sizes) == 1:
         chunk, start, _ = arena.take(own.sizes[0])
-        where |= {node: Region(chunk, start + _region(at).offset, node.nbytes) for node, at in places.items()}
+        where |= {node: Region(chunk, start + _region(at).offset, node.nbytes) for node, at in regions.items()}
 
 
 def allocate(
     graph: KernelGraph,
-    runs: Sequence[Run],
-    side: int,
+    drafts: Sequence[PhaseDraft],
+    device: int,
     homes: Mapping[Node, Variable],
     target: Target,
     tight: bool,
     lasting: bool,
-) -> tuple[Plan, dict[Node, Location]]:
-    """One side's plan, and where its tensors are. `tight` takes more care over gaps.
+) -> tuple[Plan[Launch], dict[Node, Location]]:
+    """One device's plan, and where its tensors are. `tight` takes more care over gaps.
 
     If inputs and outputs are `lasting`, they get chunks of their own, at the same addresses in any order of kernels.
     """
     computation = graph.computation
-    packs = [pack for run in runs if run.side == side for pack in run.packs]
+    packs = [pack for draft in drafts if draft.device == device for pack in draft.packs]
     steps: list[list[_Access]] = []
-    for run in runs:
-        steps.append([_Access((), run.arrivals) if run.side == side else _Access(run.arrivals, ())])
-        if run.side == side:
-            steps += [[_Access(k.reads, k.writes, _overwritable(k.kernel)) for k in pack] for pack in run.packs]
+    for draft in drafts:
+        steps.append([_Access((), draft.arrivals) if draft.device == device else _Access(draft.arrivals, ())])
+        if draft.device == device:
+            steps += [[_Access(k.reads, k.writes, _overwritable(k.kernel)) for k in pack] for pack in draft.packs]
     written = {node for step in steps for access in step for node in access.writes}
     used = dict.fromkeys(node for step in steps for access in step for node in (*access.reads, *access.writes))
     where: dict[Node, Location] = {x: homes[x] for pack in packs for k in pack for x in k.writes if x in homes}
@@ -138,22 +138,26 @@ def allocate(
         _check_size(node, computation, target)
 
     arena = Arena(target)
-    inputs = tuple(arena.take(node.nbytes) for node in computation.inputs)
-    where.update(zip(computation.inputs, inputs))
+    results = dict.fromkeys(node for node in graph.outputs.values() if node in used)
+    where |= {node: arena.take(node.nbytes) for node in computation.inputs}
     if lasting:
-        where |= {
-            x: arena.take(x.nbytes) for x in dict.fromkeys(graph.outputs.values()) if x in used and x not in where
-        }
+        where |= {node: arena.take(node.nbytes) for node in results if node not in where}
         arena.closed = len(arena.sizes)
     if tight:
-        _place_small(steps, arena, where, set(graph.outputs.values()), target)
-    _place(steps, arena, where, set(graph.outputs.values()))
+        _place_small(steps, arena, where, set(results), target)
+    _place(steps, arena, where, set(results))
 
     launches = tuple(_launch(fused, where) for pack in packs for fused in pack)
     spans = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, packs))]))
-    outputs = {name: _region(where[node]) for name, node in graph.outputs.items() if node in where}
-    variables = tuple(dict.fromkeys(place for place in where.values() if isinstance(place, Variable)))
-    return Plan(computation, launches, spans, tuple(arena.sizes), arena.closed, inputs, outputs, variables), where
+    read = {node for launch in launches for node in launch.fused.reads}
+
+    def typed(node: Node, like: Node) -> TypedRegion:
+        return TypedRegion(_region(where[node]), like.shape, like.dtype)
+
+    inputs = {i: typed(node, node) for i, node in enumerate(computation.inputs) if node in read}
+    outputs = {name: typed(node, computation.outputs[name]) for name, node in graph.outputs.items() if node in where}
+    variables = {x: x in graph.updates for x in where.values() if isinstance(x, Variable)}
+    return Plan(launches, spans, arena.sizes, arena.closed, inputs, outputs, variables), where
 
 
 def _region(location: Location) -> Region:

@@ -36,7 +36,7 @@ def order_kernels(graph: KernelGraph, on_host: set[Node]) -> list[Fused]:
 
     order: dict[int, None] = {}
     for needed in range(len(kernels)):
-        # What can run on the CPU goes first, so that its turn is not cut into pieces.
+        # What can run on the CPU goes first, so that its phase is not cut into pieces.
         pending: tuple[list[int], list[int]] = [needed], []
         while any(pending):
             i = (pending[1] or pending[0]).pop()

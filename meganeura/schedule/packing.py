@@ -19,18 +19,18 @@ def pack(kernels: Sequence[Fused], homes: Mapping[Node, Variable], target: Targe
     kinds: dict[int, set[Kernel]] = {}  # of each pack of small kernels
     busy: dict[Node | Variable, int] = {}  # the pack that writes a tensor, and the last that reads a variable
     for fused in kernels:
-        place = len(packs)
+        chosen = len(packs)
         if work(fused.kernel).seconds(target) <= target.small_seconds:
             waits: list[Node | Variable] = [*fused.reads, *(homes[node] for node in fused.writes if node in homes)]
             first = 1 + max((busy.get(x, -1) for x in waits), default=-1)
             if sum(node.nbytes for node in fused.writes if node not in homes) > _SLIGHT:
-                first = max(first, place - _REACH)
-            roomy = (i for i in range(first, place) if i in kinds and len(kinds[i] | {fused.kernel}) <= _MOST_KINDS)
-            place = next(roomy, place)
-            kinds.setdefault(place, set()).add(fused.kernel)
-        if place == len(packs):
+                first = max(first, chosen - _REACH)
+            fitting = (i for i in range(first, chosen) if i in kinds and len(kinds[i] | {fused.kernel}) <= _MOST_KINDS)
+            chosen = next(fitting, chosen)
+            kinds.setdefault(chosen, set()).add(fused.kernel)
+        if chosen == len(packs):
             packs.append([])
-        packs[place].append(fused)
-        busy |= dict.fromkeys(fused.writes, place)
-        busy |= {x.attrs[0]: max(place, busy.get(x.attrs[0], 0)) for x in fused.reads if x.variable}
+        packs[chosen].append(fused)
+        busy |= dict.fromkeys(fused.writes, chosen)
+        busy |= {x.attrs[0]: max(chosen, busy.get(x.attrs[0], 0)) for x in fused.reads if x.variable}
     return packs

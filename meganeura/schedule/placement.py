@@ -13,10 +13,10 @@ from ..ops.core import HANDOVER
 MAIN, HOST = 0, 1  # the program's own device, and the CPU beside it
 
 
-class Run(NamedTuple):
-    """Kernels that follow each other on one side, and the tensors that must come over before them."""
+class PhaseDraft(NamedTuple):
+    """A phase before its tensors have addresses."""
 
-    side: int
+    device: int
     arrivals: list[Node]
     packs: list[list[Fused]]
 
@@ -35,16 +35,16 @@ def host_kernels(graph: KernelGraph) -> set[Node]:
     return results
 
 
-def cut(kernels: Sequence[Fused], side_of: dict[Node, int]) -> list[Run]:
-    """`side_of` says where each kernel's results and each updated variable are. Anything else is on both sides."""
-    runs: list[Run] = []
+def cut(kernels: Sequence[Fused], device_of: dict[Node, int]) -> list[PhaseDraft]:
+    """`device_of` says where each kernel's results and each updated variable are. Anything else is on both devices."""
+    drafts: list[PhaseDraft] = []
     moved: set[Node] = set()
     for fused in kernels:
-        side = side_of[fused.writes[0]]
-        if not runs or runs[-1].side != side:
-            runs.append(Run(side, [], []))
-        arrivals = [x for x in fused.reads if side_of.get(x, side) != side and x not in moved]
+        device = device_of[fused.writes[0]]
+        if not drafts or drafts[-1].device != device:
+            drafts.append(PhaseDraft(device, [], []))
+        arrivals = [x for x in fused.reads if device_of.get(x, device) != device and x not in moved]
         moved.update(arrivals)
-        runs[-1].arrivals.extend(arrivals)
-        runs[-1].packs.append([fused])
-    return runs
+        drafts[-1].arrivals.extend(arrivals)
+        drafts[-1].packs.append([fused])
+    return drafts

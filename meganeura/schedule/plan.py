@@ -1,66 +1,77 @@
-"""A plan: everything that a call does, with nothing left to allocate or decide."""
+"""A schedule: everything that a call does, with nothing left to allocate or decide."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
-from ..ir import Computation, Node, Variable
+import numpy as np
+
+from ..ir import Computation, DType, Node, Shape, Variable
 from ..ir.kernel import Fused, Kernel
 from .memory import Region
 
 Location = Region | Variable
+L = TypeVar("L")
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
     slots: tuple[Location, ...]
     fused: Fused  # the tensors of the graph that it reads and writes
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One device's share of a call."""
+class TypedRegion(NamedTuple):
+    region: Region
+    shape: Shape
+    dtype: DType
 
-    computation: Computation
-    launches: tuple[Launch, ...]
-    packs: tuple[range, ...]  # the launches in order, cut into those that may run side by side
-    chunks: tuple[int, ...]  # the arena's sizes in bytes
-    ports: int  # how many of the first chunks hold only inputs and outputs
-    inputs: tuple[Region, ...]  # side by side at the start of the arena, so one upload carries them
-    outputs: Mapping[str, Region]
-    variables: tuple[Variable, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.chunks) + sum(variable.nbytes for variable in self.variables)
+    def within(self, data: np.ndarray, start: int = 0) -> np.ndarray:
+        """A typed view into bytes that are laid out like its chunk from `start` on."""
+        _, offset, nbytes = self.region
+        return data[offset - start :][:nbytes].view(self.dtype.storage).reshape(self.shape)
 
 
-class Transfer(NamedTuple):
-    node: Node
-    source: Location  # on the other side
-    destination: Location
+class Plan(NamedTuple, Generic[L]):
+    """One device's share of a call. Only its launches know the graph; a run time gets them as code."""
+
+    launches: Sequence[L]
+    packs: Sequence[range]  # the launches in order, cut into those that may run side by side
+    chunks: Sequence[int]  # the arena's sizes in bytes
+    io_chunks: int  # how many of the first chunks hold only inputs and outputs
+    inputs: Mapping[int, TypedRegion]  # those that it reads, by position; neighbours, so one upload carries them
+    outputs: Mapping[str, TypedRegion]
+    variables: Mapping[Variable, bool]  # and whether the program writes each
 
 
-class Segment(NamedTuple):
-    side: int  # which plan
-    transfers: tuple[Transfer, ...]  # these come first
+class Phase(NamedTuple):
+    """Packs that follow each other on one device."""
+
+    device: int
+    transfers: Sequence[tuple[Location, Location]]  # from the other device to this one, before the packs
     packs: range
+    arrivals: Sequence[Node] = ()  # the tensors that those carry
 
 
 class Schedule(NamedTuple):
-    """Normally one plan and one segment. With parts of a GPU program on the CPU, the second plan is the CPU's."""
+    """Normally one plan and one phase. With parts of a program on the host's CPU, the second plan is the host's."""
 
-    plans: tuple[Plan, ...]
-    segments: tuple[Segment, ...]
+    computation: Computation
+    plans: Sequence[Plan[Launch]]
+    phases: Sequence[Phase]
 
     @property
     def nbytes(self) -> int:
-        return sum(plan.nbytes for plan in self.plans)
+        return sum(sum(plan.chunks) + sum(variable.nbytes for variable in plan.variables) for plan in self.plans)
+
+    def packs(self) -> Iterator[tuple[int, Sequence[Node], Sequence[Launch]]]:
+        """In the order of running: each pack's device, the tensors that arrive there first, and its launches."""
+        for device, _, numbers, arrivals in self.phases:
+            plan = self.plans[device]
+            for i in numbers:
+                yield device, arrivals if i == numbers[0] else (), [plan.launches[j] for j in plan.packs[i]]
 
     def kernel_numbers(self) -> dict[tuple[int, Kernel], int]:
-        """Numbers the different kernels of all sides, for dumps and profiles."""
-        kernels = dict.fromkeys((side, x.kernel) for side, plan in enumerate(self.plans) for x in plan.launches)
+        """Numbers the different kernels of all devices, for dumps and profiles."""
+        kernels = dict.fromkeys((device, x.kernel) for device, plan in enumerate(self.plans) for x in plan.launches)
         return {key: i for i, key in enumerate(kernels)}

@@ -13,7 +13,7 @@ from .allocate import allocate, with_homes
 from .order import order_kernels
 from .packing import pack
 from .placement import HOST, MAIN, cut, host_kernels
-from .plan import Schedule, Segment, Transfer
+from .plan import Phase, Schedule
 from .recompute import Recomputation
 
 _FIXED = "parameters, buffers, moments and inputs"
@@ -24,27 +24,27 @@ def _planned(
 ) -> Schedule:
     on_host = host_kernels(replace(graph, kernels=tuple(ordered))) if len(targets) > 1 else set()
     kernels, homes = with_homes(graph, ordered)
-    side_of: dict[Node, int] = {}
+    device_of: dict[Node, int] = {}
     computed = set(graph.updates.values())
     for fused in kernels:
         final_copy = fused.writes[0] in homes and fused.writes[0] not in computed
-        side = side_of[fused.reads[0]] if final_copy else HOST if fused.writes[0] in on_host else MAIN
-        side_of |= dict.fromkeys(fused.writes, side)
+        device = device_of[fused.reads[0]] if final_copy else HOST if fused.writes[0] in on_host else MAIN
+        device_of |= dict.fromkeys(fused.writes, device)
     # A variable lives where it is updated.
-    home_side = {variable: side_of[node] for node, variable in homes.items()}
-    states = (x for fused in kernels for x in fused.reads if x.variable in home_side)
-    runs = cut(kernels, side_of | {x: home_side[x.attrs[0]] for x in states})
+    home_device = {variable: device_of[node] for node, variable in homes.items()}
+    states = (x for fused in kernels for x in fused.reads if x.variable in home_device)
+    drafts = cut(kernels, device_of | {x: home_device[x.attrs[0]] for x in states})
     if packed:
-        runs = [run._replace(packs=pack([k for [k] in run.packs], homes, targets[run.side])) for run in runs]
+        drafts = [x._replace(packs=pack([k for [k] in x.packs], homes, targets[x.device])) for x in drafts]
 
-    sides = range(1 + bool(on_host))
-    plans, places = zip(*(allocate(graph, runs, side, homes, targets[side], tight, lasting) for side in sides))
-    segments, done = [], [0, 0]
-    for side, arrivals, packs in runs:
-        transfers = tuple(Transfer(node, places[1 - side][node], places[side][node]) for node in arrivals)
-        segments.append(Segment(side, transfers, range(done[side], done[side] + len(packs))))
-        done[side] += len(packs)
-    return Schedule(plans, tuple(segments))
+    devices = range(1 + bool(on_host))
+    plans, where = zip(*(allocate(graph, drafts, device, homes, targets[device], tight, lasting) for device in devices))
+    phases, done = [], [0, 0]
+    for device, arrivals, packs in drafts:
+        transfers = [(where[1 - device][node], where[device][node]) for node in arrivals]
+        phases.append(Phase(device, transfers, range(done[device], done[device] + len(packs)), arrivals))
+        done[device] += len(packs)
+    return Schedule(graph.computation, plans, phases)
 
 
 def schedule(
@@ -63,7 +63,8 @@ def schedule(
     planned = _planned(graph, ordered, targets, packed, tight=False, lasting=lasting)
     if memory_limit is None:
         return planned
-    fixed = sum(plan.nbytes - sum(plan.chunks) + sum(x.nbytes for x in plan.inputs) for plan in planned.plans)
+    fixed = sum(x.nbytes for plan in planned.plans for x in plan.variables)
+    fixed += len(planned.plans) * sum(x.nbytes for x in graph.computation.inputs)
     if fixed > memory_limit:
         raise UsageError(f"memory_limit is {memory_limit:,} bytes, but the {_FIXED} alone take {fixed:,}")
     recomputation, least = Recomputation(ordered, graph, targets[0]), planned.nbytes

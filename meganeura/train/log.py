@@ -17,8 +17,8 @@ from ..ops.elementwise import where
 from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
 from ..passes.resolve import Feed, Resolved
+from ..pipeline.compiled import Compiled
 from ..process import undivided
-from ..program.compiled import Compiled
 from ..program.program import only_if
 
 _LENGTH = 1024  # steps between two reads, at most

@@ -13,9 +13,9 @@ from ..ir import Node, Variable, toposort
 from ..ir.evaluate import evaluate
 from ..ops.marks import GRAD
 from ..passes.resolve import Feed
+from ..pipeline.compiled import Compiled
 from ..pipeline.settings import Settings
 from ..process import undivided
-from ..program.compiled import Compiled
 from .log import StepLog, StepLoss
 from .ranks import Ranks
 from .steps import Call, Parameters

@@ -16,7 +16,7 @@ from ..ops.elementwise import isfinite, where
 from ..ops.layout import stack
 from ..ops.state import State
 from ..passes.resolve import Feed
-from ..program.compiled import Compiled
+from ..pipeline.compiled import Compiled
 from ..tracing.calls import Arguments
 from ..tracing.graph import grad
 from .log import StepLog

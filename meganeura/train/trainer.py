@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, TrainingError, UsageError
+from ..inspect.inspectable import Inspectable
 from ..ir import Variable, originating
 from ..ir.node import user_line
 from ..nn import Module
@@ -21,9 +22,9 @@ from ..ops.core import integer
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
 from ..passes.resolve import Resolved
+from ..pipeline.compiled import Compiled
 from ..pipeline.settings import Settings
 from ..process import collector_paused, turn, undivided
-from ..program.compiled import Compiled, Inspectable
 from ..tracing.calls import Arguments, blank
 from ..tracing.graph import Graph
 from ..tracing.seeds import seeds

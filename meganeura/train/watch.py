@@ -22,8 +22,8 @@ from ..ops.elementwise import isnan, where
 from ..ops.layout import stack
 from ..ops.state import State
 from ..passes.resolve import Feed, Resolved
+from ..pipeline.compiled import Compiled
 from ..process import collector_paused
-from ..program.compiled import Compiled
 from .selection import reached_parameters
 from .steps import Call, gradients_of
 from .trainer import Trainer

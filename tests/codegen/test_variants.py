@@ -6,7 +6,7 @@ import pytest
 import meganeura as mn
 from meganeura.pipeline import disk, tuned
 from meganeura.runtime import Cpu, open_device, tuning
-from meganeura.runtime.cpu.backend import _CpuExecutable
+from meganeura.runtime.cpu.backend import _CpuLauncher
 from tests.support import against_reference, assert_close
 
 
@@ -60,7 +60,7 @@ def rigged(monkeypatch, tmp_path):
 
     monkeypatch.setattr(disk, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(tuned, "fastest_variant", recorded)
-    monkeypatch.setattr(_CpuExecutable, "timer", lambda self, packs: lambda: [(x, 1 / (1 + x.start)) for x in packs])
+    monkeypatch.setattr(_CpuLauncher, "timer", lambda self, packs: lambda: [(x, 1 / (1 + x.start)) for x in packs])
     return picked
 
 
@@ -72,7 +72,7 @@ def test_the_fastest_variant_is_kept_for_other_programs(rigged, rng):
         assert_close(result, a @ b)
     assert rigged == [4]
     assert first.dump(stage="source") != plain.dump(stage="source")
-    assert first._last.executable.image.sides[0].codes[0] in second._last.executable.image.sides[0].codes
+    assert first._last.executable.launchers[0].codes[0] in second._last.executable.launchers[0].codes
 
 
 def test_a_wrong_variant_is_never_taken(rigged, rng, monkeypatch):

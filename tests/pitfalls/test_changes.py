@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.program import compiled as pipeline
+from meganeura.pipeline import compiled as pipeline
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int32)

@@ -81,7 +81,7 @@ def test_on_arm(arrays, tmp_path):
         static Counter counters[{3 * len(packs)}];
         int main(void) {{
           fread(arena, 1, sizeof arena, stdin);
-          run_plan((Step[]){{{steps}}}, {len(packs)}, 2, counters, scratch, 1 << 20, NULL);
+          run_plan((Pack[]){{{steps}}}, {len(packs)}, 2, counters, scratch, 1 << 20, NULL);
           fwrite(arena, 1, sizeof arena, stdout);
         }}"""
     sources = [kernel.source.replace("NAME", f"kernel{i}") for i, kernel in enumerate(kernels)]
@@ -90,13 +90,13 @@ def test_on_arm(arrays, tmp_path):
     )
     flags = [word for word in find_compiler().command[1:] if "native" not in word]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, "-static", "plan.c", "-pthread", "-lm"], cwd=tmp_path, check=True)
-    memory = program._last.executable.sides[0].chunks[0].bytes
-    memory[max(r.offset + r.nbytes for r in plan.inputs) :] = 255
+    memory = program._last.executable.launchers[0].chunks[0].bytes
+    memory[max(x.region.offset + x.region.nbytes for x in plan.inputs.values()) :] = 255
     done = subprocess.run(
         ["qemu-aarch64", "a.out"], cwd=tmp_path, input=memory.tobytes(), capture_output=True, check=True
     )
-    for region, expected in zip(plan.outputs.values(), mn.compile(every_archetype, "reference")(*arrays), strict=True):
-        result = np.frombuffer(done.stdout, np.float32, expected.size, region.offset)
+    for output, expected in zip(plan.outputs.values(), mn.compile(every_archetype, "reference")(*arrays), strict=True):
+        result = np.frombuffer(done.stdout, np.float32, expected.size, output.region.offset)
         np.testing.assert_allclose(result, expected.ravel(), atol=2e-5 * np.abs(expected).max())
 
 
@@ -139,7 +139,7 @@ def test_threads_are_an_argument_and_share_the_weights(rng):
     trainers = [mn.Trainer(layer, mn.mse_loss, mn.SGD(0.1), device="cpu", threads=n) for n in (1, 3)]
     losses = [float(trainer.step(*batch)) for trainer in trainers * 2]
     assert losses == sorted(set(losses), reverse=True) and len(layer.weight._variable.places) == 1
-    assert [x._last.executable.sides[0]._threads for x in trainers] == [1, 3]
+    assert [x._last.executable.launchers[0]._threads for x in trainers] == [1, 3]
     for bad in (0, 1.5, 10**6):
         with pytest.raises(mn.Error, match="threads must be"):
             mn.compile(layer, threads=bad)

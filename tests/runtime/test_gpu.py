@@ -7,7 +7,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura import runtime as backends
 from meganeura.runtime import wgpu as gpu
-from meganeura.runtime.wgpu import backend, commands, driver, memory, native
+from meganeura.runtime.wgpu import backend, commands, context, driver, memory, native
 from tests.support import against_reference, assert_close, plan_of, run_python
 
 
@@ -102,7 +102,7 @@ def test_a_loop_is_recorded_ahead_if_there_is_a_compiler(compiler, monkeypatch):
 
 
 def test_a_broken_shader_is_an_error(monkeypatch):
-    monkeypatch.setattr(backend, "with_prelude", lambda code: "fn main( {")
+    monkeypatch.setattr(context, "with_prelude", lambda code: "fn main( {")
     with pytest.raises(mn.Error, match="shader compiler"):
         mn.compile(lambda x: x + 12345, "gpu")([1.0])
 

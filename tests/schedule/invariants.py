@@ -37,31 +37,31 @@ def check_packs(plan):
 
 def check_schedule(schedule):
     """No members of a pack collide, and every read finds its own tensor: an old variable, not the updated one."""
-    holds = []  # on each side, where every intact tensor is
+    holds = []  # on each device, where every intact tensor is
     for plan in schedule.plans:
         check_packs(plan)
-        holds.append(dict(zip(plan.computation.inputs, plan.inputs)))
+        holds.append({schedule.computation.inputs[i]: x.region for i, x in plan.inputs.items()})
     updated = set()
 
-    def read(side, node, place):
-        assert holds[side][node] == place if isinstance(place, Region) or node.op != "state" else place not in updated
+    def read(device, node, place):
+        assert holds[device][node] == place if isinstance(place, Region) or node.op != "state" else place not in updated
         assert isinstance(place, Region) or node.op != "state" or place is node.attrs[0]
 
-    def write(side, node, place):
+    def write(device, node, place):
         if isinstance(place, Region):
-            assert place.offset + place.nbytes <= schedule.plans[side].chunks[place.chunk]
+            assert place.offset + place.nbytes <= schedule.plans[device].chunks[place.chunk]
         updated.add(place)
-        holds[side] = {x: there for x, there in holds[side].items() if not overlap(there, place)} | {node: place}
+        holds[device] = {x: there for x, there in holds[device].items() if not overlap(there, place)} | {node: place}
 
-    for side, transfers, span in schedule.segments:
-        for node, source, destination in transfers:
-            read(1 - side, node, source)
-            write(side, node, destination)
-        plan = schedule.plans[side]
+    for device, transfers, span, arrivals in schedule.phases:
+        for node, (source, destination) in zip(arrivals, transfers, strict=True):
+            read(1 - device, node, source)
+            write(device, node, destination)
+        plan = schedule.plans[device]
         for launch in (plan.launches[i] for pack in plan.packs[span.start : span.stop] for i in pack):
             for node, place in zip(launch.fused.reads, launch.slots):
-                read(side, node, place)
+                read(device, node, place)
             for node, place in zip(launch.fused.writes, written(launch)):
-                write(side, node, place)
+                write(device, node, place)
     for plan, held in zip(schedule.plans, holds):
-        assert set(plan.outputs.values()) <= set(held.values())
+        assert {x.region for x in plan.outputs.values()} <= set(held.values())

@@ -50,7 +50,7 @@ def test_the_updates_of_a_deep_model_take_a_few_dispatches(device):
     assert_close(losses, train("reference", layers=4)[1])
     weights, plan = {x._variable for x in trainer.model.parameters()}, plan_of(trainer)
     updates = [pack for pack in plan.packs if any(weights.intersection(written(plan.launches[i])) for i in pack)]
-    dispatches = trainer._last.executable.sides[0].timer(updates)()
+    dispatches = trainer._last.executable.launchers[0].timer(updates)()
     assert len(weights) == 16 and len(dispatches) <= 3
 
 

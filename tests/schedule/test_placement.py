@@ -50,7 +50,7 @@ def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
 
 @pytest.mark.slow
 def test_the_batch_is_not_copied_to_a_side_that_never_reads_it(runs):
-    on_gpu, on_cpu = runs["optimizer",][0]._last.executable.image.sides
+    on_gpu, on_cpu = schedule_of(runs["optimizer",][0]).plans
     assert {0, 1} <= on_gpu.inputs.keys() and not {0, 1} & on_cpu.inputs.keys()
 
 
@@ -69,7 +69,7 @@ def test_only_the_scans_operands_and_results_cross(runs):
     wide, narrow, a, d = 2 * 19 * 16, 2 * 19 * 3, 16 * 3, 16
     # x, delta and z, b and c, a and d, their gradients, and the result and its gradient. The states stay.
     assert trainer.report.transfer_bytes == 2 * 4 * (2 * (3 * wide + 2 * narrow + a + d) + 2 * wide)
-    assert len(schedule_of(trainer).segments) == 9
+    assert len(schedule_of(trainer).phases) == 9
     for format in ("text", "dot"):
         assert trainer.dump(format, "scheduled").count("transfer %") == trainer.report.transfers
     assert "ssm_scan on the CPU" in str(trainer.report) and "@compute" in trainer.dump(stage="source")

@@ -62,7 +62,7 @@ def test_a_dropped_program_frees_its_memory(device):
     layer = nn.Linear(4, 4)
     program = mn.compile(layer, device)
     program(np.ones((4, 4)))
-    executable = program._last.executable.sides[0]
+    executable = program._last.executable.launchers[0]
     memories = [weakref.ref(x) for x in (executable.chunks[0], executable.locate(layer.weight._variable)[0])]
     del program, executable, layer
     gc.collect()

@@ -24,7 +24,7 @@ def adding_one(variable, device):
 def test_zeros_are_not_uploaded(device, monkeypatch):
     variable = Variable.zeros((3, 2))
     program = adding_one(variable, device)
-    monkeypatch.setattr(backends.device._Place, "write", None)
+    monkeypatch.setattr(backends.device._Replica, "write", None)
     program()
     assert variable.read().tolist() == [[1, 1]] * 3
 

@@ -17,8 +17,8 @@ _DECLARED = re.compile(r"^(?:fn|alias|const) (\w+)", re.MULTILINE)
 _ACCESSORS = r"(?:load|store)(?:_four)?\d+"
 
 
-class Use(NamedTuple):
-    """A call, with the memory, offset and length of each slot."""
+class ShaderLaunch(NamedTuple):
+    """A launch, with the memory, offset and length of each slot."""
 
     number: int
     kernel: WgslKernel
@@ -26,7 +26,7 @@ class Use(NamedTuple):
 
     @property
     def views(self) -> list[tuple[Any, bool]]:
-        """What a pack must bind for each slot: its memory, by fours or not."""
+        """What a pack must bind for each slot: its memory, and whether as vec4."""
         return [(memory, type == "vec4<f32>") for (memory, _, _), type in zip(self.slots, self.kernel.types)]
 
 
@@ -40,7 +40,7 @@ class Shader(NamedTuple):
 class _Member(NamedTuple):
     kernel: WgslKernel
     bindings: tuple[int, ...]
-    calls: int
+    launches: int
 
 
 def _pools(kernels: Iterable[WgslKernel]) -> dict[str, int]:
@@ -51,39 +51,39 @@ def _shared_bytes(*kernels: WgslKernel) -> int:
     return sum(POOLS[type][1] * length for type, length in _pools(kernels).items())
 
 
-def split(uses: Sequence[Use], target: Target) -> Iterator[list[Use]]:
-    """The calls of a pack, in as few dispatches as come readily."""
-    while uses:
-        first, *others = uses
+def split(launches: Sequence[ShaderLaunch], target: Target) -> Iterator[list[ShaderLaunch]]:
+    """The launches of a pack, in as few dispatches as come readily."""
+    while launches:
+        first, *others = launches
         taken, left = [first], []
         views, kernels, entries = set(first.views), {first.kernel}, len(first.slots)
-        for use in others:
-            bound = views.union(use.views)
-            fits = len(bound) <= target.max_buffers and entries + len(use.slots) <= _MOST_ENTRIES
-            fits = fits and use.kernel.threads == first.kernel.threads
-            if fits and _shared_bytes(use.kernel, *kernels) <= target.shared_bytes:
-                taken.append(use)
-                views, kernels, entries = bound, kernels | {use.kernel}, entries + len(use.slots)
+        for launch in others:
+            bound = views.union(launch.views)
+            fits = len(bound) <= target.max_buffers and entries + len(launch.slots) <= _MOST_ENTRIES
+            fits = fits and launch.kernel.threads == first.kernel.threads
+            if fits and _shared_bytes(launch.kernel, *kernels) <= target.shared_bytes:
+                taken.append(launch)
+                views, kernels, entries = bound, kernels | {launch.kernel}, entries + len(launch.slots)
             else:
-                left.append(use)
+                left.append(launch)
         yield taken
-        uses = left
+        launches = left
 
 
-def shader(uses: Sequence[Use]) -> Shader:
-    if len(uses) == 1:
-        [(_, kernel, slots)] = uses
+def shader(launches: Sequence[ShaderLaunch]) -> Shader:
+    if len(launches) == 1:
+        [(_, kernel, slots)] = launches
         code, grid = _code((_Member(kernel, tuple(range(len(slots))), 1),), kernel.types, packed=False)
         return Shader(code, grid, [(memory, offset, round_up(n, 16)) for memory, offset, n in slots], ())
     # Kernels that work in workgroup memory take longest, so they start first. Any fixed order lets shaders repeat.
-    uses = sorted(uses, key=lambda use: (-_shared_bytes(use.kernel), use.kernel.code))
-    views = {view: i for i, view in enumerate(dict.fromkeys(view for use in uses for view in use.views))}
-    alike: dict[tuple[WgslKernel, tuple[int, ...]], list[Use]] = {}
-    for use in uses:
-        alike.setdefault((use.kernel, tuple(views[view] for view in use.views)), []).append(use)
-    members = tuple(_Member(*key, len(calls)) for key, calls in alike.items())
+    launches = sorted(launches, key=lambda launch: (-_shared_bytes(launch.kernel), launch.kernel.code))
+    views = {view: i for i, view in enumerate(dict.fromkeys(view for launch in launches for view in launch.views))}
+    alike: dict[tuple[WgslKernel, tuple[int, ...]], list[ShaderLaunch]] = {}
+    for launch in launches:
+        alike.setdefault((launch.kernel, tuple(views[view] for view in launch.views)), []).append(launch)
+    members = tuple(_Member(*key, len(group)) for key, group in alike.items())
     code, grid = _code(members, tuple("vec4<f32>" if wide else "i32" for _, wide in views), packed=True)
-    table = [offset // 4 for calls in alike.values() for use in calls for _, offset, _ in use.slots]
+    table = [offset // 4 for group in alike.values() for launch in group for _, offset, _ in launch.slots]
     return Shader(code, grid, [(memory, 0, None) for memory, _ in views], table + [0] * (-len(table) % 4))
 
 
@@ -95,12 +95,12 @@ def _renamed(code: str, suffix: str) -> str:
 @lru_cache(maxsize=1024)
 def _code(members: tuple[_Member, ...], bindings: tuple[str, ...], packed: bool) -> tuple[str, tuple[int, int]]:
     parts, groups, entries = [], 0, 0
-    for i, (kernel, numbers, calls) in enumerate(members):
+    for i, (kernel, numbers, launches) in enumerate(members):
         suffix = f"_of{i}" if packed else ""
         slots = [{"binding": n, "type": t, "wide": t == "vec4<f32>"} for n, t in zip(numbers, kernel.types)]
-        place = {"first_group": groups, "first_entry": entries, "groups": kernel.groups, "calls": calls}
-        parts.append({"code": _renamed(kernel.code, suffix), "suffix": suffix, "slots": slots, **place})
-        groups, entries = groups + calls * kernel.groups, entries + calls * len(slots)
+        span = {"first_group": groups, "first_entry": entries, "groups": kernel.groups, "launches": launches}
+        parts.append({"code": _renamed(kernel.code, suffix), "suffix": suffix, "slots": slots, **span})
+        groups, entries = groups + launches * kernel.groups, entries + launches * len(slots)
     grid = blocks_of(groups, ceil_div(groups, _MOST_GROUPS))
     context = {"members": parts, "bindings": bindings, "table": packed * ceil_div(entries, 4), "grid": grid}
     pools = [(POOLS[type][0], type, length) for type, length in _pools(member.kernel for member in members).items()]
@@ -114,7 +114,7 @@ def _prelude() -> dict[str, str]:
 
 
 def with_prelude(code: str) -> str:
-    """The code with the prelude's functions that it calls. Parsing all of them would slow every shader's start."""
+    """The code with the prelude's functions that it launches. Parsing all of them would slow every shader's start."""
     parts, unused = [code], dict(_prelude())
     for part in parts:
         parts += [unused.pop(name) for name in re.findall(r"(\w+)\(", part) if name in unused]

@@ -16,7 +16,7 @@ from ...pipeline.stages import Stages
 from ...schedule import Launch, Region
 from .listing import attributes
 from .repeats import outline
-from .running import packs_of, sources_of
+from .running import sources_of
 
 Record = dict[str, Any]
 
@@ -98,15 +98,15 @@ def _signature(fused: Fused) -> Hashable | None:
 
 
 def _kernels(stages: Stages, graph: _Graph, runs: list[tuple[Fused, int, Launch]]) -> list[Record]:
-    """Each of `runs` is a kernel, the side that it runs on, and its launch there."""
+    """Each of `runs` is a kernel, the device that it runs on, and its launch there."""
     numbers = stages.scheduled.kernel_numbers()
     writers = {node: i for i, (fused, _, _) in enumerate(runs) for node in fused.writes}
     records: list[Record] = []
-    for fused, side, launch in runs:
+    for fused, device, launch in runs:
         cost = work(fused.kernel)
         records.append(
             {
-                "code": numbers[side, launch.kernel],
+                "code": numbers[device, launch.kernel],
                 "ops": [graph.ids[node] for node in fused.members if node.op is not TOGETHER],
                 "reads": [graph.op_of(node) for node in fused.reads],
                 "writes": [graph.op_of(node) for node in fused.writes],
@@ -115,7 +115,7 @@ def _kernels(stages: Stages, graph: _Graph, runs: list[tuple[Fused, int, Launch]
                 "rules": fused.rules,
                 "bytes": cost.nbytes,
                 "flops": cost.flops,
-                "seconds": cost.seconds(stages.devices[side].target),
+                "seconds": cost.seconds(stages.devices[device].target),
             }
         )
     for i, node in enumerate([*stages.fused.outputs.values(), *stages.fused.updates.values()]):
@@ -125,9 +125,9 @@ def _kernels(stages: Stages, graph: _Graph, runs: list[tuple[Fused, int, Launch]
 
 def _fused(stages: Stages, graph: _Graph) -> Record:
     """The code comes from the schedule, where a memory limit may have left only a later run of a kernel."""
-    launches = [(side, launch) for side, plan in enumerate(stages.scheduled.plans) for launch in plan.launches]
-    first = {launch.fused.writes: (side, launch) for side, launch in launches}
-    again = {launch.fused.members: (side, launch) for side, launch in launches}
+    launches = [(device, launch) for device, plan in enumerate(stages.scheduled.plans) for launch in plan.launches]
+    first = {launch.fused.writes: (device, launch) for device, launch in launches}
+    again = {launch.fused.members: (device, launch) for device, launch in launches}
     kernels = stages.fused.kernels
     runs = [(fused, *(first.get(fused.writes) or again[fused.members])) for fused in kernels]
     return {"kernels": _kernels(stages, graph, runs), "outline": outline(dict(enumerate(map(_signature, kernels))))}
@@ -149,14 +149,14 @@ def _places(launch: Launch, computation: Computation) -> list[Record]:
 def _scheduled(stages: Stages, graph: _Graph) -> Record:
     runs: list[tuple[Fused, int, Launch]] = []
     packs, signatures = [], {}
-    for i, (side, transfers, launches) in enumerate(packs_of(stages.scheduled)):
+    for i, (device, arrivals, launches) in enumerate(stages.scheduled.packs()):
         inside = {len(runs) + j: _signature(launch.fused) for j, launch in enumerate(launches)}
-        runs += [(launch.fused, side, launch) for launch in launches]
+        runs += [(launch.fused, device, launch) for launch in launches]
         signatures[i] = tuple(filter(None, inside.values())) or None
         packs.append(
             {
-                "device": stages.devices[side].name,
-                "transfers": [{"op": graph.op_of(x.node), "bytes": x.node.nbytes} for x in transfers],
+                "device": stages.devices[device].name,
+                "transfers": [{"op": graph.op_of(node), "bytes": node.nbytes} for node in arrivals],
                 "kernels": list(inside),
                 "outline": outline(inside),
             }

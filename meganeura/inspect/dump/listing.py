@@ -11,7 +11,6 @@ from ...ir import Computation, Node, Variable, toposort
 from ...ir.kernel import LOAD, Fused, Value
 from ...ir.node import CONST
 from ...schedule import Region, Schedule
-from .running import packs_of
 
 
 class Entry(NamedTuple):
@@ -109,15 +108,15 @@ def list_kernels(graph: KernelGraph) -> list[Entry]:
 
 def list_schedule(schedule: Schedule) -> list[Entry]:
     """The transfers and kernels in the order of running; each kernel with its number in the source, and its results."""
-    name, numbers = _Names(schedule.plans[0].computation), schedule.kernel_numbers()
-    for i, (side, transfers, launches) in enumerate(packs_of(schedule)):
-        for node, _, _ in transfers:
-            heading = f"transfer {name(node)} to the {('GPU', 'CPU')[side]}: {node.nbytes:,} bytes"
+    name, numbers = _Names(schedule.computation), schedule.kernel_numbers()
+    for i, (device, arrivals, launches) in enumerate(schedule.packs()):
+        for node in arrivals:
+            heading = f"transfer {name(node)} to the {('GPU', 'CPU')[device]}: {node.nbytes:,} bytes"
             name.entries.append(Entry([], [name(node)], heading, kind="transfer"))
         pack = f"pack {i}" if len(launches) == 1 else f"pack {i} ({len(launches)} side by side)"
         for launch in launches:
             entry = _kernel(launch.fused, name)
-            body = [f"kernel{numbers[side, launch.kernel]} in {pack}{', on the CPU' * side}"]
+            body = [f"kernel{numbers[device, launch.kernel]} in {pack}{', on the CPU' * device}"]
             for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
                 place = launch.slots[slot]
                 at = f"chunk {place.chunk} + {place.offset}" if isinstance(place, Region) else name.variable(place)

@@ -20,8 +20,8 @@ from ...ir.kernel import Kernel
 from ...ir.variable import HOST_STORE
 from ...process import physical_bytes, usable_cores
 from ...resources import resource
-from ..device import Device, Executable, Memory, Timer
-from ..image import Side
+from ...schedule import Plan
+from ..device import CodeLaunch, Device, Launcher, Memory, Timer
 from .compiler import Compiler
 
 CPU_TARGET = Target(
@@ -89,8 +89,8 @@ class Cpu(Device[HostMemory]):
     def source(self, code: CKernel, name: str) -> str:
         return code.source.replace("NAME", name)
 
-    def load(self, side: Side) -> Executable:
-        return _CpuExecutable(self, side)
+    def load(self, plan: Plan[CodeLaunch]) -> Launcher:
+        return _CpuLauncher(self, plan)
 
 
 def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
@@ -98,31 +98,31 @@ def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
         ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
 
 
-class _CpuExecutable(Executable):
-    def __init__(self, cpu: Cpu, side: Side) -> None:
-        super().__init__(cpu, side)
-        self._functions = self._build(cpu, side.codes)
-        self._slots = [np.zeros(len(call.slots), np.uint64) for call in side.calls]
-        self._steps, self._tasks = self._tables(side.packs)
-        self.dispatches = len(side.packs)
-        self._threads = min(cpu.target.cores, int(self._steps[:, 1].max()))
-        self._scratch_each = cpu.scratch_bytes(side.codes) // cpu.target.cores
-        self._counters = HostMemory(64 * len(side.calls) * (self._threads + 1))
+class _CpuLauncher(Launcher):
+    def __init__(self, cpu: Cpu, plan: Plan[CodeLaunch]) -> None:
+        super().__init__(cpu, plan)
+        self._functions = self._build(cpu, self.codes)
+        self._slots = [np.zeros(len(launch.slots), np.uint64) for launch in plan.launches]
+        self._packs, self._tasks = self._tables(plan.packs)
+        self.dispatches = len(plan.packs)
+        self._threads = min(cpu.target.cores, int(self._packs[:, 1].max()))
+        self._scratch_each = cpu.scratch_bytes(self.codes) // cpu.target.cores
+        self._counters = HostMemory(64 * len(plan.launches) * (self._threads + 1))
         self._run_plan = cpu.runtime.run_plan
-        self._first_step = self._steps.ctypes.data
+        self._first_pack = self._packs.ctypes.data
 
     def bind(self, chunks: Sequence[HostMemory]) -> None:
         self.chunks = chunks
-        for slots, call in zip(self._slots, self.side.calls):
-            slots[:] = [memory.address + offset for memory, offset, _ in map(self.locate, call.slots)]
+        for slots, launch in zip(self._slots, self.plan.launches):
+            slots[:] = [memory.address + offset for memory, offset, _ in map(self.locate, launch.slots)]
         scratch = chunks[-1].address if self._scratch_each else 0
         self._working = self._threads, self._counters.address, scratch, self._scratch_each
-        self._inputs = [(i, port.within(chunks[port.region.chunk].bytes)) for i, port in self.side.inputs.items()]
+        self._inputs = [(i, x.within(chunks[x.region.chunk].bytes)) for i, x in self.plan.inputs.items()]
 
     def unbind(self) -> None:
         self.chunks, self._inputs = (), []
 
-    def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> list[int]:
+    def _build(self, cpu: Cpu, codes: Sequence[CKernel]) -> dict[CKernel, int]:
         """Compiles the kernels as several libraries at once, and gives each kernel's address."""
         parts = min(cpu.target.cores, ceil_div(len(codes), 4))
         named = [cpu.source(code, f"kernel{i // parts}") for i, code in enumerate(codes)]
@@ -131,30 +131,30 @@ class _CpuExecutable(Executable):
             libraries = list(pool.map(cpu.compiler.library, sources))
         weakref.finalize(self, _unload, libraries).atexit = False
         functions = (libraries[i % parts][f"kernel{i // parts}"] for i in range(len(codes)))
-        return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+        return {code: ctypes.cast(x, ctypes.c_void_p).value or 0 for code, x in zip(codes, functions)}
 
     def _tables(self, packs: Sequence[range]) -> tuple[np.ndarray, np.ndarray]:
-        """runtime.c's steps, and the tasks that they point into."""
+        """runtime.c's packs, and the tasks that they point into."""
         rows, starts = list[tuple[int, ...]](), []
         for pack in packs:
             starts.append(len(rows))
-            # Every kernel's tasks are spread over the whole step, so a thread gets the same part of each.
+            # Every kernel's tasks are spread over the whole pack, so a thread gets the same part of each.
             spread = []
             for i in pack:
-                code, slots = self.side.calls[i].code, self._slots[i].ctypes.data
-                count = self.side.codes[code].tasks
-                spread += [((task + 0.5) / count, i, self._functions[code], slots, task) for task in range(count)]
+                code, slots = self.plan.launches[i].code, self._slots[i].ctypes.data
+                function = self._functions[code]
+                spread += [((task + 0.5) / code.tasks, i, function, slots, task) for task in range(code.tasks)]
             rows += [row[2:] for row in sorted(spread)]
         tasks = np.array(rows, np.uint64)
-        steps = [tasks.ctypes.data + np.array(starts) * tasks.strides[0], np.diff([*starts, len(rows)])]
-        return np.stack(steps, 1).astype(np.uint64), tasks
+        columns = [tasks.ctypes.data + np.array(starts) * tasks.strides[0], np.diff([*starts, len(rows)])]
+        return np.stack(columns, 1).astype(np.uint64), tasks
 
     def upload(self, inputs: Sequence[np.ndarray]) -> None:
-        for i, room in self._inputs:
-            room[...] = inputs[i]
+        for i, view in self._inputs:
+            view[...] = inputs[i]
 
     def launch(self, packs: range) -> None:
-        self._run_plan(self._first_step + packs.start * self._steps.strides[0], len(packs), *self._working, None)
+        self._run_plan(self._first_pack + packs.start * self._packs.strides[0], len(packs), *self._working, None)
 
     def timer(self, packs: Sequence[range]) -> Timer:
         tables, times = self._tables(packs), np.zeros(len(packs) + 1)

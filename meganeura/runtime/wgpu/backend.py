@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import wgpu
 
 from ...codegen.wgsl.emit import WgslKernel, emit
-from ...codegen.wgsl.shader import Use, shader, with_prelude
-from ...errors import CompileError, DeviceError
+from ...codegen.wgsl.shader import ShaderLaunch, shader
+from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...process import physical_bytes
-from ..device import Device, Executable
-from ..image import Side
-from . import native
-from .driver import best_adapters, guarded, is_lost
-from .executable import GpuExecutable
+from ...schedule import Plan
+from ..device import CodeLaunch, Device, Launcher
+from .context import Context
+from .driver import best_adapters, guarded
+from .launcher import GpuLauncher
 from .memory import GpuMemory
 
 # The limits that the kernels can use more of, at the values that WebGPU guarantees.
@@ -71,29 +69,28 @@ class Gpu(Device[GpuMemory]):
             parallel_scan=True,
             offloads=True,
         )
-        self.reader = native.Reader(self.device)
-        self.submissions: deque[int] = deque()
-        self.pipeline = lru_cache(maxsize=512)(self._pipeline)
+        self._context = Context(self.device, self.name, self.is_software)
 
     @guarded
     def allocate(self, nbytes: int) -> GpuMemory:
-        if self.submissions:  # memory that was let go is free only once the calls that use it are done
-            native.wait_for(self.device, self.submissions[-1])
-        return GpuMemory(self.device, self.reader, nbytes)
+        self._context.wait()  # memory that was let go is free only once the calls that use it are done
+        return GpuMemory(self.device, self._context.reader, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
         code = emit(kernel, self.target, variant)
-        return self.emit(kernel) if variant and code and self.cuts_short(code) else code
+        return self.emit(kernel) if variant and code and self._cuts_short(code) else code
 
-    def cuts_short(self, code: WgslKernel) -> bool:
+    def _cuts_short(self, code: WgslKernel) -> bool:
         return code.longest_loop > self.target.max_loop
 
     def source(self, code: WgslKernel, name: str) -> str:
-        return shader([Use(0, code, [(None, 0, 0)] * len(code.types))]).code
+        return shader([ShaderLaunch(0, code, [(None, 0, 0)] * len(code.types))]).code
 
     @guarded
-    def load(self, side: Side) -> Executable:
-        return GpuExecutable(self, side)
+    def load(self, plan: Plan[CodeLaunch]) -> Launcher:
+        if any(self._cuts_short(launch.code) for launch in plan.launches):
+            raise DeviceError(f'this attention is too long for the software adapter {self.name}; use device="cpu"')
+        return GpuLauncher(self, self._context, plan)
 
     @guarded
     def read_all(self, ranges: Sequence[tuple[GpuMemory, int, int]]) -> list[np.ndarray]:
@@ -101,22 +98,8 @@ class Gpu(Device[GpuMemory]):
         starts = [0, *accumulate(nbytes for *_, nbytes in ranges)]
         if len(ranges) < 2 or starts[-1] > self.target.max_bytes:
             return super().read_all(ranges)
-        data = self.reader([(memory.buffer, offset, nbytes) for memory, offset, nbytes in ranges])
+        data = self._context.reader([(memory.buffer, offset, nbytes) for memory, offset, nbytes in ranges])
         return np.split(data, starts[1:-1])
-
-    def _pipeline(self, code: str, buffers: int, tables: int) -> tuple[Any, Any]:
-        """A shader's pipeline, and the layout of its bindings."""
-        types = ["storage"] * buffers + ["uniform"] * tables
-        entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": type}} for i, type in enumerate(types)]
-        try:
-            bindings = self.device.create_bind_group_layout(entries=entries)
-            layout = self.device.create_pipeline_layout(bind_group_layouts=[bindings])
-            stage = {"module": native.trusted_shader(self.device, with_prelude(code)), "entry_point": "main"}
-            return self.device.create_compute_pipeline(layout=layout, compute=stage), bindings
-        except wgpu.GPUError as error:
-            if is_lost(error):
-                raise
-            raise CompileError(f"the shader compiler of {self.name} failed: {error.message}") from None
 
 
 def shared_gpu(number: int = 0) -> Gpu:

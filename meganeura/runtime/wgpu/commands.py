@@ -22,7 +22,7 @@ _BATCH = 256  # dispatches that are worth waking a thread for
 
 
 class Dispatch(NamedTuple):
-    calls: Sequence[int]
+    launches: Sequence[int]
     pipeline: Any
     bind_group: Any
     grid: tuple[int, int]

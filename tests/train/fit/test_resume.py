@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
 from meganeura.pipeline import disk
-from meganeura.runtime.cpu.backend import _CpuExecutable
+from meganeura.runtime.cpu.backend import _CpuLauncher
 from meganeura.train import Trainer, watch
 from tests.support import finish, start_python
 from tests.train.fit.job import Model, X, Y, assert_alike, contents, events, figures, train
@@ -252,7 +252,7 @@ def test_tuned_kernels_come_with_the_checkpoint(tmp_path, monkeypatch):
         """On a machine where the last variant is fastest, or the first."""
         monkeypatch.setattr(disk, "cache_dir", lambda: tmp_path / cache)
         timer = lambda self, packs: lambda: [(x, 2.0 ** (sign * x.start)) for x in packs]  # noqa: E731
-        monkeypatch.setattr(_CpuExecutable, "timer", timer)
+        monkeypatch.setattr(_CpuLauncher, "timer", timer)
         history = mn.fit(
             mn.nn.Linear(600, 600, bias=False),
             [(np.ones((600, 600)),) * 2],
@@ -261,7 +261,7 @@ def test_tuned_kernels_come_with_the_checkpoint(tmp_path, monkeypatch):
             tune=True,
             **settings,
         )
-        return history.trainer._last.executable.image.sides[0].codes
+        return history.trainer._last.executable.launchers[0].codes
 
     first = source("a", -1, run_dir=tmp_path / "run")
     assert source("b", 1) != first

@@ -1,0 +1,60 @@
+"""A computation as something that runs, from the cache or through the stages."""
+
+from __future__ import annotations
+
+import gc
+
+from ..ir import Computation
+from ..passes.resolve import Resolved
+from ..process import collector_paused, turn
+from ..runtime import Footprint, Interpreted, Interpreter, LoadedExecutable
+from .planned import Planned, within
+from .settings import Settings
+from .stages import Stages
+
+_KEPT_STAGES = 3  # of the newest programs; a trainer's step, its update and its validation
+
+
+class Compiled:
+    """One computation at one set of shapes. For a cached plan the stages run only if a dump or a profile needs them.
+
+    All that are compiled with one `Settings` share their working memory, so outputs must be read before another runs.
+    Those of a `lasting` one, and its inputs, stay until the next run of a lasting one.
+    """
+
+    def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
+        self.stages = Stages(resolved, whole, settings, lasting)
+        self.executable: LoadedExecutable | Interpreted
+        if isinstance(settings.device, Interpreter):
+            self.executable = Interpreted(settings.device, self.stages.differentiated)
+            return
+        with collector_paused():
+            self.planned = Planned.of(self.stages)
+            if settings.memory_limit is None:
+                self._load()
+            else:
+                with turn:
+                    self._fit_within(settings.memory_limit)
+                    self._load()
+
+    def _load(self) -> None:
+        settings = self.stages.settings
+        self.executable = LoadedExecutable(self.planned.executable, settings.workspace)
+        with turn:
+            settings.programs[self] = None
+            # A step's graphs take megabytes, which would add up over many shapes.
+            for older in list(settings.programs)[:-_KEPT_STAGES]:
+                older.stages.forget()
+
+    def _fit_within(self, limit: int) -> None:
+        settings = self.stages.settings
+        if settings.workspace.footprint(Footprint.of(self.planned.executable)).nbytes() <= limit:
+            return
+        gc.collect()  # a program that was dropped must not count
+        programs = [*settings.programs, self]
+        for program, planned in zip(programs, within(limit, [x.planned for x in programs])):
+            if program is not self and planned is not program.planned:
+                assert isinstance(program.executable, LoadedExecutable)
+                program.executable.load(planned.executable)
+            program.planned, program.stages = planned, planned.stages
+        settings.workspace.trim(io=False)

@@ -1,0 +1,137 @@
+"""Runs a plan on a GPU: binds its shaders, uploads its inputs, submits and times it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...codegen.wgsl.shader import Shader, ShaderLaunch, shader, split
+from ...errors import DeviceError
+from ...schedule import Plan, Region
+from ..device import CodeLaunch, Device, Launcher, Memory, Timer
+from .commands import Commands, Dispatch
+from .context import Context
+from .driver import guarded
+
+# Calls queued ahead of the device: enough to hide the way there and back, few enough to bound the uploads' memory.
+_MOST_CALLS, _MOST_QUEUED_BYTES = 32, 2**26
+_OWN_UPLOAD = 2**15  # bytes from which an input is not worth copying beside the others first
+_MOST_TIMED = 2048  # dispatches for one set of timestamps
+_NOTHING = np.empty(0, np.uint8)
+
+
+class _Built(NamedTuple):
+    """A dispatch that lacks only its working memory. Its shader names a chunk of that by number."""
+
+    launches: Sequence[int]
+    shader: Shader
+    pipeline: Any
+    layout: Any
+    table: tuple[Any, int, int] | None  # the buffer, offset and length
+
+
+class GpuLauncher(Launcher):
+    def __init__(self, device: Device[Any], context: Context, plan: Plan[CodeLaunch]) -> None:
+        super().__init__(device, plan)
+        self._context = context
+        self._built = self._build(plan.packs)
+        self._commands: dict[range, Commands] = {}
+        self.dispatches = sum(map(len, self._built))
+
+        self._stage_inputs()
+        queued = sum(tensor.region.nbytes for tensor in plan.inputs.values()) + 2**12 * self.dispatches
+        self._most_calls = max(3, min(_MOST_CALLS, _MOST_QUEUED_BYTES // queued))
+
+    def _stage_inputs(self) -> None:
+        """Small inputs that lie side by side go up together."""
+        self._staged: dict[int, np.ndarray] = {}
+        self._batches: list[tuple[int, int, np.ndarray]] = []
+        regions = {i: tensor.region for i, tensor in self.plan.inputs.items()}
+        for (chunk, small), group in groupby(regions, lambda i: (regions[i].chunk, regions[i].nbytes < _OWN_UPLOAD)):
+            if small:
+                numbers = list(group)
+                start, last = regions[numbers[0]].offset, regions[numbers[-1]]
+                staging = np.zeros(last.offset + last.nbytes - start, np.uint8)
+                self._batches.append((chunk, start, staging))
+                self._staged |= {i: self.plan.inputs[i].within(staging, start) for i in numbers}
+
+    def _build(self, packs: Sequence[range]) -> list[list[_Built]]:
+        context, target = self._context, self.device.target
+
+        def located(number: int) -> ShaderLaunch:
+            code, slots = self.plan.launches[number]
+            return ShaderLaunch(number, code, [x if isinstance(x, Region) else self.locate(x) for x in slots])
+
+        shaders: list[list[tuple[list[int], Shader]]] = []
+        for pack in packs:
+            parts = split(list(map(located, pack)), target)
+            shaders.append([([x.number for x in part], shader(part)) for part in parts])
+        flat = [pair for pack in shaders for pair in pack]
+        layouts = {x.code: (len(x.buffers), int(bool(x.table))) for _, x in flat}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pipelines = dict(zip(layouts, pool.map(lambda code: context.pipeline(code, *layouts[code]), layouts)))
+
+        # All the tables lie in one buffer.
+        words, starts, unit = list[int](), {}, target.alignment // 4
+        for launches, x in flat:
+            starts[launches[0]] = 4 * len(words)
+            words += [*x.table, *[0] * (-len(x.table) % unit)]
+        tables = words and context.device.create_buffer_with_data(data=np.array(words, np.int32), usage="UNIFORM")
+
+        def built(launches: list[int], x: Shader) -> _Built:
+            table = (tables, starts[launches[0]], 4 * len(x.table)) if x.table else None
+            return _Built(launches, x, *pipelines[x.code], table)
+
+        return [[built(*pair) for pair in pack] for pack in shaders]
+
+    def _dispatch(self, built: _Built) -> Dispatch:
+        ranges = []
+        for memory, offset, size in built.shader.buffers:
+            buffer = (self.chunks[memory] if isinstance(memory, int) else memory).buffer
+            ranges.append((buffer, offset, size or buffer.size))
+        entries = [
+            {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for i, (buffer, offset, size) in enumerate([*ranges, built.table] if built.table else ranges)
+        ]
+        group = self._context.device.create_bind_group(layout=built.layout, entries=entries)
+        return Dispatch(built.launches, built.pipeline, group, built.shader.grid)
+
+    @guarded
+    def bind(self, chunks: Sequence[Memory]) -> None:
+        self.chunks, self._commands = chunks, {}
+        self._bound = [list(map(self._dispatch, pack)) for pack in self._built]
+
+    def unbind(self) -> None:
+        self.chunks, self._commands, self._bound = (), {}, []
+
+    def upload(self, inputs: Sequence[np.ndarray]) -> None:
+        for i, tensor in self.plan.inputs.items():
+            if i in self._staged:
+                self._staged[i][...] = inputs[i]
+            else:
+                chunk, offset, _ = tensor.region
+                self.chunks[chunk].write(offset, np.ascontiguousarray(inputs[i], tensor.dtype.storage))
+        for chunk, offset, staging in self._batches:
+            self.chunks[chunk].write(offset, staging)
+        if not self.plan.inputs and self.chunks:
+            self.chunks[0].write(0, _NOTHING)  # a write to a lost device raises, where a submit would abort
+
+    @guarded
+    def launch(self, packs: range) -> None:
+        if packs not in self._commands:
+            self._commands[packs] = Commands(self._context.device, [x for pack in packs for x in self._bound[pack]])
+        self._context.submit(self._commands[packs](), self._most_calls)
+
+    def timer(self, packs: Sequence[range]) -> Timer:
+        if "timestamp-query" not in self._context.device.features:
+            raise DeviceError(f"{self.device.name} has no timestamp queries, which timing kernels needs")
+        dispatches = [self._dispatch(built) for pack in self._build(packs) for built in pack]
+        batches = [dispatches[i : i + _MOST_TIMED] for i in range(0, len(dispatches), _MOST_TIMED)]
+        seconds = partial(self._context.seconds, most_queued=self._most_calls)
+        return lambda: [timing for batch in batches for timing in zip((x.launches for x in batch), seconds(batch))]
