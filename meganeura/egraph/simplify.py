@@ -87,4 +87,4 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
         egraph.saturate(_round() + " (saturate (run relate)) (saturate (run group))")
         egraph.saturate(_round("merge", "tidy"))
         result = computation.with_roots(cheapest(egraph, encoding, computation.roots, target, composites_free=False))
-        return lower(result) if users else result  # their rules may have brought composites back
+        return lower(result, target) if users else result  # their rules may have brought composites back

@@ -17,6 +17,7 @@ class Computation:
     updates: tuple[Mapping[Variable, Node], ...] = ()
     names: Mapping[Variable, str] = field(default_factory=dict)
     on_cpu: frozenset[Variable] = frozenset()  # updated on the CPU, whatever the program's device
+    host_parts: frozenset[str] = frozenset()  # whose ops run there
 
     @property
     def roots(self) -> list[Node]:

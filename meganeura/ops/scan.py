@@ -14,14 +14,15 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from ..ir import Node
+from ..ir import Target
 from ..ir.op import batched
 from ..ir.scan import ScanPass
-from .core import HANDOVER, Operand, apply, argument_error, floats, full, results_of, shape_error, with_results
+from .core import Operand, apply, argument_error, floats, full, results_of, shape_error, with_results
 from .tensor import Tensor
 
 __all__ = ["ssm_scan"]
-Where = Literal["cpu", "gpu", "fallback"]
+# A thread's loops, which a GPU's driver ends or times out when they are long.
+_MOST_CHUNKS, _MOST_STATES = 2**16, 2**11
 
 
 @overload
@@ -123,12 +124,6 @@ def _twice(*_: Any) -> None:
     raise argument_error("ssm_scan", "it has no second derivative, so its gradient cannot be differentiated")
 
 
-def form_of(operands: Sequence[Node | Tensor], softplus: bool) -> ScanPass:
-    """The sizes and options of either op."""
-    batch, time, channels = operands[0].shape
-    return ScanPass("forward", batch, time, channels, operands[2].shape[1], softplus, len(operands) in (8, 10))
-
-
 def _run(form: ScanPass, part: str, given: dict[str, Tensor], **more: Tensor) -> dict[str, Tensor]:
     """One pass's results, by name."""
     form, given = form._replace(part=part), given | more
@@ -155,27 +150,25 @@ def _side_by_side(form: ScanPass, given: dict[str, Tensor]) -> dict[str, Tensor]
     return results
 
 
-def _handed_over(x: Tensor) -> Tensor:
-    return apply(HANDOVER, [x]) if x._node.number is None else x
+def _too_long(form: ScanPass) -> str | None:
+    long = form.chunks > _MOST_CHUNKS or form.width > _MOST_STATES
+    return f"{form.time:,} steps of {form.width:,} states make too long a loop for a shader" if long else None
 
 
-def _lower(*arguments: Any, where: Where) -> list[Tensor]:
-    """In a fallback, what passes between the devices is marked, so that nothing else does."""
-    form = form_of(arguments[:-1], arguments[-1])
+def _lower(*arguments: Any, target: Target) -> list[Tensor]:
+    (batch, time, channels), gated = arguments[0].shape, len(arguments) in (9, 11)
+    form = ScanPass("forward", batch, time, channels, arguments[2].shape[1], arguments[-1], gated)
     names = ["x", "delta", "a", "b", "c", "d", "h0", *["z"][: form.gated]]
     given = dict(zip([*names, "g", "gh"], arguments[:-1]))
     # Channels go last, where they fill a vector or a workgroup.
     given |= {
         key: x.swapaxes(-1, -2) for key, x in given.items() if key in ("a", "h0", "gh") and x._node.number is None
     }
-    if where == "fallback":
-        given = {name: _handed_over(x) for name, x in given.items()}
-    found = (_side_by_side if where == "gpu" else _in_order)(form, given)
+    found = (_side_by_side if target.parallel_scan else _in_order)(form, given)
     if "g" in given:
         found |= {name: found[name].sum(axis) for name, axis in {"da": 0, "dd": 0, "db": 1, "dc": 1}.items()}
         found |= {name: found[name].swapaxes(-1, -2) for name in ("da", "db", "dc", "dh0")}
-    results = [found[f"d{x}"] for x in names] if "g" in given else [found["y"], found["states"][:, -1].swapaxes(-1, -2)]
-    return list(map(_handed_over, results)) if where == "fallback" else results
+    return [found[f"d{x}"] for x in names] if "g" in given else [found["y"], found["states"][:, -1].swapaxes(-1, -2)]
 
 
 SCAN = with_results(
@@ -189,6 +182,8 @@ PASS = with_results(
     lambda *arguments: [shape for _, shape in arguments[-1].results.values()],
     archetype="scan",
     writes_itself=True,
+    part="ssm_scan",
+    too_long=_too_long,
     flat=lambda node: node.attrs,
     text=lambda operands, x: [f"scan_{x.part}", *operands, *["softplus"][: x.softplus], *["gated"][: x.gated]],
 )

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..ir import Computation, Node
+from ..ir import Computation, Node, Target
 from ..ir.node import RESULT
 from ..ops import Tensor, layout
-from ..ops.scan import Where
 
 
-def lower(computation: Computation, scans: Where = "cpu") -> Computation:
+def lower(computation: Computation, target: Target, host: Target | None = None) -> Computation:
     """The same computation in primitives, each built once, so a composite and its derivative share their parts."""
     several: dict[Node, list[Tensor]] = {}
     seen: dict[tuple[Any, ...], Node] = {}
@@ -21,7 +20,8 @@ def lower(computation: Computation, scans: Where = "cpu") -> Computation:
             return several[node.inputs[0]][node.attrs[0]]._node
         if node.op.lowering is None:
             return node
-        result = node.op.lowering(*map(Tensor, node.inputs), *node.attrs, **({"where": scans} if node.op.part else {}))
+        where = {"target": host if node.op.part in computation.host_parts else target} if node.op.part else {}
+        result = node.op.lowering(*map(Tensor, node.inputs), *node.attrs, **where)
         if node.op.results:
             several[node] = result
         return node if node.op.results else result._node

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from ..egraph import RuleFile, read_rules
 from ..errors import UsageError
 from ..ops.core import integer
+from ..passes.placement import asked_parts
 from ..runtime import Device, Interpreter, Workspace, open_device
-from .fallback import asked_parts
 
 _MOST_THREADS = 1024
 

@@ -13,10 +13,10 @@ from ..ir.kernel import Kernel
 from ..passes.autodiff import differentiate
 from ..passes.lowering import lower
 from ..passes.partition import partition
+from ..passes.placement import host_parts, place
 from ..passes.resolve import Resolved
 from ..runtime import Interpreter, open_device
 from ..schedule import Schedule, host_kernels, schedule
-from .fallback import scan_fallback
 from .settings import Settings
 from .tuned import codes_of
 
@@ -54,11 +54,7 @@ class Stages:
     @cached_property
     def on_cpu(self) -> dict[str, str]:
         """The parts of a GPU program that run on the CPU, and why."""
-        parts, device = {"optimizer": "asked for"} if self.whole.on_cpu else {}, self.settings.device
-        asked = "ssm_scan" in self.settings.on_cpu
-        if device.target.offloads and (why := scan_fallback(self.differentiated, device.target, asked)):
-            parts["ssm_scan"] = why
-        return parts
+        return host_parts(self.differentiated, self.settings.device.target, self.settings.on_cpu)
 
     @cached_property
     def devices(self) -> list[Any]:
@@ -72,8 +68,7 @@ class Stages:
     @cached_property
     def simplified(self) -> Computation:
         target = self.settings.device.target
-        scans: Any = "fallback" if "ssm_scan" in self.on_cpu else "gpu" if target.parallel_scan else "cpu"
-        lowered = lower(self.differentiated, scans)
+        lowered = lower(place(self.differentiated, self.on_cpu), target, self.devices[-1].target)
         return simplify(lowered, target, self.settings.rules, self.effort) if self.settings.optimize else lowered
 
     @cached_property
@@ -88,10 +83,10 @@ class Stages:
         if isinstance(self.settings.device, Interpreter):
             limit = None
         elif limit:
-            last, hosted = self.devices[-1], host_kernels(graph) if self.on_cpu else None  # only a CPU has scratch
-            scratch = last.scratch_bytes(
-                last.emit(x.kernel) for x in graph.kernels if not hosted or x.writes[0] in hosted
-            )
+            hosted = host_kernels(graph)
+            for number, device in enumerate(self.devices):
+                own = (x.kernel for x in graph.kernels if (x.writes[0] in hosted) == number)
+                scratch += device.scratch_bytes(map(device.emit, own))
         targets = [device.target for device in self.devices]
         return schedule(graph, targets, self.settings.optimize, limit, scratch + self.reserved, self.lasting)
 

@@ -13,7 +13,7 @@ from ..errors import DeviceError
 from ..ir import Computation, Node, Target, Variable
 from ..ir.kernel import LOAD, Fused, Kernel, Value
 from .memory import Arena, Region
-from .placement import PhaseDraft
+from .phases import PhaseDraft
 from .plan import Launch, Location, Plan, TypedRegion
 
 
@@ -46,8 +46,12 @@ def _copy(source: Node) -> Fused:
     return Fused(kernel, (source,), (replace(source),))
 
 
-def with_homes(graph: KernelGraph, kernels: Sequence[Fused]) -> tuple[list[Fused], dict[Node, Variable]]:
-    """Writes each new value straight into its variable if the old one is done with; otherwise copies it at the end."""
+def find_homes(graph: KernelGraph) -> tuple[list[Fused], dict[Node, Variable]]:
+    """Writes each new value straight into its variable if the old one is done with; otherwise copies it at the end.
+
+    Gives those copies, and the variable that each result is written into.
+    """
+    kernels = graph.kernels
     last_read = {x.attrs[0]: (i, slot) for i, k in enumerate(kernels) for slot, x in enumerate(k.reads) if x.variable}
     writer = {node: i for i, kernel in enumerate(kernels) for node in kernel.writes}
     outputs = set(graph.outputs.values())
@@ -60,7 +64,7 @@ def with_homes(graph: KernelGraph, kernels: Sequence[Fused]) -> tuple[list[Fused
             copies.append(_copy(node))
             node = copies[-1].writes[0]
         homes[node] = variable
-    return [*kernels, *copies], homes
+    return copies, homes
 
 
 def _check_size(node: Node, computation: Computation, target: Target) -> None:

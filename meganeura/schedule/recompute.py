@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ import numpy as np
 from ..cost import work
 from ..egraph import KernelGraph
 from ..ir import Node, Target
-from ..ir.kernel import Fused
 
 _LONGEST_CHAIN = 24  # kernels run again for one tensor
 _MOST_GROWTH = 4  # of the number of kernels
@@ -31,8 +29,9 @@ class _Repeat(NamedTuple):
 class _Timeline:
     """Which tensors are alive at each step of an order."""
 
-    def __init__(self, kernels: Sequence[Fused], graph: KernelGraph, originals: dict[Node, Node]) -> None:
-        self.kernels, self.originals = kernels, originals
+    def __init__(self, graph: KernelGraph, originals: dict[Node, Node]) -> None:
+        self.graph, self.originals = graph, originals
+        self.kernels = kernels = graph.kernels
         self.lasting = {*graph.outputs.values(), *graph.updates.values()}
         self.born = {node: i for i, fused in enumerate(kernels) for node in fused.writes}
         self.uses: dict[Node, list[int]] = {node: [i] for node, i in self.born.items()}  # its write, then its reads
@@ -90,7 +89,7 @@ class _Timeline:
                 repeats.append(_Repeat(freed * (at - 1 - since) / seconds, at, steps))
         return max(repeats, default=None)
 
-    def repeated(self, repeat: _Repeat) -> list[Fused]:
+    def repeated(self, repeat: _Repeat) -> KernelGraph:
         """The order with the steps run again, and without the kernels whose results nothing reads any more."""
         copies: dict[Node, Node] = {}
         again = []
@@ -111,7 +110,7 @@ class _Timeline:
             if not needed.isdisjoint(fused.writes):
                 needed.update(fused.reads)
                 kept.append(fused)
-        return kept[::-1]
+        return replace(self.graph, kernels=tuple(kept[::-1]))
 
 
 class Recomputation:
@@ -120,15 +119,14 @@ class Recomputation:
     The steps do not depend on how much is asked for, so the smallest plan is found under any limit that needs it.
     """
 
-    def __init__(self, kernels: Sequence[Fused], graph: KernelGraph, target: Target) -> None:
-        self._graph, self._target = graph, target
-        self._timeline = _Timeline(kernels, graph, {})
-        self._most_kernels, self._patience = _MOST_GROWTH * len(kernels), max(32, len(kernels) // 8)
+    def __init__(self, graph: KernelGraph, target: Target) -> None:
+        self._target, self._timeline = target, _Timeline(graph, {})
+        self._most_kernels, self._patience = _MOST_GROWTH * len(graph.kernels), max(32, len(graph.kernels) // 8)
         self._lowest, self._in_vain = self._timeline.peak, 0  # repeats since the peak last fell
 
     @property
-    def kernels(self) -> Sequence[Fused]:
-        return self._timeline.kernels
+    def graph(self) -> KernelGraph:
+        return self._timeline.graph
 
     def lower_by(self, nbytes: int) -> bool:
         """Takes that much off the peak, or as much as it can. False if it could change nothing."""
@@ -137,7 +135,7 @@ class Recomputation:
             hopeless = self._in_vain >= self._patience or len(timeline.kernels) > self._most_kernels
             if hopeless or not (repeat := timeline.best_repeat(self._target)):
                 break
-            timeline = _Timeline(timeline.repeated(repeat), self._graph, timeline.originals)
+            timeline = _Timeline(timeline.repeated(repeat), timeline.originals)
             self._in_vain = 0 if timeline.peak < self._lowest else self._in_vain + 1
             self._lowest = min(self._lowest, timeline.peak)
         self._timeline = timeline

@@ -73,7 +73,7 @@ class Rewriting:
         if "recognise" in stages:
             self.result = recognise(self.result, self.result.roots, target, (), self.effort)
         if "simplify" in stages:
-            self.result = simplify(lower(differentiate(self.result)), target, (), self.effort)
+            self.result = simplify(lower(differentiate(self.result), target), target, (), self.effort)
         self.fired = self.effort.rules_fired
 
     def values(self, computation, precision="float64"):

@@ -190,7 +190,7 @@ def test_the_checks_accept_every_op():
     for case in pytest.importorskip("tests.ops.cases", reason="needs PyTorch").CASES.values():
         traced = mn.trace(case.results, *case.arrays(), training=True)._computation()
         computation = Resolved(traced, training=True, optimize=True).computation
-        roots = [] if any(x.op == "grad" for x in toposort(computation.roots)) else lower(computation).roots
+        roots = [] if any(x.op == "grad" for x in toposort(computation.roots)) else lower(computation, CPU_TARGET).roots
         for node in toposort([*computation.roots, *roots]):
             if term := term_of(node):
                 assert fault_in(term, node.inputs, None) is None, case.name

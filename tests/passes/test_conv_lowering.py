@@ -9,13 +9,14 @@ import meganeura as mn
 from meganeura.ir.evaluate import evaluate
 from meganeura.passes.autodiff import differentiate
 from meganeura.passes.lowering import lower
+from meganeura.runtime.cpu.backend import CPU_TARGET
 from tests.egraph.rewriting import nodes_of, with_gradients
 from tests.support import assert_close
 
 
 def lowered(function, *arrays):
     graph = mn.trace(function, *arrays)._computation()
-    return dict(zip(graph.inputs, arrays)), differentiate(graph), lower(differentiate(graph))
+    return dict(zip(graph.inputs, arrays)), differentiate(graph), lower(differentiate(graph), CPU_TARGET)
 
 
 @pytest.mark.parametrize("seed", range(4))
