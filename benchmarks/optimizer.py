@@ -2,7 +2,6 @@
 
 import resource
 import time
-from dataclasses import replace
 
 import numpy as np
 
@@ -76,7 +75,7 @@ def ablation(args):
     for name in workloads_of(args):
         workload = WORKLOADS[name]
         trainers = {way: workload.trainer(args.device, optimize=way != "none") for way in ("none", "greedy", "all")}
-        trainers["greedy"]._settings = replace(trainers["greedy"]._settings, greedy=True)
+        trainers["greedy"]._settings.greedy = True
         times = step_times(trainers, workload.batches(), args.seconds)
         cells = (f"{ms(times[way])} ({trainer.report.dispatches:,})" for way, trainer in trainers.items())
         row(name, *cells, *(f"{times[way] / times['all']:.2f}" for way in ("none", "greedy")))

@@ -18,7 +18,7 @@ from ..passes.resolve import Resolved
 from ..runtime import Interpreter, open_device
 from ..schedule import Schedule, host_kernels, schedule
 from .settings import Settings
-from .tuned import codes_of
+from .tuning import codes_of
 
 
 class Stages:

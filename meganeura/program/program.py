@@ -129,7 +129,7 @@ def compile(
     once, and keeps the fastest. `threads` is the number that the CPU's kernels use, by default one for each core that
     the process may run on.
     """
-    settings = Settings.of(
+    settings = Settings(
         device,
         optimize=optimize,
         on_cpu=on_cpu,

@@ -14,7 +14,6 @@ from .device import CodeLaunch, Device
 from .executable import Executable
 from .interpreter import Interpreted, Interpreter
 from .loaded import LoadedExecutable, Timing
-from .tuning import fastest_variant
 from .workspace import Footprint, Workspace
 
 __all__ = [
@@ -28,7 +27,6 @@ __all__ = [
     "LoadedExecutable",
     "Timing",
     "Workspace",
-    "fastest_variant",
     "find_compiler",
     "open_device",
 ]

@@ -113,7 +113,7 @@ class Trainer(Inspectable):
         self._named = dict(self._names.variables)  # as of the last trace
         self._ranks = ranks = world() if distributed else Ranks()
         threads = ranks.threads if threads is None else threads
-        self._settings = Settings.of(
+        self._settings = Settings(
             device,
             optimize=optimize,
             on_cpu=on_cpu,

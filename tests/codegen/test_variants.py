@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.pipeline import disk, tuned
-from meganeura.runtime import Cpu, open_device, tuning
+from meganeura.pipeline import disk, tuning
+from meganeura.runtime import Cpu, open_device
 from meganeura.runtime.cpu.backend import _CpuLauncher
 from tests.support import against_reference, assert_close
 
@@ -52,14 +52,14 @@ def test_variant(name, variant, device, rng, monkeypatch, tmp_path):
 @pytest.fixture
 def rigged(monkeypatch, tmp_path):
     """A CPU on which each variant seems faster than the one before. Gives the variants that tuning picks."""
-    picked = []
+    picked, fastest = [], tuning.fastest_variant
 
     def recorded(*arguments):
-        picked.append(tuning.fastest_variant(*arguments))
+        picked.append(fastest(*arguments))
         return picked[-1]
 
     monkeypatch.setattr(disk, "cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(tuned, "fastest_variant", recorded)
+    monkeypatch.setattr(tuning, "fastest_variant", recorded)
     monkeypatch.setattr(_CpuLauncher, "timer", lambda self, packs: lambda: [(x, 1 / (1 + x.start)) for x in packs])
     return picked
 

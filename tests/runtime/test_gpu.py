@@ -7,7 +7,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura import runtime as backends
 from meganeura.runtime import wgpu as gpu
-from meganeura.runtime.wgpu import backend, commands, context, driver, memory, native
+from meganeura.runtime.wgpu import backend, commands, context, driver, native
 from tests.support import against_reference, assert_close, plan_of, run_python
 
 
@@ -81,7 +81,7 @@ def test_a_step_is_one_submit_with_no_read_back_and_no_allocation(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(native, "submit", lambda *args: submits.append(submit(*args)) or submits[-1])
         for name in ("read", "__init__"):
-            patch.setattr(memory.GpuMemory, name, None)
+            patch.setattr(context.GpuMemory, name, None)
         losses = [trainer.step(*batch) for _ in range(20)]
     assert len(submits) == 20 and float(losses[-1]) < float(losses[0])
 

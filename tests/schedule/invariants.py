@@ -12,7 +12,7 @@ from meganeura.schedule import Region
 def planned(function, arrays, device, optimize=True, memory_limit=None):
     """The function's stages, with no kernel compiled."""
     resolved = Resolved(mn.trace(function, *arrays)._computation(), training=False, optimize=optimize)
-    settings = Settings.of(
+    settings = Settings(
         device, optimize=optimize, on_cpu=(), seed=0, rules=(), memory_limit=memory_limit, tune=False, threads=None
     )
     return Stages(resolved, resolved.computation, settings)

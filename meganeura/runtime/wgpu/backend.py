@@ -18,10 +18,9 @@ from ...ir.kernel import Kernel
 from ...process import physical_bytes
 from ...schedule import Plan
 from ..device import CodeLaunch, Device, Launcher
-from .context import Context
+from .context import Context, GpuMemory
 from .driver import best_adapters, guarded
 from .launcher import GpuLauncher
-from .memory import GpuMemory
 
 # The limits that the kernels can use more of, at the values that WebGPU guarantees.
 DEFAULT_LIMITS = {
@@ -74,7 +73,7 @@ class Gpu(Device[GpuMemory]):
     @guarded
     def allocate(self, nbytes: int) -> GpuMemory:
         self._context.wait()  # memory that was let go is free only once the calls that use it are done
-        return GpuMemory(self.device, self._context.reader, nbytes)
+        return GpuMemory(self._context, nbytes)
 
     def emit(self, kernel: Kernel, variant: int = 0) -> Any:
         code = emit(kernel, self.target, variant)

@@ -10,24 +10,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import CompileError
 from ...resources import resource
 from ..cpu import find_compiler
 from . import native
+from .native import Dispatch
 
 _PATIENCE = 8  # calls after which a program counts as a loop
 _BATCH = 256  # dispatches that are worth waking a thread for
-
-
-class Dispatch(NamedTuple):
-    launches: Sequence[int]
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int]
-
-
 Job = Callable[[], None]
 
 
@@ -58,7 +50,7 @@ class Commands:
 
     def __init__(self, device: Any, dispatches: Sequence[Dispatch]) -> None:
         self._device, self._dispatches = device, dispatches
-        self._handles = [native.dispatch(*dispatch[1:]) for dispatch in dispatches]
+        self._handles = native.handles(dispatches)
         self._calls, self._batch = 0, max(1, min(16, _BATCH // max(1, len(dispatches))))
         self._job: Job | None = None
         self._ready: deque[Any] = deque()

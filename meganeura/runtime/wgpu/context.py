@@ -1,4 +1,4 @@
-"""An opened adapter: its pipelines, its queue and its clock."""
+"""An opened adapter: its pipelines, its queue, its clock and its buffers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ import wgpu
 
 from ...codegen.wgsl.shader import with_prelude
 from ...errors import CompileError
+from ..device import Memory
 from . import native
-from .commands import Dispatch
-from .driver import guarded, is_lost
+from .driver import explained, guarded, is_lost
+from .native import Dispatch
 
 _WARMING_SECONDS = 0.03  # an idle GPU lowers its clocks severalfold
 
@@ -68,7 +69,25 @@ class Context:
         encoder.resolve_query_set(stamps, 0, count, results, 0)
         commands, warm = encoder.finish(), time.perf_counter() + _WARMING_SECONDS
         while time.perf_counter() < warm and not self._is_software:
-            self.submit(native.record(device, [native.dispatch(*dispatch[1:]) for dispatch in dispatches]), most_queued)
+            self.submit(native.record(device, native.handles(dispatches)), most_queued)
         device.queue.submit([commands])
         ticks = self.reader([(results, 0, 8 * count)]).view(np.int64)
         return list(((ticks[1::2] - ticks[::2]) * native.seconds_a_tick(device)).tolist())
+
+
+class GpuMemory(Memory):
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self._context, self.nbytes = context, nbytes
+        try:
+            self.buffer = context.device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
+        except wgpu.GPUError as error:
+            what = f"the GPU cannot allocate {nbytes:,} more bytes (use a smaller batch, or set memory_limit)"
+            raise explained(error, what) from None
+
+    @guarded
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        return self._context.reader([(self.buffer, offset, nbytes)])
+
+    @guarded
+    def write(self, offset: int, data: np.ndarray) -> None:
+        native.write(self._context.device, self.buffer, offset, data)

@@ -15,9 +15,10 @@ from ...codegen.wgsl.shader import Shader, ShaderLaunch, shader, split
 from ...errors import DeviceError
 from ...schedule import Plan, Region
 from ..device import CodeLaunch, Device, Launcher, Memory, Timer
-from .commands import Commands, Dispatch
+from .commands import Commands
 from .context import Context
 from .driver import guarded
+from .native import Dispatch
 
 # Calls queued ahead of the device: enough to hide the way there and back, few enough to bound the uploads' memory.
 _MOST_CALLS, _MOST_QUEUED_BYTES = 32, 2**26

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -18,7 +18,7 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ...process import turn
 
-Dispatch = tuple[Any, Any, int, int]
+Handles = Sequence[tuple[Any, Any, int, int]]
 Range = tuple[Any, int, int]  # a buffer, an offset and a length
 _KEPT_BYTES = 2**20  # of the staging buffer that serves all small reads
 _RECORDING = [
@@ -44,12 +44,19 @@ def trusted_shader(device: Any, code: str) -> Any:
     return _api.GPUShaderModule("", handle, device)
 
 
-def dispatch(pipeline: Any, bind_group: Any, grid: tuple[int, int]) -> Dispatch:
-    """What `submit` needs of one dispatch. The caller keeps the pipeline and the bind group alive."""
-    return pipeline._internal, bind_group._internal, *grid
+class Dispatch(NamedTuple):
+    launches: Sequence[int]
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int]
 
 
-def record(device: Any, dispatches: Sequence[Dispatch]) -> Any:
+def handles(dispatches: Sequence[Dispatch]) -> Handles:
+    """What recording needs of them. The caller keeps the dispatches alive."""
+    return [(pipeline._internal, bind_group._internal, *grid) for _, pipeline, bind_group, grid in dispatches]
+
+
+def record(device: Any, dispatches: Handles) -> Any:
     """A command buffer, which can be submitted once. Errors surface at the end of the pass."""
     checked, null = _api.libf, ffi.NULL
     set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
@@ -68,7 +75,7 @@ def record(device: Any, dispatches: Sequence[Dispatch]) -> Any:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
-def recorder(library: ctypes.CDLL, device: Any, dispatches: Sequence[Dispatch]) -> Callable[[int], list[Any]]:
+def recorder(library: ctypes.CDLL, device: Any, dispatches: Handles) -> Callable[[int], list[Any]]:
     """Like `record`, for any number of copies, through kernels/c/recorder.c. It reports no errors."""
 
     def addresses(values: Iterable[Any]) -> np.ndarray:
