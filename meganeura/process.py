@@ -13,10 +13,10 @@ from typing import Any
 
 from .errors import Error
 
-# Held while a program runs and its results are read. Programs share variables and queues, so threads take turns.
-turn = threading.RLock()
+# Held while a program runs and its results are read. Programs share variables and queues, so one thread runs at a time.
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 ECHO = 1.0  # seconds within which a second Ctrl-C is the first again, as a launcher passes it on
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
@@ -38,19 +38,19 @@ class _Undivided:
 
     def __enter__(self) -> None:
         if get_ident() != self._main:
-            turn.acquire()
+            lock.acquire()
             return
         if not self._kept and not self._depth:
             self._attach()
         self._depth += 1
         try:
-            turn.acquire()
+            lock.acquire()
         except BaseException:
             self._leave()
             raise
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        turn.release()
+        lock.release()
         if get_ident() == self._main:
             self._leave()
 

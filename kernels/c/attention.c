@@ -1,5 +1,5 @@
 {# The three passes of attention. A task holds a block of its own positions across the vector lanes (queries, or keys
-   in the pass for their gradients) and meets the other side's a tile at a time, so softmax needs no work across lanes.
+   in the pass for their gradients) and meets the other positions a tile at a time, so softmax needs no work across lanes.
 
      forward:  s = K q;  p = softmax(s), kept running;               first  += Vᵀ p
      queries:  s = K q;  dp = V g;  ds = p (dp - delta);             first  += Kᵀ ds
@@ -34,7 +34,7 @@ for (int v = 0; v < {{ V }}; v++)
   }
 {%- endmacro %}
 
-{# The other side's tile of an operand as plain rows: where it lies in memory, or else copied. #}
+{# The other positions' tile of an operand as plain rows: where it lies in memory, or else copied. #}
 {% macro load_other(name, operand) %}
 {% set d = lanes("dv", operand.width) %}
 {% set found = rows_in_memory(operand.value, operand.index(var("t", other), var("d", operand.width)), "t", "d") %}

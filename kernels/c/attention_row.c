@@ -14,8 +14,8 @@
   vf top = splat(-__FLT_MAX__), total = splat(0);  // the running maximum, and each lane's sum of exponentials
 
 {% if fill %}
-  for (int turn = 0; turn < {{ keys.vectors }}; turn++) {
-    const int tv = (MAX(o - {{ behind }}, 0) / W + turn) % {{ keys.vectors }};  // the band first
+  for (int trip = 0; trip < {{ keys.vectors }}; trip++) {
+    const int tv = (MAX(o - {{ behind }}, 0) / W + trip) % {{ keys.vectors }};  // the band first
 {% else %}
   for (int tv = MAX(o - {{ behind }}, 0) / W; tv * W < MIN(o + 1 + {{ ahead }}, {{ other }}); tv++) {
 {% endif %}

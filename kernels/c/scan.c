@@ -36,8 +36,8 @@ for (int u = 0; u < {{ padded }}; u += {{ together }}) {
 {% endif %}
   }
 
-  for (int turn = 0; turn < {{ f.chunks }}; turn++) {
-    const int k = {{ "turn" if f.part == "forward" else "%d - turn" % (f.chunks - 1) }};
+  for (int trip = 0; trip < {{ f.chunks }}; trip++) {
+    const int k = {{ "trip" if f.part == "forward" else "%d - trip" % (f.chunks - 1) }};
     const int steps = {{ "MIN(%d, %d - k * %d)" % (L, f.time, L) if f.time % L else L }};
 {% if f.part == "backward" %}
     for (int s = 0; s < {{ f.width }}; s++) for (int u = 0; u < {{ L }}; u++) db[s][u] = dc[s][u] = splat(0);

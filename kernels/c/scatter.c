@@ -21,10 +21,10 @@
       if (row < low || row >= high) continue;
       for (int j = 0; j < {{ column.vectors }}; j++) {
         {{ column.setup }}
-{% set place = (b * t.rows + var("row", t.rows)) * t.width + column.index %}
+{% set element = (b * t.rows + var("row", t.rows)) * t.width + column.index %}
         {{ type }} value;
         {{ assign("value", values, (b * t.picks + pick) * t.width + column.index) | indent(8) }}
-        {{ write(out, place, "value" ~ (" + " ~ read(out, place) if t.mode == "add" else "")) }}
+        {{ write(out, element, "value" ~ (" + " ~ read(out, element) if t.mode == "add" else "")) }}
       }
     }
   }

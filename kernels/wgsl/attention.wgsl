@@ -1,7 +1,7 @@
 {# The three passes of attention; see c/attention.c for what each computes. A workgroup holds a block of its own
-   positions and meets the other side's a block at a time. Each thread has R own positions (the lanes of `Own`), and for
-   them every X-th other position and every X-th four of the result's columns. The operands' blocks lie in workgroup
-   memory if they fit, as rows of fours with an odd pitch. #}
+   positions and meets the other positions a block at a time. Each thread has R own positions (the lanes of `Own`), and for
+   them every X-th other position and every X-th vector of the result's columns. The operands' blocks lie in workgroup
+   memory if they fit, as rows of vectors with an odd pitch. #}
 {% extends "wgsl/kernel.wgsl" %}
 {% from "wgsl/grid.wgsl" import stand %}
 {% set R, C, X, Y = block.own_each, block.other_each, block.columns, block.rows %}
@@ -17,19 +17,19 @@ var<workgroup> {{ name }}_block: array<vec4<f32>, {{ count * pitch(operand.width
 // Zeros past the width. Past the last position, zeros where they would be summed.
 fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, position: i32, quad: i32) -> vec4<f32> {
   let t = min(position, {{ positions - 1 }});
-  var four = vec4<f32>();
+  var vector = vec4<f32>();
 {% if operand.width % 4 %}
 {% for lane in range(4) %}
   {
     let d = min(quad * 4 + {{ lane }}, {{ operand.width - 1 }});
-    {{ assign("four[%d]" % lane, operand.value, operand.index(t, var("d", operand.width))) | indent(4) }}
+    {{ assign("vector[%d]" % lane, operand.value, operand.index(t, var("d", operand.width))) | indent(4) }}
   }
 {% endfor %}
-  four = select(vec4<f32>(), four, quad * 4 + vec4(0, 1, 2, 3) < vec4({{ operand.width }}));
+  vector = select(vec4<f32>(), vector, quad * 4 + vec4(0, 1, 2, 3) < vec4({{ operand.width }}));
 {% else %}
-  {{ assign_four("four", operand.value, operand.index(t, var("quad", operand.width // 4) * 4)) | indent(2) }}
+  {{ assign_vec4("vector", operand.value, operand.index(t, var("quad", operand.width // 4) * 4)) | indent(2) }}
 {% endif %}
-  return {{ "select(vec4<f32>(), four, t == position)" if overshoots and name in ["near", "far"] else "four" }};
+  return {{ "select(vec4<f32>(), vector, t == position)" if overshoots and name in ["near", "far"] else "vector" }};
 }
 {% endmacro %}
 
@@ -81,7 +81,7 @@ fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
 {% endfor %}
 {% endmacro %}
 
-{% macro four(name, width, first, position, quad) -%}
+{% macro vector(name, width, first, position, quad) -%}
 {{ "%s_block[(%s) * %d + %s]" % (name, position, pitch(width), quad) if staged else "fetch_%s(b, own_head, member, %s + %s, %s)" % (name, first, position, quad) }}
 {%- endmacro %}
 
@@ -91,10 +91,10 @@ fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
 
 for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
 {% for r in range(R) %}
-  let mine{{ r }} = {{ four(own_name, width, "own0", "y * %d + %d" % (R, r), "quad") }};
+  let mine{{ r }} = {{ vector(own_name, width, "own0", "y * %d + %d" % (R, r), "quad") }};
 {% endfor %}
 {% for c in range(C) %}
-  let theirs{{ c }} = {{ four(other_name, width, "t0", "x + %d" % (c * X), "quad") }};
+  let theirs{{ c }} = {{ vector(other_name, width, "t0", "x + %d" % (c * X), "quad") }};
 {% endfor %}
 {% for d in "xyzw" %}
   {% for c in range(C) %}{{ name }}{{ c }} += {{ own_lanes("mine#." ~ d) }} * theirs{{ c }}.{{ d }}; {% endfor %}
@@ -103,13 +103,13 @@ for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
 }
 {% endmacro %}
 
-{# total += factorsᵀ · other operand. Threads past the width repeat its last four. #}
+{# total += factorsᵀ · other operand. Threads past the width repeat its last vector. #}
 {% macro accumulate(total, factors, other_name, width) %}
 {% set quads = -(-width // 4) %}
 for (var t = 0; t < {{ C * X }}; t++) {
   let w = {{ factors }}[t * {{ Y + 1 }} + y];
 {% for band in range(-(-quads // X)) %}
-  let theirs{{ band }} = {{ four(other_name, width, "t0", "t", "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
+  let theirs{{ band }} = {{ vector(other_name, width, "t0", "t", "min(x + %d, %d)" % (band * X, quads - 1) if (band + 1) * X > quads else "x + %d" % (band * X)) }};
   {% for r in range(R) %}{{ total }}{{ band }}_{{ r }} += w[{{ r }}] * theirs{{ band }}; {% endfor %}
 
 {% endfor %}

@@ -10,17 +10,17 @@ var<workgroup> {{ r.name }}_parts: array<{{ r.type }}, {{ threads }}>;
 {% for r in round %}
 var {{ r.name }} = {{ r.neutral }};
 {% endfor %}
-for (var turn = 0; turn < {{ -(-steps // team) }}; turn++) {
-{# No branch, so that the loads of several turns can be under way at once. #}
-  let j = {{ "min(turn * %d + member, %d)" % (team, steps - 1) if steps % team else "turn * %d + member" % team }};
+for (var trip = 0; trip < {{ -(-steps // team) }}; trip++) {
+{# No branch, so that the loads of several trips can be under way at once. #}
+  let j = {{ "min(trip * %d + member, %d)" % (team, steps - 1) if steps % team else "trip * %d + member" % team }};
 {% for r in round %}
   var {{ r.name }}_term: {{ "vec4<%s>" % r.type if lanes > 1 else r.type }};
 {% endfor %}
-  {{ (assign_fours if lanes > 1 else assign_all)(terms(round), element, known) | indent(2) }}
+  {{ (assign_all_vec4 if lanes > 1 else assign_all)(terms(round), element, known) | indent(2) }}
 {% for r in round %}
 {% set term, both = r.name ~ "_term", r.combine ~ "(%s, %s)" %}
 {% set term = both % (both % (term ~ ".x", term ~ ".y"), both % (term ~ ".z", term ~ ".w")) if lanes > 1 else term %}
-  {{ r.name }} = {{ both % (r.name, "select(%s, %s, turn * %d + member == j)" % (r.neutral, term, team) if steps % team else term) }};
+  {{ r.name }} = {{ both % (r.name, "select(%s, %s, trip * %d + member == j)" % (r.neutral, term, team) if steps % team else term) }};
 {% endfor %}
 }
 {% if team > 1 %}

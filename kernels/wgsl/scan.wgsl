@@ -24,30 +24,30 @@ var<workgroup> terms: array<f32, {{ 2 * L * (threads + 1) }}>;  // of db and dc:
 {% set b, k, t, s, i = var("b", f.batch), var("k", f.chunks), var("t", f.time), var("s", f.width), var("i", f.channels) %}
 {% if f.part in ["carry", "adjoint_carry"] %}
 {% set forward = f.part == "carry" %}
-  let place = group * {{ threads }} + thread;
-  if (place >= {{ f.batch * f.width * f.channels }}) { return; }
-  let i = place % {{ f.channels }};
-  let s = place / {{ f.channels }} % {{ f.width }};
-  let b = place / {{ f.channels * f.width }};
+  let element = group * {{ threads }} + thread;
+  if (element >= {{ f.batch * f.width * f.channels }}) { return; }
+  let i = element % {{ f.channels }};
+  let s = element / {{ f.channels }} % {{ f.width }};
+  let b = element / {{ f.channels * f.width }};
   var h: f32;
   var rate: f32;
   {{ fetch("h", "h0" if forward else "gh", b, s, i) | indent(2) }}
   {{ fetch("rate", "a", s, i) | indent(2) }}
   {{ put("states", "h", b, 0 if forward else f.chunks, s, i) }}
   // Several chunks are fetched before any is used, so that their waits for memory overlap.
-  for (var turn = 0; turn < {{ f.chunks }}; turn += {{ ahead }}) {
+  for (var trip = 0; trip < {{ f.chunks }}; trip += {{ ahead }}) {
 {% for u in range(ahead) %}
     var local{{ u }}: f32;
     var span{{ u }}: f32;
     {
-      let k = clamp_index({{ "turn + %d" % u if forward else "%d - turn" % (f.chunks - 1 - u) }}, {{ f.chunks - 1 }});
+      let k = clamp_index({{ "trip + %d" % u if forward else "%d - trip" % (f.chunks - 1 - u) }}, {{ f.chunks - 1 }});
       {{ fetch("local%d" % u, "local", b, k, s, i) | indent(6) }}
       {{ fetch("span%d" % u, "span", b, k, i) | indent(6) }}
     }
 {% endfor %}
 {% for u in range(ahead) %}
-    if (turn + {{ u }} < {{ f.chunks }}) {
-      let k = {{ "turn + %d" % u if forward else "%d - turn" % (f.chunks - 1 - u) }};
+    if (trip + {{ u }} < {{ f.chunks }}) {
+      let k = {{ "trip + %d" % u if forward else "%d - trip" % (f.chunks - 1 - u) }};
       h = exp(span{{ u }} * rate) * h + local{{ u }};
       {{ put("states", "h", b, k + 1 if forward else k, s, i) }}
     }

@@ -2,7 +2,7 @@
 {% extends "wgsl/kernel.wgsl" %}
 {% block body %}
 {% set b, pick, column = var("b", t.batch), var("pick", t.picks), var("column", t.width) %}
-{% set place = (b * t.rows + var("row", t.rows)) * t.width + column %}
+{% set element = (b * t.rows + var("row", t.rows)) * t.width + column %}
   let owner = group * {{ threads }} + thread;
   if (owner >= {{ t.batch * blocks * t.width }}) { return; }
   let column = owner % {{ t.width }};
@@ -12,8 +12,8 @@
   var value: {{ type }};
 {% if not in_place %}
   for (var row = low; row < high; row++) {
-    {{ assign("value", table, place) | indent(4) }}
-    {{ write(out, place, "value") }}
+    {{ assign("value", table, element) | indent(4) }}
+    {{ write(out, element, "value") }}
   }
 {% endif %}
   for (var pick = 0; pick < {{ t.picks }}; pick++) {
@@ -22,7 +22,7 @@
     row = clamp_index(row, {{ t.rows - 1 }});
     if ((row >= low) & (row < high)) {
       {{ assign("value", values, (b * t.picks + pick) * t.width + column) | indent(6) }}
-      {{ write(out, place, "value" ~ (" + " ~ read(out, place) if t.mode == "add" else "")) }}
+      {{ write(out, element, "value" ~ (" + " ~ read(out, element) if t.mode == "add" else "")) }}
     }
   }
 {% endblock %}

@@ -20,8 +20,8 @@ fn start(slot: i32) -> i32 { return table[(entry + slot) >> 2u][(entry + slot) &
 {% if slot.wide %}
 fn load{{ name }}(i: i32) -> f32 { return {{ b }}[({{ at }}) >> 2u][i & 3]; }
 {% set at = "(start(%d) >> 2u) + i" % loop.index0 if table else "i" %}
-fn load_four{{ name }}(i: i32) -> vec4<f32> { return {{ b }}[{{ at }}]; }
-fn store_four{{ name }}(i: i32, x: vec4<f32>) { {{ b }}[{{ at }}] = x; }
+fn load_vector{{ name }}(i: i32) -> vec4<f32> { return {{ b }}[{{ at }}]; }
+fn store_vector{{ name }}(i: i32, x: vec4<f32>) { {{ b }}[{{ at }}] = x; }
 {% else %}
 fn load{{ name }}(i: i32) -> {{ t }} { return bitcast<{{ t }}>({{ b }}[{{ at }}]); }
 fn store{{ name }}(i: i32, x: {{ t }}) { {{ b }}[{{ at }}] = bitcast<{{ bindings[slot.binding] }}>(x); }

@@ -121,7 +121,7 @@ def _attention(writer: Writer) -> Context:
         "part": f.part,
         "own": f.keys if by_keys else f.queries,
         "other": f.queries if by_keys else f.keys,
-        # An own position sees the other side's from `behind` before it to `ahead` after it.
+        # An own position sees the other positions from `behind` before it to `ahead` after it.
         "behind": -f.form.nearest if by_keys else f.form.farthest,
         "ahead": f.form.farthest if by_keys else -f.form.nearest,
         "own_heads": own_heads,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..pipeline.compiled import Compiled
 from ..pipeline.planned import figures_of
-from ..process import turn
+from ..process import lock
 from ..runtime import Interpreted
 
 
@@ -55,9 +55,9 @@ def report_of(compiled: Compiled) -> Report:
         dispatches, own = figures["launches"], peak
     else:
         figures, cached = compiled.planned.figures, compiled.planned.cached
-        with turn:
+        with lock:
             together = stages.settings.workspace.footprint()
-        peak, own = together.nbytes(), together.nbytes(executable.launchers[0].device.store)
+        peak, own = together.nbytes(), together.nbytes(executable.launchers[0].device.space)
         dispatches = sum(launcher.dispatches for launcher in executable.launchers)
     name = stages.settings.device.name
     return Report(name, dispatches=dispatches, peak_bytes=peak, device_bytes=own, cached=cached, **figures)

@@ -7,15 +7,15 @@ from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 
-from ..process import turn
+from ..process import lock
 from .types import DType, Shape, as_dtype
 
 Kind = Literal["parameter", "buffer", "constant"]
-HOST_STORE = "host"  # of every CPU device
+HOST_SPACE = "host"  # of every CPU device
 
 
-class Place(Protocol):
-    """A variable's room on one device."""
+class Replica(Protocol):
+    """A variable's copy in one memory space."""
 
     def read(self) -> np.ndarray: ...
 
@@ -40,7 +40,7 @@ class Variable:
         self.objection: Exception | None = None  # an error or a warning for whoever trains it
         # For weights saved from a model in which it was not yet a variable of its own: what it was there.
         self.origin: Variable | np.ndarray | None = None
-        self.places: dict[Hashable, Place] = {}
+        self.replicas: dict[Hashable, Replica] = {}
         self._host: np.ndarray | None = value.copy()
         self._current: list[Hashable] = []
         self._blank = False  # all zeros, like new memory on any device
@@ -53,21 +53,21 @@ class Variable:
         variable.shape, variable.nbytes, variable._blank = shape, variable._host.nbytes, True
         return variable
 
-    def settle(self, device: Hashable, place: Place) -> None:
-        """Gives it a place in new memory."""
-        self.places[device] = place
+    def settle(self, device: Hashable, replica: Replica) -> None:
+        """Gives it a replica in new memory."""
+        self.replicas[device] = replica
         if self._blank:
             self._current.append(device)
 
     def read(self) -> np.ndarray:
         """A copy of the current value."""
-        with turn:
+        with lock:
             if self._host is not None:
                 return self._host.copy()
-            return self.places[self._current[0]].read().astype(self.dtype, copy=False)
+            return self.replicas[self._current[0]].read().astype(self.dtype, copy=False)
 
     def write(self, value: np.ndarray) -> None:
-        with turn:
+        with lock:
             self._host, self._current, self._blank = value.copy(), [], False
             self.writes += 1
             Variable.version += 1
@@ -75,9 +75,9 @@ class Variable:
     def bring_to(self, device: Hashable, writing: bool) -> None:
         """Makes the copy on `device` current; if the device is about to write it, the only current one."""
         if device not in self._current:
-            self.places[device].write(self.read() if self._host is None else self._host)
+            self.replicas[device].write(self.read() if self._host is None else self._host)
             self._current.append(device)
-            if device == HOST_STORE:  # or frozen weights would be in memory twice
+            if device == HOST_SPACE:  # or frozen weights would be in memory twice
                 self._host = None
             Variable.version += 1
         if writing and (self._host is not None or len(self._current) > 1):
@@ -85,5 +85,5 @@ class Variable:
             Variable.version += 1
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy takes the value, and none of the places."""
-        return {**vars(self), "places": {}, "_host": self.read(), "_current": []}
+        """A copy takes the value, and none of the replicas."""
+        return {**vars(self), "replicas": {}, "_host": self.read(), "_current": []}

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..formats import files
 from ..formats.config import Config
 from ..ops.state import Parameter, load_values
-from ..process import turn
+from ..process import lock
 from . import init
 from .layers import TransposedLinear
 from .lora import MOST_RANK, Adapter, M, adapters, attach, linear_layers
@@ -63,7 +63,7 @@ def save_lora(model: Module, folder: files.Folder) -> None:
         "alpha_pattern": {f"^{re.escape(name)}": x.alpha for name, x in found.items() if x.alpha != first.alpha},
         "fan_in_fan_out": all(isinstance(layers[name], TransposedLinear) for name in found),
     }
-    with turn:
+    with lock:
         tensors = {name: x.numpy() for name, x in named.items()}
     files.write_folder(path, _WEIGHTS, tensors, {CONFIG: files.as_json(config)})
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import UsageError
 from ..ops.core import integer
 from ..ops.state import Parameter, State
-from ..process import turn, undivided
+from ..process import lock, undivided
 from .adapter import Adapter, Frozen
 from .layers import Linear, TransposedLinear
 from .module import Module
@@ -121,7 +121,7 @@ def merged_weights(model: Module) -> dict[str, np.ndarray]:
     """What the model would hold after `merge_lora`, with a tied weight under its first name only."""
     layers = {name: layer for name, layer in linear_layers(model).items() if layer.lora is not None}
     seen = {id(x) for adapter in adapters(model).values() for x in adapter.parameters()}
-    with turn:
+    with lock:
         weights = {f"{name}.weight": _merged(layer) for name, layer in layers.items()}
         for name, state in model._named_state().items():
             if name not in weights and id(state) not in seen:

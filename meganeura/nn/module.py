@@ -15,7 +15,7 @@ from ..ops.core import argument_error
 from ..ops.habits import OF_MODULES, missing
 from ..ops.marks import evaluating
 from ..ops.state import Buffer, Parameter, State, load_values, tracing
-from ..process import turn
+from ..process import lock
 from ..tracing.reads import reading
 
 _switching = ContextVar[tuple[int, ...]]("switching", default=())  # the modules whose `train` is under way
@@ -116,7 +116,7 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the current values of all parameters and buffers. A tied weight stands under each of its names."""
-        with turn:
+        with lock:
             return {name: state.numpy() for name, state in self._named_state().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:

@@ -6,7 +6,7 @@ import gc
 
 from ..ir import Computation
 from ..passes.resolve import Resolved
-from ..process import collector_paused, turn
+from ..process import collector_paused, lock
 from ..runtime import Footprint, Interpreted, Interpreter, LoadedExecutable
 from .planned import Planned, within
 from .settings import Settings
@@ -33,14 +33,14 @@ class Compiled:
             if settings.memory_limit is None:
                 self._load()
             else:
-                with turn:
+                with lock:
                     self._fit_within(settings.memory_limit)
                     self._load()
 
     def _load(self) -> None:
         settings = self.stages.settings
         self.executable = LoadedExecutable(self.planned.executable, settings.workspace)
-        with turn:
+        with lock:
             settings.programs[self] = None
             # A step's graphs take megabytes, which would add up over many shapes.
             for older in list(settings.programs)[:-_KEPT_STAGES]:

@@ -19,7 +19,7 @@ from ..ops.state import Buffer, State
 from ..passes.resolve import Resolved
 from ..pipeline.compiled import Compiled
 from ..pipeline.settings import Settings
-from ..process import turn
+from ..process import lock
 from ..tracing.calls import Arguments, function_arguments, graph_arguments, map_structure, record
 from ..tracing.graph import Graph
 from ..tracing.seeds import seeds
@@ -53,7 +53,7 @@ class Callee:
 
     def __call__(self, arrays: Sequence[np.ndarray], calls: int) -> dict[str, np.ndarray]:
         executable, inputs = self.compiled.executable, self._resolved.feed(arrays, self._seed, calls)
-        with turn:
+        with lock:
             executable.run(inputs)
             if self._fault is not None and (fault := self._fault.numpy())[0]:
                 raise self._resolved.error(*fault)
@@ -99,7 +99,7 @@ class Program(Inspectable):
         else:
             arguments = function_arguments(args, kwargs)
         callee, structure = (trace := self._trace(arguments)).built
-        with turn:
+        with lock:
             outputs = callee([*arguments.arrays, *trace.numbers], self._calls)
             self._calls += 1
         return map_structure(lambda name, _: outputs[name], structure)

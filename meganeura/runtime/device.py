@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir import Target, Variable
 from ..ir.kernel import Kernel
-from ..process import turn
+from ..process import lock
 from ..schedule import Location, Plan, Region, TypedRegion
 from ..schedule.memory import Arena
 
@@ -66,7 +66,7 @@ class Device(ABC, Generic[M]):
         return repr((self.name, self.target))
 
     @property
-    def store(self) -> Hashable:
+    def space(self) -> Hashable:
         """Its memory space. Devices with the same one share their copies of variables."""
         return self
 
@@ -95,14 +95,14 @@ class Device(ABC, Generic[M]):
 
     def allocate_variables(self, variables: Iterable[Variable]) -> None:
         """Gives the variables that are new here a replica, which every program on this device uses."""
-        new = [variable for variable in variables if self.store not in variable.places]
+        new = [variable for variable in variables if self.space not in variable.replicas]
         # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
         for group in ([x for x in new if not x._blank], [x for x in new if x._blank]):
             arena = Arena(self.target)
             tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.dtype) for x in group}
             chunks = [self.allocate(size) for size in arena.sizes]
             for variable, tensor in tensors.items():
-                variable.settle(self.store, _Replica(chunks[tensor.region.chunk], tensor))
+                variable.settle(self.space, _Replica(chunks[tensor.region.chunk], tensor))
 
 
 class Launcher(ABC):
@@ -115,7 +115,7 @@ class Launcher(ABC):
         self.codes = list(dict.fromkeys(launch.code for launch in plan.launches))
         self.chunks: Sequence[Any] = ()
         self._version = -1
-        with turn:
+        with lock:
             device.allocate_variables(plan.variables)
 
     @abstractmethod
@@ -140,12 +140,12 @@ class Launcher(ABC):
     def bring_variables(self) -> None:
         if self._version != Variable.version:
             for variable, writing in self.plan.variables.items():
-                variable.bring_to(self.device.store, writing)
+                variable.bring_to(self.device.space, writing)
             self._version = Variable.version
 
     def locate(self, slot: Location) -> tuple[Any, int, int]:
         """The memory, offset and length of a kernel's slot."""
         if isinstance(slot, Region):
             return self.chunks[slot.chunk], slot.offset, slot.nbytes
-        memory, tensor = cast(_Replica, slot.places[self.device.store])
+        memory, tensor = cast(_Replica, slot.replicas[self.device.space])
         return memory, *tensor.region[1:]

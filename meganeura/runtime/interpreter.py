@@ -40,7 +40,7 @@ class Interpreted:
         self._outputs: dict[str, np.ndarray] = {}
 
     def _replica(self, variable: Variable, writing: bool) -> _Held:
-        replica = variable.places.setdefault(self._device, _Held())
+        replica = variable.replicas.setdefault(self._device, _Held())
         variable.bring_to(self._device, writing)
         assert isinstance(replica, _Held)
         return replica

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DeviceError, UsageError
 from ..ir import Variable
-from ..process import turn
+from ..process import lock
 from ..schedule import Phase
 from .device import Timer
 from .executable import Executable
@@ -33,10 +33,10 @@ class LoadedExecutable:
     def load(self, executable: Executable) -> None:
         """Another schedule of the same program may replace the first. The io pool keeps its contents."""
         footprint = Footprint.of(executable)
-        with turn:
+        with lock:
             together = self._workspace.footprint(footprint)
         for device in executable.devices:
-            if (nbytes := together.nbytes(device.store)) > device.capacity:
+            if (nbytes := together.nbytes(device.space)) > device.capacity:
                 # The system would grant it, and kill the process once it is used.
                 raise DeviceError(
                     f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; use a smaller "
@@ -45,7 +45,7 @@ class LoadedExecutable:
         launchers = [device.load(plan) for device, plan in zip(executable.devices, executable.plans)]
         chunks = {x: list(chunks_of(x.plan, x.device)) for x in launchers}
         outputs = {name: (chunks[x][y.region.chunk], y) for x in launchers for name, y in x.plan.outputs.items()}
-        with turn:
+        with lock:
             self._bound, self.launchers, self.footprint, self._outputs = False, launchers, footprint, outputs
             self._phases, self._chunks = executable.phases, chunks
             self._workspace.admit(self)
@@ -71,7 +71,7 @@ class LoadedExecutable:
 
     def run(self, inputs: Sequence[Any]) -> None:
         """Copies the inputs and starts the program. It may return before the device is done."""
-        with turn:
+        with lock:
             if not (self._bound and self._workspace.is_as_left_by(self)):
                 self._workspace.trim(io=self._io_pool == "io")
                 self._enter()
@@ -85,7 +85,7 @@ class LoadedExecutable:
 
     def read(self, name: str) -> np.ndarray:
         """A copy of an output of the last run."""
-        with turn:
+        with lock:
             if not self._workspace.holds(self, self._io_pool):
                 raise UsageError("the outputs of that call are gone, because a later call has taken their memory")
             chunk, tensor = self._outputs[name]
@@ -97,13 +97,13 @@ class LoadedExecutable:
         for launcher in self.launchers:
             own = [variable for variable in variables if launcher.plan.variables.get(variable)]
             for variable in own:
-                variable.bring_to(launcher.device.store, writing=False)
+                variable.bring_to(launcher.device.space, writing=False)
             found.update(zip(own, launcher.device.read_all([launcher.locate(variable) for variable in own])))
         return np.concatenate([found[variable] for variable in variables]).view(np.float32)
 
     def time(self, runs: int, packed: bool) -> list[list[Timing]]:
         """Runs the program on the last inputs, and then puts back its variables and outputs."""
-        with turn:
+        with lock:
             self._enter()
             variables = {v: v.read() for x in self.launchers for v, written in x.plan.variables.items() if written}
             ranges = [x.locate(tensor.region) for x in self.launchers for tensor in x.plan.outputs.values()]

@@ -17,7 +17,7 @@ Pool = Literal["io", "arena", "scratch"]
 class ChunkId(NamedTuple):
     """One allocation. Every program that names it gets the same one."""
 
-    store: Hashable
+    space: Hashable
     pool: Pool
     number: int
 
@@ -26,20 +26,20 @@ def chunks_of(plan: Plan[CodeLaunch], device: Device[Any]) -> dict[ChunkId, int]
     """The bytes of each of the plan's chunks, and then of the scratch if there is any."""
     scratch = device.scratch_bytes(launch.code for launch in plan.launches)
     sizes = plan.chunks[: plan.io_chunks], plan.chunks[plan.io_chunks :], [scratch] if scratch else []
-    return {ChunkId(device.store, pool, i): n for pool, own in zip(get_args(Pool), sizes) for i, n in enumerate(own)}
+    return {ChunkId(device.space, pool, i): n for pool, own in zip(get_args(Pool), sizes) for i, n in enumerate(own)}
 
 
 class Footprint(NamedTuple):
     """The memory that one program takes, or several."""
 
     chunks: Mapping[ChunkId, int]
-    variables: frozenset[tuple[Hashable, Variable]]  # with the store that holds each
+    variables: frozenset[tuple[Hashable, Variable]]  # with the space that holds each
 
     @staticmethod
     def of(executable: Executable) -> Footprint:
         pairs = list(zip(executable.plans, executable.devices))
         chunks = {chunk: size for pair in pairs for chunk, size in chunks_of(*pair).items()}
-        return Footprint(chunks, frozenset((device.store, x) for plan, device in pairs for x in plan.variables))
+        return Footprint(chunks, frozenset((device.space, x) for plan, device in pairs for x in plan.variables))
 
     @staticmethod
     def shared(footprints: Iterable[Footprint]) -> Footprint:
@@ -49,10 +49,10 @@ class Footprint(NamedTuple):
             variables |= footprint.variables
         return Footprint(chunks, frozenset(variables))
 
-    def nbytes(self, store: Hashable = None) -> int:
-        """In one store, or in all."""
-        working = sum(size for chunk, size in self.chunks.items() if store in (None, chunk.store))
-        return working + sum(variable.nbytes for home, variable in self.variables if store in (None, home))
+    def nbytes(self, space: Hashable = None) -> int:
+        """In one space, or in all."""
+        working = sum(size for chunk, size in self.chunks.items() if space in (None, chunk.space))
+        return working + sum(variable.nbytes for home, variable in self.variables if space in (None, home))
 
     @property
     def arena_bytes(self) -> int:
@@ -109,7 +109,7 @@ class Workspace:
             self._free(chunk)
         for chunk, size in chunks.items():
             if chunk not in self.memories:
-                self.memories[chunk] = next(x for x in devices if x.store == chunk.store).allocate(size)
+                self.memories[chunk] = next(x for x in devices if x.space == chunk.space).allocate(size)
             self._holders[chunk.pool] = holder
         self._latest = holder
 

@@ -16,7 +16,7 @@ from ..ops.identity import may_be_identity
 from ..ops.marks import GRAD, evaluating, widened
 from ..ops.state import Buffer, Parameter, load_values, tracing
 from ..ops.tensor import Tensor
-from ..process import turn
+from ..process import lock
 
 
 class Graph:
@@ -62,7 +62,7 @@ class Graph:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the current values of the parameters and buffers."""
-        with turn:
+        with lock:
             return {name: variable.read() for name, variable in self._named().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:

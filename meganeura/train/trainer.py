@@ -24,7 +24,7 @@ from ..optim import AdamW, Optimizer
 from ..passes.resolve import Resolved
 from ..pipeline.compiled import Compiled
 from ..pipeline.settings import Settings
-from ..process import collector_paused, turn, undivided
+from ..process import collector_paused, lock, undivided
 from ..tracing.calls import Arguments, blank
 from ..tracing.graph import Graph
 from ..tracing.seeds import seeds
@@ -178,7 +178,7 @@ class Trainer(Inspectable):
         """The outputs of the last batch, from before its update."""
         if self._parts.waiting:
             return self._parts.outputs()
-        with turn:
+        with lock:
             if self._ran is None:
                 raise UsageError("there are no outputs before the first step")
             self._log.read()
@@ -229,7 +229,7 @@ class Trainer(Inspectable):
             self._restore(saved, path)
 
     def _gather(self) -> Saved:
-        with turn:
+        with lock:
             progress = {"steps": self.steps, "skipped": self.skipped, "in_a_row": self._log.in_a_row}
             self._names.refresh()
             if not self._names.variables:

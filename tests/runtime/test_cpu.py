@@ -138,7 +138,7 @@ def test_threads_are_an_argument_and_share_the_weights(rng):
     layer, batch = mn.nn.Linear(256, 256), rng.normal(size=(2, 256, 256))
     trainers = [mn.Trainer(layer, mn.mse_loss, mn.SGD(0.1), device="cpu", threads=n) for n in (1, 3)]
     losses = [float(trainer.step(*batch)) for trainer in trainers * 2]
-    assert losses == sorted(set(losses), reverse=True) and len(layer.weight._variable.places) == 1
+    assert losses == sorted(set(losses), reverse=True) and len(layer.weight._variable.replicas) == 1
     assert [x._last.executable.launchers[0]._threads for x in trainers] == [1, 3]
     for bad in (0, 1.5, 10**6):
         with pytest.raises(mn.Error, match="threads must be"):

@@ -79,7 +79,7 @@ def test_only_the_scans_operands_and_results_cross(runs):
 def test_moments_take_no_room_on_the_gpu(runs):
     trainer = runs["optimizer",][0]
     moments = [moment for own in trainer._state.moments.values() for moment in own.values()]
-    assert moments and all(list(moment.places) == [backends.open_device("cpu").store] for moment in moments)
+    assert moments and all(list(moment.replicas) == [backends.open_device("cpu").space] for moment in moments)
     assert trainer.report.device_bytes < runs[()][0].report.device_bytes
 
 

@@ -13,7 +13,7 @@ from .tiling import THREADS, TILINGS
 from .writer import WgslWriter
 
 # Workgroup memory is one array for each type, which the kernels of a pack share: its name and its elements' bytes.
-POOLS = {"f32": ("floats", 4), "i32": ("ints", 4), "vec2<f32>": ("pairs", 8), "vec4<f32>": ("fours", 16)}
+POOLS = {"f32": ("floats", 4), "i32": ("ints", 4), "vec2<f32>": ("vec2s", 8), "vec4<f32>": ("vec4s", 16)}
 
 
 class WgslKernel(NamedTuple):

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     depth: int
     row_squares: int  # of 4 × 4, for each thread
     column_squares: int
-    double: bool  # room for two stretches of k
+    double: bool  # memory for two stretches of k
     cost: float  # for each element, next to the largest tile's
     resident: int = 1  # workgroups that must share a core for that
 
@@ -96,8 +96,8 @@ def _rows(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
     lanes = 4 if length % 4 == 0 and length >= 32 else 1
     while threads > 1 and 4 * threads * len(c["known"]) > target.shared_bytes:
         threads //= 2
-    turns = 3 if rows * length >= 8 * _BUSY_THREADS else 1  # for each thread
-    best = min(threads, _power_of_two(max(length // (lanes * turns), min(length, 8))))
+    trips = 3 if rows * length >= 8 * _BUSY_THREADS else 1  # for each thread
+    best = min(threads, _power_of_two(max(length // (lanes * trips), min(length, 8))))
     # A row that several passes read is held in registers.
     values, passes = writer.kernel.values, len(c["rounds"]) + (rows * length in c["sizes"])
     in_step = writer.kernel.loads_in_step(through_reductions=True) if lanes == 4 and passes > 1 else []
@@ -105,7 +105,7 @@ def _rows(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
 
     def way(team: int) -> Context:
         held = loads if len(loads) * ceil_div(length, team) <= _MOST_HELD else []
-        known = c["known"] | {value: f"held{value}[turn][#]" for value in held}
+        known = c["known"] | {value: f"held{value}[trip][#]" for value in held}
         sizes = {"groups": ceil_div(rows, threads // team), "threads": threads, "team": team, "lanes": lanes}
         return sizes | {"held": held, "known": known}
 
@@ -123,7 +123,7 @@ def _columns(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
 
 
 def _direction(writer: WgslWriter, c: Context, name: str, along_k: bool) -> Context:
-    """One way to fetch an operand in fours, and how well it suits the operand's layout."""
+    """One way to fetch an operand as vec4s, and how well it suits the operand's layout."""
     p, left = c["p"], name == "left"
     extent, b = p.m if left else p.n, Index.var("b", p.batch)
     lines, length = (extent, p.k) if along_k else (p.k, extent)
@@ -132,7 +132,7 @@ def _direction(writer: WgslWriter, c: Context, name: str, along_k: bool) -> Cont
         return c[f"{name}_index"](b, *((line, at) if along_k == left else (at, line)))
 
     line, step = Index.var("line", lines), index(Index(0), Index(0), Index(1)).offset
-    wide = length % 4 == 0 and writer.four_in_memory(c[name], index(b, line, Index.var("quad", length // 4) * 4), step)
+    wide = length % 4 == 0 and writer.vec4_in_memory(c[name], index(b, line, Index.var("quad", length // 4) * 4), step)
     found = writer.pieces(c[name], index(b, line, Index.var("at", length)))
     contiguous = bool(found and all(address.index.stride_in("at") == 1 for _, address in found))
     rank = bool(wide), contiguous, along_k == (left != (p.flip_a if left else p.flip_b))
@@ -148,7 +148,7 @@ def _direction(writer: WgslWriter, c: Context, name: str, along_k: bool) -> Cont
     }
 
 
-def _side(way: Context, tile: Tile, extent: int, k: int, span: int, squares: int) -> Context:
+def _operand(way: Context, tile: Tile, extent: int, k: int, span: int, squares: int) -> Context:
     ragged = [bool(extent % span), bool(k % tile.depth)][:: 1 if way["along_k"] else -1]
     return way | {
         "ragged_lines": ragged[0],
@@ -156,7 +156,7 @@ def _side(way: Context, tile: Tile, extent: int, k: int, span: int, squares: int
         "tiles": ceil_div(extent, span),
         "span": span,
         "pitch": span + 4 * way["along_k"],  # the padding spreads a transposing write over the banks
-        "turns": span * tile.depth // (4 * tile.threads),
+        "trips": span * tile.depth // (4 * tile.threads),
         "squares": squares,
         "spacing": span // squares,
     }
@@ -179,11 +179,11 @@ def _matmul(writer: WgslWriter, c: Context, target: Target) -> list[Context]:
         return tiles * tile.rows * tile.columns * (k + 24 + 24 * (tile.resident == 2)) * tile.cost
 
     def way(tile: Tile) -> Context:
-        sides = [
-            _side(left, tile, p.m, p.k, tile.rows, tile.row_squares),
-            _side(right, tile, p.n, p.k, tile.columns, tile.column_squares),
+        operands = [
+            _operand(left, tile, p.m, p.k, tile.rows, tile.row_squares),
+            _operand(right, tile, p.n, p.k, tile.columns, tile.column_squares),
         ]
-        return {"groups": groups(tile), "threads": tile.threads, "tile": tile, "sides": sides}
+        return {"groups": groups(tile), "threads": tile.threads, "tile": tile, "operands": operands}
 
     return [way(tile) for tile in sorted(_TILES, key=time) if 4 * tile.floats <= target.shared_bytes]
 

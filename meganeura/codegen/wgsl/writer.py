@@ -17,7 +17,7 @@ class WgslWriter(Writer):
         self.wide: set[int] = set()  # the slots that are bound as arrays of vec4
         self._lane: int | None = None
 
-    def four_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
+    def vec4_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
         """The vec4 that holds the value's elements from `first` on, `step` apart, if one does."""
         lane = Index.var("lane", 4)
         if not self.kernel.values[value].dtype.is_float or not (pieces := self.pieces(value, first + lane * step)):
@@ -27,7 +27,7 @@ class WgslWriter(Writer):
                 return None
         return [Piece(tests, Address(slot, at // 4)) for tests, (slot, at) in pieces]
 
-    def _four(self, values: Sequence[int], first: Index, known: Known, step: int = 1) -> list[tuple[str, ...]]:
+    def _vec4(self, values: Sequence[int], first: Index, known: Known, step: int = 1) -> list[tuple[str, ...]]:
         """Each value's four elements. A known value's name has # where the lane goes."""
         lanes = []
         for self._lane in range(4):
@@ -36,33 +36,33 @@ class WgslWriter(Writer):
         self._lane = None
         return list(zip(*lanes))
 
-    def assign_four(self, target: str, value: int, first: Index, step: int = 1) -> str:
+    def assign_vec4(self, target: str, value: int, first: Index, step: int = 1) -> str:
         """A block that sets a vec4. It reads every part of a concat, for a branch would hold up the prefetch."""
         self.begin()
-        if not (pieces := self.four_in_memory(value, first, step)):
-            return self.end([f"{target} = vec4({', '.join(self._four([value], first, {}, step)[0])});"])
-        four = ""
+        if not (pieces := self.vec4_in_memory(value, first, step)):
+            return self.end([f"{target} = vec4({', '.join(self._vec4([value], first, {}, step)[0])});"])
+        vector = ""
         for tests, (slot, at) in reversed(pieces):
             self.wide.add(slot)
-            load, inside = f"load_four{slot}({self.index(at)})", " & ".join(f"({self.index(x)} >= 0)" for x in tests)
-            four = f"select({four}, {load}, {inside})" if tests else load
-        return self.end([f"{target} = {four};"])
+            load, inside = f"load_vector{slot}({self.index(at)})", " & ".join(f"({self.index(x)} >= 0)" for x in tests)
+            vector = f"select({vector}, {load}, {inside})" if tests else load
+        return self.end([f"{target} = {vector};"])
 
-    def assign_fours(self, pairs: Sequence[tuple[str, int]], first: Index, known: Known | None = None) -> str:
+    def assign_all_vec4(self, pairs: Sequence[tuple[str, int]], first: Index, known: Known | None = None) -> str:
         self.begin()
-        results = self._four([value for _, value in pairs], first, known or {})
-        return self.end([f"{target} = vec4({', '.join(four)});" for (target, _), four in zip(pairs, results)])
+        results = self._vec4([value for _, value in pairs], first, known or {})
+        return self.end([f"{target} = vec4({', '.join(vector)});" for (target, _), vector in zip(pairs, results)])
 
-    def store_four(self, first: Index, known: Known | None = None, size: int | None = None) -> str:
+    def store_vec4(self, first: Index, known: Known | None = None, size: int | None = None) -> str:
         """Like `store`, from an index that is a multiple of four."""
         self.begin()
-        results, statements = self._four([value for value, _ in self.stores(size)], first, known or {}), []
-        for (_, slot), four in zip(self.stores(size), results):
+        results, statements = self._vec4([value for value, _ in self.stores(size)], first, known or {}), []
+        for (_, slot), vector in zip(self.stores(size), results):
             if self.kernel.slots[slot].is_float:
                 self.wide.add(slot)
-                statements.append(f"store_four{slot}({self.index(first // 4)}, vec4({', '.join(four)}));")
+                statements.append(f"store_vector{slot}({self.index(first // 4)}, vec4({', '.join(vector)}));")
             else:
-                statements += [self.write(slot, first + lane, result) for lane, result in enumerate(four)]
+                statements += [self.write(slot, first + lane, result) for lane, result in enumerate(vector)]
         return self.end(statements)
 
     def type_of(self, dtype: DType) -> str:
@@ -89,7 +89,7 @@ class WgslWriter(Writer):
         if in_step and self.kernel.slots[slot].is_float and (not row or row[2] % 4 == 0):
             self.wide.add(slot)
             at = self.index(index // 4) + (f" + {row[0]} * {row[2] // 4}" if row else "")
-            return f"{self.define('vec4<f32>', f'load_four{slot}({at})')}[{self._lane}]"
+            return f"{self.define('vec4<f32>', f'load_vector{slot}({at})')}[{self._lane}]"
         return f"load{slot}({self.index(index)}{f' + {row[0]} * {row[2]}' if row else ''})"
 
     def save(self, slot: int, index: Index, value: str) -> str:

@@ -118,8 +118,8 @@ def list_schedule(schedule: Schedule) -> list[Entry]:
             entry = _kernel(launch.fused, name)
             body = [f"kernel{numbers[device, launch.kernel]} in {pack}{', on the CPU' * device}"]
             for result, (_, slot) in zip(entry.defines, launch.kernel.stores):
-                place = launch.slots[slot]
-                at = f"chunk {place.chunk} + {place.offset}" if isinstance(place, Region) else name.variable(place)
+                where = launch.slots[slot]
+                at = f"chunk {where.chunk} + {where.offset}" if isinstance(where, Region) else name.variable(where)
                 body.append(f"{result} in {at}{', in place' * (slot < len(entry.reads))}")
             name.entries.append(entry._replace(body=tuple(body)))
     return name.entries

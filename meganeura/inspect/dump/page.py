@@ -10,7 +10,7 @@ _SCRIPTS = ("elements.js", "layout.js", "program.js", "boxes.js", "pane.js", "de
 
 
 def as_page(document: str) -> str:
-    """`document` is JSON. Compressed, repeated layers take little room, and no user's text can be read as markup."""
+    """`document` is JSON. Compressed, repeated layers take little space, and no user's text can be read as markup."""
 
     def read(name: str) -> str:
         return (_FILES / name).read_text(encoding="utf-8")

@@ -9,24 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-Outline = list["int | dict[str, list[Outline]]"]  # an item, or {"repeat": the outline of each turn}
+Outline = list["int | dict[str, list[Outline]]"]  # an item, or {"repeat": the outline of each iteration}
 
-_LONGEST = 4096  # items in one turn; the search takes time in proportion
+_LONGEST = 4096  # items in one iteration; the search takes time in proportion
 _WORTH = 6  # items that a fold must hide
 
 
 class _Run(NamedTuple):
     start: int
     period: int
-    turns: int
+    iterations: int
 
     @property
     def stop(self) -> int:
-        return self.start + self.period * self.turns
+        return self.start + self.period * self.iterations
 
     @property
     def hidden(self) -> int:
-        return self.period * (self.turns - 1)
+        return self.period * (self.iterations - 1)
 
 
 def _runs(signs: np.ndarray) -> list[_Run]:
@@ -72,7 +72,7 @@ def outline(signatures: Mapping[int, Hashable | None]) -> Outline:
             signs.append(numbers.setdefault(signature, len(numbers)))
         groups[-1].append(item)
     sequence = np.array(signs, np.int32)
-    known: dict[bytes, list[_Run]] = {}  # all turns of a repeat have the same repeats inside
+    known: dict[bytes, list[_Run]] = {}  # all iterations of a repeat have the same repeats inside
 
     def nested(start: int, stop: int) -> Outline:
         if (key := sequence[start:stop].tobytes()) not in known:

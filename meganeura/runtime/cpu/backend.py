@@ -17,7 +17,7 @@ from ...codegen.c.emit import CKernel, emit, prelude
 from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
-from ...ir.variable import HOST_STORE
+from ...ir.variable import HOST_SPACE
 from ...process import physical_bytes, usable_cores
 from ...resources import resource
 from ...schedule import Plan
@@ -66,8 +66,8 @@ class Cpu(Device[HostMemory]):
         self.target = replace(CPU_TARGET, cores=threads or len(usable_cores()), **vectors)
 
     @property
-    def store(self) -> Hashable:
-        return HOST_STORE
+    def space(self) -> Hashable:
+        return HOST_SPACE
 
     @cached_property
     def runtime(self) -> ctypes.CDLL:

@@ -16,7 +16,7 @@ import wgpu
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from ...process import turn
+from ...process import lock
 
 Handles = Sequence[tuple[Any, Any, int, int]]
 Range = tuple[Any, int, int]  # a buffer, an offset and a length
@@ -121,7 +121,7 @@ class Reader:
 
     def __call__(self, ranges: Sequence[Range]) -> np.ndarray:
         """The ranges end to end, once the device has done all that was submitted."""
-        with turn:
+        with lock:
             return self._read(ranges)
 
     def _read(self, ranges: Sequence[Range]) -> np.ndarray:

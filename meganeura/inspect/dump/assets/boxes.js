@@ -143,8 +143,8 @@ class Drawing {
   }
 
   repeat(repeat, room) {
-    const count = repeat.turns.length;
-    const contents = this.group(repeat.open ? repeat.turns.flat() : repeat.turns[repeat.shown], room);
+    const count = repeat.iterations.length;
+    const contents = this.group(repeat.open ? repeat.iterations.flat() : repeat.iterations[repeat.shown], room);
     const [width, height] = [Math.max(contents.width, 210) + 2 * PAD, contents.height + 34 + PAD];
     const button = (kind, text, x, size, change) => {
       const press = (event) => {
@@ -160,11 +160,11 @@ class Drawing {
         label,
       );
     };
-    const turn = (step) => ({ shown: (repeat.shown + step + count) % count });
+    const iteration = (step) => ({ shown: (repeat.shown + step + count) % count });
     const pager = [
-      button("previous", "‹", width - 106, 20, turn(-1)),
-      svg("text", { class: "turn", x: width - 56, y: 19 }, `${repeat.shown + 1}/${count}`),
-      button("next", "›", width - 26, 20, turn(1)),
+      button("previous", "‹", width - 106, 20, iteration(-1)),
+      svg("text", { class: "iteration", x: width - 56, y: 19 }, `${repeat.shown + 1}/${count}`),
+      button("next", "›", width - 26, 20, iteration(1)),
     ];
     const sheets = repeat.open ? [0] : [6, 3, 0];
     const element = svg(

@@ -99,7 +99,7 @@ class Details {
     const { kernels, seconds, before, rules_fired: fired, stopped } = this.program;
     const legend = note(
       "▸ marks an input or a variable, ◂ an output or an update, and a ring an operand from outside the frame. " +
-        "Bold edges stay within one kernel. A frame with × is a repeat, and shows one turn until it is unfolded.",
+        "Bold edges stay within one kernel. A frame with × is a repeat, and shows one iteration until it is unfolded.",
     );
     if (!kernels) {
       const hint = `Choose an op to see its line and its rules${before ? ", and that line's ops on both sides" : ""}.`;

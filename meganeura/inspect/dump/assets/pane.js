@@ -27,13 +27,13 @@ class Pane {
     }
     if (!parts.some(([first]) => first.is === "repeat")) return null;
     const button = (items) => {
-      const { turns } = items[0];
-      const size = (turns?.[0] ?? items).flatMap(leavesOf).length;
+      const { iterations } = items[0];
+      const size = (iterations?.[0] ?? items).flatMap(leavesOf).length;
       const click = () => this.drawing.boxes.get(items[0]).scrollIntoView({ block: "start", inline: "nearest" });
       return html(
         "button",
-        { class: turns ? "chip turns" : "chip", click },
-        turns ? `${size} × ${turns.length}` : `${size}`,
+        { class: iterations ? "chip iterations" : "chip", click },
+        iterations ? `${size} × ${iterations.length}` : `${size}`,
       );
     };
     return html("nav", { "aria-label": "parts of the graph" }, parts.map(button));
@@ -93,10 +93,10 @@ class Pane {
     }
   }
 
-  // Turns the repeats around an item to the turn that holds it, and scrolls there.
+  // Moves the repeats around an item to the iteration that holds it, and scrolls there.
   reveal(item) {
     const around = [...item.around, ...(item.pack?.around ?? [])];
-    for (const [repeat, turn] of around) repeat.shown = turn;
+    for (const [repeat, iteration] of around) repeat.shown = iteration;
     if (!this.drawing.boxes.has(item)) this.draw();
     this.drawing.boxes.get(item).scrollIntoView({ block: "center", inline: "center" });
   }

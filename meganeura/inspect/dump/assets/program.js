@@ -14,13 +14,13 @@ function labelOf(op) {
   return op.op.replace(/_pass$/, "");
 }
 
-// A repeat shows one of its turns until it is unfolded. `members` are the ops, kernels or packs of all its turns.
+// A repeat shows one of its iterations until it is unfolded. `members` are the ops, kernels or packs of all its iterations.
 function linkedOutline(outline, items, around = []) {
   return outline.map((entry) => {
     if (typeof entry === "number") return Object.assign(items[entry], { around });
     const repeat = { is: "repeat", shown: 0, open: false };
-    repeat.turns = entry.repeat.map((turn, i) => linkedOutline(turn, items, [...around, [repeat, i]]));
-    repeat.members = repeat.turns.flat().flatMap((item) => item.members ?? item);
+    repeat.iterations = entry.repeat.map((iteration, i) => linkedOutline(iteration, items, [...around, [repeat, i]]));
+    repeat.members = repeat.iterations.flat().flatMap((item) => item.members ?? item);
     return repeat;
   });
 }
