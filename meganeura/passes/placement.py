@@ -29,7 +29,7 @@ def _misfit(node: Node, target: Target) -> str | None:
     lowered = node.op.lowering(*map(Tensor, node.inputs), *node.attrs, target=target)
     roots = [x._node for x in (lowered if node.op.results else [lowered])]
     own = toposort(roots, lambda x: () if x in node.inputs else x.inputs)
-    for kernel in (x for x in own if x.op.part):
+    for kernel in (x for x in own if x.op.part and x not in node.inputs):
         if kernel.op.too_long and (why := kernel.op.too_long(*kernel.attrs)):
             return str(why)
         if (buffers := len(kernel.inputs) + 1) > target.max_buffers:

@@ -42,10 +42,8 @@ class Entry:
         return [*_RECORDS, *DType, *devices, *(device.Code for device in devices), *self._numbers]
 
     def write(self, executable: Executable, figures: dict[str, Any]) -> None:
-        rows, identities = (
-            flatten(executable, self._known(executable.devices)),
-            [x.identity for x in executable.devices],
-        )
+        rows = flatten(executable, self._known(executable.devices))
+        identities = [device.identity for device in executable.devices]
         self._record.write({"executable": rows, "devices": identities, "figures": figures, "tuned": self._tuned})
 
     def read(self) -> tuple[Executable, dict[str, Any]] | None:

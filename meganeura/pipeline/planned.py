@@ -46,15 +46,15 @@ class Planned(NamedTuple):
         return Planned(stages, *made, cached=False)
 
 
-def within(limit: int, plans: Sequence[Planned]) -> list[Planned]:
+def within(limit: int, programs: Sequence[Planned]) -> list[Planned]:
     """Plans the largest arena again until all fit together. One program's variables leave less for another's arena."""
-    plans, footprints = list(plans), [Footprint.of(plan.executable) for plan in plans]
+    programs, footprints = list(programs), [Footprint.of(x.executable) for x in programs]
     while (excess := Footprint.shared(footprints).nbytes() - limit) > 0:
-        i = max(range(len(plans)), key=lambda i: footprints[i].arena_bytes)
+        i = max(range(len(programs)), key=lambda i: footprints[i].arena_bytes)
         reserved = limit - footprints[i].nbytes() + excess
         try:
-            plans[i] = Planned.of(plans[i].stages.leaving(reserved))
+            programs[i] = Planned.of(programs[i].stages.leaving(reserved))
         except UsageError as error:
             raise UsageError(f"{error} (the other shapes and programs take {reserved:,} of those bytes)") from None
-        footprints[i] = Footprint.of(plans[i].executable)
-    return plans
+        footprints[i] = Footprint.of(programs[i].executable)
+    return programs

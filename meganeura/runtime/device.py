@@ -58,17 +58,13 @@ class Device(ABC, Generic[M]):
     name: str
     target: Target
     capacity: float  # in bytes; infinite where the device itself refuses what it cannot hold
+    space: Hashable  # its memory. Devices with the same one share their replicas of variables
     Code: ClassVar[type]  # a record of numbers and text
 
     @property
     def identity(self) -> str:
         """All that its plans and code depend on."""
         return repr((self.name, self.target))
-
-    @property
-    def space(self) -> Hashable:
-        """Its memory space. Devices with the same one share their copies of variables."""
-        return self
 
     @abstractmethod
     def allocate(self, nbytes: int) -> M: ...

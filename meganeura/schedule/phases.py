@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..egraph import KernelGraph
@@ -35,9 +35,7 @@ def host_kernels(graph: KernelGraph) -> set[Node]:
 def cut(graph: KernelGraph, copies: Sequence[Fused], homes: Mapping[Node, Variable]) -> list[PhaseDraft]:
     """A variable lives where it is updated. Inputs and other variables are on both devices."""
     on_host = host_kernels(graph)
-    device_of: dict[Node | Variable | None, int] = {
-        x: int(x in on_host) for fused in graph.kernels for x in fused.writes
-    }
+    device_of: dict[Hashable, int] = {x: int(x in on_host) for fused in graph.kernels for x in fused.writes}
     device_of |= {copy.writes[0]: device_of[copy.reads[0]] for copy in copies}
     device_of |= {variable: device_of[node] for node, variable in homes.items()}
     drafts: list[PhaseDraft] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -58,16 +58,13 @@ class HostMemory(Memory):
 class Cpu(Device[HostMemory]):
     name = "cpu"
     Code = CKernel
+    space = HOST_SPACE
 
     def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
         """By default there is a thread for each core that the process may use."""
         self.compiler, self.capacity = compiler, physical_bytes()
         vectors: dict[str, Any] = {"vector_width": compiler.vector_width, "vector_registers": compiler.vector_registers}
         self.target = replace(CPU_TARGET, cores=threads or len(usable_cores()), **vectors)
-
-    @property
-    def space(self) -> Hashable:
-        return HOST_SPACE
 
     @cached_property
     def runtime(self) -> ctypes.CDLL:

@@ -49,6 +49,7 @@ class Gpu(Device[GpuMemory]):
         features = [] if limits else sorted({"timestamp-query"} & adapter.features)
         limits = limits or {name: adapter.limits[name] for name in DEFAULT_LIMITS}
         self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
+        self.space = self
         self.name = f"gpu ({adapter.info['device']})"
         self.is_software = adapter.info["adapter_type"] == "CPU"
         self.capacity = math.inf if adapter.info["adapter_type"] == "DiscreteGPU" else physical_bytes()
