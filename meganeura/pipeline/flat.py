@@ -14,21 +14,20 @@ _CONTAINERS = list, tuple, dict
 _SCALARS = type(None), bool, int, float, str
 
 
+def _item(x: Any, given: dict[int, int], start: int, rows: dict[Any, int]) -> Any:
+    """Not a closure, which would refer to itself and keep a dropped model's weights until the collector runs."""
+    if type(x) in _SCALARS:
+        return x
+    if id(x) in given:
+        return (given[id(x)],)
+    items = (x.start, x.stop, x.step) if type(x) is range else x.items() if type(x) is dict else x
+    row = given[id(type(x))], *(_item(part, given, start, rows) for part in items)
+    return (rows.setdefault((row, *map(type, row)), start + len(rows)),)  # by type too, or True would be 1
+
+
 def flatten(value: Any, known: Sequence[Any]) -> list[Any]:
-    table = [*_CONTAINERS, range, *known]
-    given = {id(x): i for i, x in enumerate(table)}
-    rows: dict[Any, int] = {}
-
-    def item(x: Any) -> Any:
-        if type(x) in _SCALARS:
-            return x
-        if id(x) in given:
-            return (given[id(x)],)
-        items = (x.start, x.stop, x.step) if type(x) is range else x.items() if type(x) is dict else x
-        row = given[id(type(x))], *map(item, items)
-        return (rows.setdefault((row, *map(type, row)), len(table) + len(rows)),)  # or True would be 1
-
-    item(value)
+    table, rows = [*_CONTAINERS, range, *known], dict[Any, int]()
+    _item(value, {id(x): i for i, x in enumerate(table)}, len(table), rows)
     return [key[0] for key in rows]
 
 
