@@ -5,7 +5,7 @@ import typing as _typing
 
 from .errors import Error
 from .ops import Tensor, random
-from .ops import habits as _habits
+from .ops import advice as _advice
 from .ops.attention import *
 from .ops.conv import *
 from .ops.elementwise import *
@@ -57,7 +57,7 @@ if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
             if name == path or name in names:
                 module = _importlib.import_module(f"{__name__}.{path}")
                 return globals().setdefault(name, module if name == path else getattr(module, name))
-        _habits.refuse(__name__, name, _habits.OF_FUNCTIONS)
+        _advice.refuse(__name__, name, _advice.OF_FUNCTIONS)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

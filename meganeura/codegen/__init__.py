@@ -3,5 +3,3 @@
 from .archetypes import Context
 from .expressions import Address, Writer
 from .tiling import Tiling, blocks_of, ceil_div, render, round_up, tiled
-
-__all__ = ["Address", "Context", "Tiling", "Writer", "blocks_of", "ceil_div", "render", "round_up", "tiled"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ir.types import INT32, as_array, as_numeric
-from ..ops.core import integer, integers
+from ..ops.arguments import integer, integers
 from .dataset import Dataset
 
 _IGNORED = -100

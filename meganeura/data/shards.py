@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import RangeError, UsageError
 from ..formats.files import as_path, reading
 from ..ir.types import INT32, as_array, as_numeric, extremes
-from ..ops.core import integer, is_several
+from ..ops.arguments import integer, is_several
 from .arrays import read_npy
 from .dataset import Dataset
 

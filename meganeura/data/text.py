@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import RangeError, UsageError
 from ..formats.files import as_path, reading
 from ..ir.types import INT32, as_array, as_numeric
-from ..ops.core import integer
+from ..ops.arguments import integer
 
 
 def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:

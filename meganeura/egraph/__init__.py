@@ -8,14 +8,3 @@ from .fuse import fuse
 from .kernels import KernelGraph, unfused
 from .rules import RuleFile, read_rules
 from .simplify import recognise, simplify
-
-__all__ = [
-    "Effort",
-    "KernelGraph",
-    "RuleFile",
-    "fuse",
-    "read_rules",
-    "recognise",
-    "simplify",
-    "unfused",
-]

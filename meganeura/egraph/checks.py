@@ -11,7 +11,8 @@ import numpy as np
 from ..ir import Node
 from ..ir.op import OPS
 from ..ir.types import BOOL, DTYPES, FLOAT32, INT32, INT_MAX, replaced
-from ..ops.core import FLOATS, NUMBERS, broadcasts_to
+from ..ops.arguments import broadcasts_to
+from ..ops.core import FLOATS, NUMBERS
 from ..ops.reductions import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 from .terms import SCAN_RESULTS, Term
 

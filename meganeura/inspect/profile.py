@@ -14,7 +14,7 @@ from typing import Any
 from ..cost import Work, work
 from ..errors import UsageError
 from ..ir.kernel import Kernel
-from ..ops.core import integer
+from ..ops.arguments import integer
 from ..pipeline.compiled import Compiled
 from ..process import collector_paused
 from ..runtime import Interpreted, Timing

@@ -6,17 +6,3 @@ from .op import Op
 from .target import Target
 from .types import DType, Shape
 from .variable import Variable
-
-__all__ = [
-    "Computation",
-    "DType",
-    "Node",
-    "Op",
-    "Shape",
-    "Target",
-    "Variable",
-    "make",
-    "originating",
-    "rebuild",
-    "toposort",
-]

@@ -12,7 +12,7 @@ from ..nn.init import normal
 from ..nn.lora import merged_weights
 from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor
-from ..ops.core import integer
+from ..ops.arguments import integer
 from ..ops.elementwise import gelu
 from ..ops.random import dropout
 from .gpt2 import GPT2, learned_positions

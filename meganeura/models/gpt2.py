@@ -10,7 +10,7 @@ from ..formats.config import Config
 from ..nn.layers import TransposedLinear
 from ..nn.memory import Attend, KeyValues, Past, attenders
 from ..ops import Tensor, layout
-from ..ops.core import shape_error
+from ..ops.arguments import shape_error
 from ..ops.elementwise import minimum
 from ..ops.indexing import pick
 from ..ops.random import dropout

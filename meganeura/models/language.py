@@ -15,7 +15,8 @@ from ..ir.node import user_line
 from ..ir.types import INT32, as_array, as_numeric
 from ..nn.memory import Past
 from ..ops import Tensor
-from ..ops.core import Operand, integer, integers, shape_error, tensor
+from ..ops.arguments import integer, integers, shape_error
+from ..ops.core import Operand, tensor
 from ..ops.marks import Bounds
 from ..runtime import open_device
 from .decoding import continuation

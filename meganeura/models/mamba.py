@@ -14,7 +14,8 @@ from ..nn.init import normal
 from ..nn.mamba import MambaState
 from ..nn.memory import Past
 from ..ops import Tensor
-from ..ops.core import Operand, integer
+from ..ops.arguments import integer
+from ..ops.core import Operand
 from .language import LanguageModel
 
 # Settings for initial values and for the choice of kernels, and other names for sizes.

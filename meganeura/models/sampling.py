@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..ops.core import integer
+from ..ops.arguments import integer
 
 
 class Sampler:

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from ..ops import habits as _habits
+from ..ops import advice as _advice
 from ..ops.state import Buffer, Parameter
 from .adapter_files import load_lora, save_lora
 from .blocks import Attention, SwiGLU
@@ -55,4 +55,4 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
-        _habits.refuse(__name__, name, _habits.OF_LAYERS)
+        _advice.refuse(__name__, name, _advice.OF_LAYERS)

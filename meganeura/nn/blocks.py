@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ops import Tensor, layout
+from ..ops.arguments import argument_error, integer, shape_error
 from ..ops.attention import attention, rope
-from ..ops.core import Operand, argument_error, integer, shape_error, tensor
+from ..ops.core import Operand, tensor
 from ..ops.elementwise import silu
 from .layers import Linear
 from .module import Module

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..ops import Tensor, conv, layout
+from ..ops.arguments import argument_error, integer, integers, is_several, shape_error
 from ..ops.conv import Pair, pair, single
-from ..ops.core import Operand, argument_error, floats, integer, integers, is_several, shape_error
+from ..ops.core import Operand, floats
 from ..ops.indexing import take
 from . import init
 from .module import Module

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..ir import Variable
-from ..ops.core import integer, integers
-from ..ops.habits import OF_INIT, refuse
+from ..ops.advice import OF_INIT, refuse
+from ..ops.arguments import integer, integers
 from ..ops.state import Parameter, State
 from ..tracing.seeds import seeds
 

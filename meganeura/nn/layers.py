@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..ops import Tensor, elementwise, layout, random
-from ..ops.core import Operand, shape_error, tensor
+from ..ops.arguments import shape_error
+from ..ops.core import Operand, tensor
 from ..ops.indexing import pick
 from ..ops.marks import Bounds, checked
 from ..ops.state import Parameter

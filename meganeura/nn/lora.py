@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..errors import UsageError
-from ..ops.core import integer
+from ..ops.arguments import integer
 from ..ops.state import Parameter, State
 from ..process import lock, undivided
 from .adapter import Adapter, Frozen

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..ops import Tensor, layout
-from ..ops.core import Operand, arange, integer, shape_error, tensor
+from ..ops.arguments import integer, shape_error
+from ..ops.core import Operand, arange, tensor
 from ..ops.elementwise import exp, silu, softplus, where
 from ..ops.indexing import pick
 from ..ops.scan import ssm_scan

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..errors import UsageError
-from ..ops.core import argument_error
-from ..ops.habits import OF_MODULES, missing
+from ..ops.advice import OF_MODULES, missing
+from ..ops.arguments import argument_error
 from ..ops.marks import evaluating
 from ..ops.state import Buffer, Parameter, State, load_values, tracing
 from ..process import lock

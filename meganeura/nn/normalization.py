@@ -9,8 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from ..ops import Tensor, norms
+from ..ops.arguments import integer, integers, shape_error
 from ..ops.conv import channels_first, channels_last
-from ..ops.core import Operand, floats, integer, integers, shape_error
+from ..ops.core import Operand, floats
 from ..ops.elementwise import rsqrt
 from ..ops.marks import if_gathering
 from ..ops.state import Buffer, Parameter

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..ops import Tensor, losses
-from ..ops.core import Operand, arange, argument_error, floats, integer, shape_error
+from ..ops.arguments import argument_error, integer, shape_error
+from ..ops.core import Operand, arange, floats
 from ..ops.elementwise import where
 from ..ops.marks import Bounds, checked
 from ..ops.norms import rms_norm

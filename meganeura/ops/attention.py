@@ -17,22 +17,8 @@ from ..ir.attention import Attention, AttentionPass
 from ..ir.op import batched
 from ..ir.types import BOOL, INT_MAX
 from . import elementwise, layout, linalg, random, reductions
-from .core import (
-    Operand,
-    apply,
-    arange,
-    argument_error,
-    broadcasts_to,
-    expand,
-    floats,
-    full,
-    integer,
-    results_of,
-    shape_error,
-    tensor,
-    type_error,
-    with_results,
-)
+from .arguments import argument_error, broadcasts_to, integer, shape_error, type_error
+from .core import Operand, apply, arange, expand, floats, full, results_of, tensor, with_results
 from .marks import if_training
 from .tensor import Tensor
 

@@ -10,8 +10,9 @@ import math
 from collections.abc import Sequence
 
 from . import layout, reductions
+from .arguments import argument_error, integer, integers, shape_error
 from .conv_ops import CONV, CONV_INPUT, Conv, patches
-from .core import Operand, apply, argument_error, expand, floats, integer, integers, shape_error, tensor
+from .core import Operand, apply, expand, floats, tensor
 from .layout import window_count
 from .reductions import FIRST_MAX
 from .tensor import Tensor

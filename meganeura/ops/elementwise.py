@@ -9,22 +9,8 @@ import numpy as np
 
 from ..ir import DType, Op
 from ..ir.types import BOOL, FLOAT32, INT32, promote
-from .core import (
-    FLOATS,
-    NUMBERS,
-    Operand,
-    apply,
-    argument_error,
-    cast,
-    dtype_of,
-    elementwise,
-    expand,
-    floats,
-    full,
-    joint_shape,
-    tensor,
-    type_error,
-)
+from .arguments import argument_error, dtype_of, joint_shape, type_error
+from .core import FLOATS, NUMBERS, Operand, apply, cast, elementwise, expand, floats, full, tensor
 from .identity import may_be_identity
 from .marks import narrowed, widened
 from .tensor import Tensor

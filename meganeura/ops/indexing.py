@@ -15,22 +15,8 @@ from ..ir.node import user_line
 from ..ir.op import same
 from ..ir.types import FLOAT32, INT32, replaced
 from . import elementwise, layout
-from .core import (
-    Operand,
-    apply,
-    arange,
-    argument_error,
-    axis_of,
-    broadcasts_to,
-    cast,
-    expand,
-    full,
-    integer,
-    joint_shape,
-    shape_error,
-    tensor,
-    type_error,
-)
+from .arguments import argument_error, axis_of, broadcasts_to, integer, joint_shape, shape_error, type_error
+from .core import Operand, apply, arange, cast, expand, full, tensor
 from .marks import Bounds, checked
 from .tensor import Tensor
 

@@ -17,24 +17,9 @@ from ..ir.kernel import Needs, Value, tails
 from ..ir.node import user_line
 from ..ir.op import Type, along
 from ..ir.types import INT32, as_array, promote, replaced
-from .core import (
-    RESHAPE,
-    Operand,
-    apply,
-    argument_error,
-    axes_of,
-    axis_of,
-    broadcasts_to,
-    cast,
-    expand,
-    integer,
-    integers,
-    is_several,
-    shape_error,
-    tensor,
-    view,
-)
-from .habits import numpy_keywords
+from .advice import numpy_keywords
+from .arguments import argument_error, axes_of, axis_of, broadcasts_to, integer, integers, is_several, shape_error
+from .core import RESHAPE, Operand, apply, cast, expand, tensor, view
 from .identity import may_be_identity
 from .tensor import Tensor
 

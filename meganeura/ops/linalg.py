@@ -12,7 +12,8 @@ from ..ir import Node, Op
 from ..ir.kernel import Product
 from ..ir.types import promote
 from . import layout, reductions
-from .core import Operand, apply, argument_error, cast, expand, shape_error, tensor
+from .arguments import argument_error, shape_error
+from .core import Operand, apply, cast, expand, tensor
 from .identity import may_be_identity
 from .tensor import Tensor
 

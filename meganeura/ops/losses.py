@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..ir.types import BOOL, INT32
 from . import elementwise, reductions
-from .core import Operand, arange, argument_error, floats, shape_error, tensor, type_error
+from .arguments import argument_error, shape_error, type_error
+from .core import Operand, arange, floats, tensor
 from .marks import Bounds, checked
 from .tensor import Tensor
 

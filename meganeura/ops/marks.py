@@ -15,7 +15,8 @@ from ..ir import Node, Op, Variable
 from ..ir.node import user_line
 from ..ir.op import same
 from ..ir.types import BOOL, INT32, as_array, extremes
-from .core import Operand, apply, cast, tensor, type_error
+from .arguments import type_error
+from .core import Operand, apply, cast, tensor
 from .tensor import Tensor
 
 IF_TRAINING = Op("if_training", same, mark=True)

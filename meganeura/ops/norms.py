@@ -6,8 +6,9 @@ import numpy as np
 
 from ..ir import Op
 from ..ir.op import same
+from .arguments import integer, shape_error
 from .conv import channels_first, channels_last
-from .core import Operand, apply, expand, floats, integer, shape_error
+from .core import Operand, apply, expand, floats
 from .elementwise import rsqrt
 from .tensor import Tensor
 

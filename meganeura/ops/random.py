@@ -11,8 +11,9 @@ import numpy as np
 
 from ..ir import Op
 from ..ir.types import FLOAT32, INT32
-from . import core, elementwise
-from .core import Operand, apply, arange, argument_error, cast, expand, floats, integer
+from . import arguments, core, elementwise
+from .arguments import argument_error, integer
+from .core import Operand, apply, arange, cast, expand, floats
 from .identity import may_be_identity
 from .marks import if_training
 from .tensor import Tensor
@@ -46,7 +47,7 @@ def __dir__() -> list[str]:
 
 def _bits(op: str, shape: int | Iterable[int], count: int = 24) -> Tensor:
     """Random bits for each element: by default as many as a float32 holds exactly."""
-    sizes = core.integers(op, "a size", shape, 0)
+    sizes = arguments.integers(op, "a size", shape, 0)
     n = math.prod(sizes)
     key = apply(RANDOM_KEY, (), next(_serials))
     return (apply(HASH, [expand(key, (n,)), arange(n)]) & (2**count - 1)).reshape(sizes)

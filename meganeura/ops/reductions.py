@@ -13,8 +13,9 @@ from ..ir.kernel import Reduction, row_major
 from ..ir.op import Type, along, same
 from ..ir.types import BOOL, FLOAT32, INT32, promote, replaced
 from . import elementwise, layout
-from .core import Operand, apply, arange, axes_of, axis_of, cast, expand, floats, shape_error, tensor
-from .habits import numpy_keywords
+from .advice import numpy_keywords
+from .arguments import axes_of, axis_of, shape_error
+from .core import Operand, apply, arange, cast, expand, floats, tensor
 from .identity import may_be_identity
 from .marks import PLAINLY
 from .tensor import Tensor

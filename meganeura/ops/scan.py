@@ -10,14 +10,15 @@ They are lowered to the passes of ir/scan.py, which work on chunks of time and s
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 import numpy as np
 
 from ..ir import Target
 from ..ir.op import batched
 from ..ir.scan import ScanPass
-from .core import Operand, apply, argument_error, floats, full, results_of, shape_error, with_results
+from .arguments import argument_error, shape_error
+from .core import Operand, apply, floats, full, results_of, with_results
 from .tensor import Tensor
 
 __all__ = ["ssm_scan"]
@@ -25,29 +26,6 @@ __all__ = ["ssm_scan"]
 _MOST_CHUNKS, _MOST_STATES = 2**16, 2**11
 
 
-@overload
-def ssm_scan(
-    x: Operand,
-    delta: Operand,
-    a: Operand,
-    b: Operand,
-    c: Operand,
-    d: Operand = None,
-    h0: Operand = None,
-    return_state: Literal[False] = False,
-) -> Tensor: ...
-@overload
-def ssm_scan(
-    x: Operand,
-    delta: Operand,
-    a: Operand,
-    b: Operand,
-    c: Operand,
-    d: Operand = None,
-    h0: Operand = None,
-    *,
-    return_state: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
 def ssm_scan(
     x: Operand,
     delta: Operand,
@@ -57,7 +35,7 @@ def ssm_scan(
     d: Operand = None,
     h0: Operand = None,
     return_state: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """For channel i and state s:  h[t] = exp(Δ[t,i] · a[i,s]) · h[t−1] + Δ[t,i] · b[t,s] · x[t,i], and
     y[t,i] = Σₛ h[t] · c[t,s] + d[i] · x[t,i].
 

@@ -13,8 +13,9 @@ from ..ir import Node, Variable, make
 from ..ir.node import STATE
 from ..ir.types import FLOAT32, as_array
 from ..process import undivided
-from .core import Operand, argument_error, broadcasts_to, cast, expand, shape_error, tensor, type_error
-from .habits import OF_TENSORS, refuse
+from .advice import OF_TENSORS, refuse
+from .arguments import argument_error, broadcasts_to, shape_error, type_error
+from .core import Operand, cast, expand, tensor
 from .tensor import Tensor
 
 

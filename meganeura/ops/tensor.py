@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from ..errors import DTypeError, NoValueError
 from ..ir import DType, Node, Shape
 from ..ir.node import user_line
-from .habits import TensorHabits
+from .advice import TensorAdvice
 
 Method = Callable[..., "Tensor"]
 
 
-class Tensor(TensorHabits):
+class Tensor(TensorAdvice):
     """A value in a graph. It has a shape and a type, but no numbers until a program runs."""
 
     def __init__(self, node: Node) -> None:

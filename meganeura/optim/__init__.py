@@ -3,5 +3,3 @@
 from .muon import Muon
 from .optimizers import SGD, Adam, AdamW, Optimizer
 from .schedules import warmup_cosine
-
-__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "warmup_cosine"]

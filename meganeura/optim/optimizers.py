@@ -12,8 +12,8 @@ import numpy as np
 
 from ..errors import UsageError
 from ..ops import Tensor
+from ..ops.advice import OF_STEPS, missing
 from ..ops.elementwise import expm1, rsqrt, sqrt, where
-from ..ops.habits import OF_STEPS, missing
 
 Rate = float | Callable[[int], float]
 Checks = dict[str, Callable[[str, Any], Any]]  # of each setting; they give the value to keep

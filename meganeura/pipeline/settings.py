@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from ..egraph import read_rules
 from ..errors import UsageError
-from ..ops.core import integer
+from ..ops.arguments import integer
 from ..passes.placement import asked_parts
 from ..runtime import Device, Workspace, open_device
 

@@ -16,21 +16,6 @@ from .interpreter import Interpreted, Interpreter
 from .loaded import LoadedExecutable, Timing
 from .workspace import Footprint, Workspace
 
-__all__ = [
-    "CodeLaunch",
-    "Cpu",
-    "Device",
-    "Executable",
-    "Footprint",
-    "Interpreted",
-    "Interpreter",
-    "LoadedExecutable",
-    "Timing",
-    "Workspace",
-    "find_compiler",
-    "open_device",
-]
-
 
 @cache
 def _numpy() -> Interpreter:

@@ -4,5 +4,3 @@ from .memory import Region
 from .phases import host_kernels
 from .plan import Launch, Location, Phase, Plan, Schedule, TypedRegion
 from .scheduler import schedule
-
-__all__ = ["Launch", "Location", "Phase", "Plan", "Region", "Schedule", "TypedRegion", "host_kernels", "schedule"]

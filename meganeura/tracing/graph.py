@@ -11,7 +11,8 @@ import numpy as np
 from ..ir import Computation, Node, Variable, make, toposort
 from ..ir.node import INPUT
 from ..ir.types import FLOAT32, as_dtype
-from ..ops.core import Operand, apply, argument_error, dtype_of, integers, shape_error, tensor, type_error
+from ..ops.arguments import argument_error, dtype_of, integers, shape_error, type_error
+from ..ops.core import Operand, apply, tensor
 from ..ops.identity import may_be_identity
 from ..ops.marks import GRAD, evaluating, widened
 from ..ops.state import Buffer, Parameter, load_values, tracing

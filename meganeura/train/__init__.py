@@ -1,5 +1,3 @@
 """`Trainer`, which takes one step at a time, and the checkpoint that holds its state."""
 
 from .trainer import Trainer
-
-__all__ = ["Trainer"]

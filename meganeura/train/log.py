@@ -12,9 +12,9 @@ from ..errors import TrainingError
 from ..ir import Computation
 from ..ir.types import FLOAT32, INT32
 from ..ops import Tensor
+from ..ops.advice import OF_STEPS, missing
 from ..ops.core import arange, full
 from ..ops.elementwise import where
-from ..ops.habits import OF_STEPS, missing
 from ..ops.state import Buffer
 from ..passes.resolve import Feed, Resolved
 from ..pipeline.compiled import Compiled

@@ -10,7 +10,8 @@ from ..errors import ShapeError, UsageError
 from ..ir import Computation, Node, make, toposort
 from ..ir.node import INPUT
 from ..ops import Tensor
-from ..ops.core import BROADCAST, shape_error, tensor
+from ..ops.arguments import shape_error
+from ..ops.core import BROADCAST, tensor
 from ..tracing.calls import Arguments, call, function_arguments, graph_arguments, map_structure, recording, unused
 from ..tracing.graph import Graph
 

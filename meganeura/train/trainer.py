@@ -18,7 +18,7 @@ from ..inspect.inspectable import Inspectable
 from ..ir import Variable, originating
 from ..ir.node import user_line
 from ..nn import Module
-from ..ops.core import integer
+from ..ops.arguments import integer
 from ..ops.state import Parameter, load_values
 from ..optim import AdamW, Optimizer
 from ..passes.resolve import Resolved

@@ -14,8 +14,6 @@ from ...formats.files import as_path
 from ...nn import Module
 from ...resources import extra
 
-__all__ = ["load_onnx"]
-
 
 def load_onnx(
     path: str | os.PathLike[str], *, trained: Iterable[str] | str = (), fixed: Iterable[str] | str = ()

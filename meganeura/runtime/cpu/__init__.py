@@ -2,5 +2,3 @@
 
 from .backend import Cpu
 from .compiler import find_compiler
-
-__all__ = ["Cpu", "find_compiler"]

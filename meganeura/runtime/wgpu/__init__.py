@@ -2,5 +2,3 @@
 
 from .backend import Gpu, shared_gpu
 from .driver import adapters, has_hardware
-
-__all__ = ["Gpu", "adapters", "has_hardware", "shared_gpu"]

@@ -4,5 +4,3 @@ from .callbacks import Callback, History, Run
 from .fit import fit
 from .folder import load_weights
 from .stopping import EarlyStopping
-
-__all__ = ["Callback", "EarlyStopping", "History", "Run", "fit", "load_weights"]

@@ -13,7 +13,8 @@ import numpy as np
 from ...errors import Error, NoValueError, ShapeError, UsageError
 from ...ir import Node, toposort
 from ...ops import Tensor
-from ...ops.core import floats, shape_error, tensor
+from ...ops.arguments import shape_error
+from ...ops.core import floats, tensor
 from ...ops.layout import concat
 from ...ops.losses import binary_cross_entropy, class_labels, mean_over
 from ...ops.marks import CHECKED

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ...data import Dataset
 from ...errors import DTypeError, TrainingError, UsageError, nearest
-from ...ops.core import integer
+from ...ops.arguments import integer
 from ...tracing.graph import Graph
 from .. import Trainer
 from ..objective import Model

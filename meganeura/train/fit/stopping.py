@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ...ops.core import integer
+from ...ops.arguments import integer
 from ...optim.optimizers import setting
 
 Validations = Sequence[Mapping[str, float]]

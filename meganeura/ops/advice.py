@@ -13,7 +13,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class HabitError(Error, AttributeError):
+class AdviceError(Error, AttributeError):
     """A name that PyTorch or NumPy has. It is an AttributeError, so that `hasattr` works."""
 
 
@@ -116,7 +116,7 @@ OF_INIT = _by_name(
 
 def refuse(owner: str, name: str, advice: Mapping[str, str]) -> NoReturn:
     if name in advice:
-        raise HabitError(f"{owner} has no {name!r}: {advice[name]} (at {user_line()})")
+        raise AdviceError(f"{owner} has no {name!r}: {advice[name]} (at {user_line()})")
     raise AttributeError(f"{owner} has no attribute {name!r}")
 
 
@@ -169,7 +169,7 @@ _REFLECTED = {
 }
 
 
-class TensorHabits:
+class TensorAdvice:
     """The part of `Tensor` that meets code written for arrays with values."""
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
