@@ -166,3 +166,12 @@ def test_benchmarks(command, expected):
 @pytest.mark.slow
 def test_the_benchmark_of_lengths():
     assert "| 1 × 32 |" in run_python("-m", "benchmarks.length", "--batch", 1, "--lengths", 32)
+
+
+def test_the_dumps_on_the_architecture_page_are_real():
+    page, names = "docs/architecture.md", {}
+    exec(blocks(page, "python")[0], names)
+    for stage in "traced", "differentiated", "simplified", "fused", "scheduled", "source":
+        dump = iter(line.partition("  # ")[0].strip() for line in names["trainer"].dump(stage=stage).splitlines())
+        [shown] = blocks(page, stage)
+        assert not [line for line in shown.splitlines() if line != "…" and line.strip() not in dump]
