@@ -29,7 +29,7 @@ class Op(str):
     reference: Rule | None = None  # in NumPy; in float64 it is the oracle that every device is tested against
     # Graph code that gives the operands' gradients. It takes the result's gradient and the result before them.
     derivative: Rule | None = None
-    lowering: Rule | None = None  # graph code in primitives. An op that has one is a composite
+    lowering: Rule | None = None  # graph code in simpler ops. An op that has one is a composite
     _: KW_ONLY
     results: Callable[..., list[Shape]] | None = None  # if it has several. Its other rules then deal in lists
     decomposition: Rule | None = None  # graph code that is differentiated in its place
@@ -53,7 +53,7 @@ class Op(str):
     commutes: bool = False
     compares: bool = False
     exact: bool = False  # each element of its result is one of its operands', or that negated
-    linear: bool = False  # twice the operands give twice the result
+    homogeneous: bool = False  # twice the operands give twice the result
     powers: Callable[[Any], tuple[float, ...] | None] | None = None  # of its operands in a node, if it is their product
     grows: bool = False  # on integers it may overflow
     # From a node, an operand and an axis of that to the result's axis; None if it mixes what lies along it.
@@ -78,7 +78,7 @@ class Op(str):
     def __post_init__(self) -> None:
         assert OPS.setdefault(self.name, self) is self, f"there are two ops called {self.name}"
         self.view = self.strides is not None
-        self.indexes = self.view or self.needs is not None
+        self.indexes = self.view or self.needs is not None  # it reads its operands at other indices than its own
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)

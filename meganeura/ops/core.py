@@ -41,7 +41,7 @@ def results_of(whole: Tensor) -> list[Tensor]:
 
 def view(name: str, type: Any, reference: Any, derivative: Any, strides: Any, **traits: Any) -> Op:
     """An op whose index map is a stride for each axis and an offset."""
-    return Op(name, type, reference, derivative, strides=strides, exact=True, linear=True, **traits)
+    return Op(name, type, reference, derivative, strides=strides, exact=True, homogeneous=True, **traits)
 
 
 def elementwise(name: str, reference: Any, derivative: Any = None, gives: DType | None = None, **traits: Any) -> Op:
@@ -80,7 +80,9 @@ BROADCAST = view(
     carries=lambda node, _, axis: axis + len(node.shape) - len(node.inputs[0].shape),
 )
 CASTS = {
-    to: elementwise(f"to_{to}", to.convert, None, to, takes=(tuple(x for x in DType if x is not to),), linear=True)
+    to: elementwise(
+        f"to_{to}", to.convert, None, to, takes=(tuple(x for x in DType if x is not to),), homogeneous=to.is_float
+    )
     for to in DType
 }
 # Its operand, stored, because it passes between two devices.

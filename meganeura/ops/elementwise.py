@@ -50,11 +50,11 @@ def _extremes(name: str, reference: Any, loses: Any) -> Op:
     def derivative(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return _share(g, a != b, loses(a, b)), _share(g, a != b, loses(b, a))
 
-    return _binary(name, reference, derivative, exact=True, linear=True)
+    return _binary(name, reference, derivative, exact=True, homogeneous=True)
 
 
 # The primitives. At kinks their derivatives are PyTorch's.
-_SUMS: dict[str, Any] = {"linear": True, "grows": True}
+_SUMS: dict[str, Any] = {"homogeneous": True, "grows": True}
 _SIGNS: dict[str, Any] = _SUMS | {"takes": (NUMBERS,), "exact": True}
 _BITS = BOOL, INT32
 NEG = elementwise("neg", np.negative, lambda g, y, x: -g, symbol="-", **_SIGNS)
@@ -92,7 +92,7 @@ WHERE = elementwise(
     lambda g, y, c, a, b: (None, where(c, g, 0.0), where(c, 0.0, g)),
     takes=((BOOL,), tuple(DType), tuple(DType)),
     exact=True,
-    linear=True,
+    homogeneous=True,
 )
 EXP = elementwise("exp", np.exp, lambda g, y, x: g * y, cost=16)
 EXPM1 = elementwise("expm1", np.expm1, lambda g, y, x: g * exp(x), cost=32)
@@ -133,14 +133,14 @@ def _gelu_tanh_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 # The composites.
 STOP_GRADIENT = elementwise(
-    "stop_gradient", lambda x: x, lowering=lambda x: x, takes=(tuple(DType),), stops_gradient=True, linear=True
+    "stop_gradient", lambda x: x, lowering=lambda x: x, takes=(tuple(DType),), stops_gradient=True, homogeneous=True
 )
 RELU = elementwise(
     "relu",
     lambda x: np.maximum(x, 0),
     lambda g, y, x: where(y <= 0, 0.0, g),
     lowering=lambda x: apply(MAX, [x, full(x.shape, 0)]),
-    linear=True,
+    homogeneous=True,
 )
 SILU = elementwise(
     "silu", lambda x: x / (1 + np.exp(-x)), _silu_gradient, lowering=lambda x: x * sigmoid(x), stable=True
@@ -187,14 +187,17 @@ def _aligned(name: str, *operands: Operand, least: DType) -> list[Tensor]:
         return [x if isinstance(x, Tensor) else full(shape, x) for x in operands]
     xs, dtype = _promoted(*operands, least=least)
     shape = joint_shape(name, *xs)
-    if name is POW and not dtype.is_float and (xs[1]._node.number or 0) < 0:
-        raise type_error("pow", "an integer has no negative integer power; make one of them a float", *xs)
     return [expand(cast(x, dtype), shape) for x in xs]
 
 
 def arithmetic(op: Op, *operands: Operand, least: DType = INT32) -> Tensor:
     """Applies `op` at the operands' joint shape and widest type. Bools count as integers."""
-    return apply(op, _aligned(op, *operands, least=least))
+    xs = _aligned(op, *operands, least=least)
+    if op is POW and not xs[0].dtype.is_float and (tensor(operands[1])._node.number or 0) < 0:
+        raise type_error(
+            op, "an integer has no negative integer power; make one of them a float", *map(tensor, operands)
+        )
+    return apply(op, xs)
 
 
 def compare(name: str, op: Op, a: Operand, b: Operand, step: int) -> Tensor:

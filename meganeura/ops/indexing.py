@@ -69,7 +69,7 @@ GATHER = Op(
     lambda table, indices: table[_places(table, indices)],
     lambda g, y, table, indices: apply(SCATTER, [full(table.shape, 0), indices, g], "add"),
     exact=True,
-    linear=True,
+    homogeneous=True,
     carries=lambda node, operand, axis: axis if operand or axis != 1 else None,
     cost=4,
     flat=_table,

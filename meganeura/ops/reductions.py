@@ -55,7 +55,7 @@ REDUCE = Op(  # an axis, and "sum", "max" or "min"
     _reduce,
     _reduce_gradient,
     archetype="rows",
-    linear=True,
+    homogeneous=True,
     grows=True,
     carries=along(0),
     flat=_reduction,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..ir import Computation, Node, Target
+from ..ir import Computation, Node, Target, toposort
 from ..ir.node import RESULT
 from ..ops import Tensor, layout
 
@@ -36,5 +36,6 @@ def lower(computation: Computation, target: Target, host: Target | None = None) 
     def shared(node: Node) -> Node:
         return seen.setdefault((node.op, node.inputs, node.exact_attrs), node)
 
-    result = computation.rebuild(lowered)
-    return (result.rebuild(located) if several else result).rebuild(shared)
+    while any(node.op.lowering for node in toposort(computation.roots)):  # a lowering may use other composites
+        computation = computation.rebuild(lowered)
+    return (computation.rebuild(located) if several else computation).rebuild(shared)

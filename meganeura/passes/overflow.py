@@ -32,7 +32,8 @@ def with_overflow_checks(computation: Computation) -> Computation:
     def visit(node: Node) -> Node:
         if node.op is WIDTH:
             result = alias(node.inputs[0])
-            wide.update([result][: node.attrs[0] == 64])
+            if node.attrs[0] == 64:
+                wide.add(result)
             return result
         # Indices that are checked are small, and so is what the ops make of them.
         if node.dtype is not INT32 or node.op is CHECKED or wide.isdisjoint(node.inputs):

@@ -80,7 +80,7 @@ def _degree(node: Node, roles: Sequence[Role]) -> float | None:
     degrees = [role.degree for role in roles if role.degree is not None]
     if len(degrees) < len(roles):
         return None
-    if node.op.linear or node.op.mark:  # a free operand, such as an epsilon, takes the other's
+    if node.op.homogeneous or node.op.mark:  # a free operand, such as an epsilon, takes the other's
         found = {role.degree for role in roles if role.kind is not Kind.FREE} or {0}
         return found.pop() if len(found) == 1 else None
     if powers := node.op.powers and node.op.powers(node):

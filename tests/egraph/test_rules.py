@@ -16,7 +16,8 @@ def test_every_rule_has_a_name_of_its_own():
 
 def test_every_rule_has_a_case():
     named = [name for name in RULES if not name.startswith("note-")]
-    assert sorted(named) == sorted([*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION, "fuse-four-updates"])
+    cases = [*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION, "fuse-four-updates"]
+    assert sorted(named) == sorted(cases), f"add cases to tests/egraph/rule_cases.py: {set(named) ^ set(cases)}"
 
 
 def chosen(name, function, case, stage, views=True):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import meganeura as mn
+from meganeura.ops import reductions
 from tests.ops.cases import CASES, FAMILIES
 from tests.ops.harness import FLOAT64, assert_agree, run, run_oracle
 
@@ -58,4 +59,13 @@ def test_every_function_and_operator_has_a_case():
     }
     refusals = {"__bool__", "__array__", "__float__", "__int__", "__setitem__"}
     tested_elsewhere = {"ssm_scan", "__init__", "__repr__", *refusals}
-    assert {name for name, f in functions.items() if f.__code__ not in called} == tested_elsewhere
+    uncalled = {name for name, f in functions.items() if f.__code__ not in called}
+    assert uncalled == tested_elsewhere, f"add cases to tests/ops/cases.py: {uncalled ^ tested_elsewhere}"
+
+
+def test_a_reduction_over_no_axes_gives_a_value_of_its_own():
+    x, functions = mn.Graph().input("x", (2, 3)), [getattr(mn, name) for name in reductions.__all__]
+    reducing = [f for f in functions if "Axes" in inspect.signature(f).parameters["axis"].annotation]
+    assert len(reducing) > 9 and not [
+        f"{f.__name__} needs @may_be_identity" for f in reducing if f(x, ())._node is x._node
+    ]
