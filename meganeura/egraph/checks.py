@@ -59,11 +59,8 @@ def _attends(q: Node, kt: Node, v: Node, bias: Node, keep: Node, scale: float, n
         return False
     batch, scores = math.prod(q.shape[:-2]), (q.shape[-2], kt.shape[-1])
     sized = all((math.prod(x.shape[:-2]), x.shape[-2:]) == (batch, scores) for x in (bias, keep))
-    return sized and (math.prod(v.shape[:-2]), v.shape[-2], math.prod(shape)) == (
-        batch,
-        scores[1],
-        batch * scores[0] * v.shape[-1],
-    )
+    values = (math.prod(v.shape[:-2]), v.shape[-2]) == (batch, scores[1])
+    return sized and values and math.prod(shape) == batch * scores[0] * v.shape[-1]
 
 
 def _scans(*arguments: Any) -> bool:
@@ -71,14 +68,8 @@ def _scans(*arguments: Any) -> bool:
     if (len(x.shape), len(a.shape)) != (3, 2) or op not in SCAN_RESULTS:
         return False
     (batch, time, channels), states = x.shape, a.shape[1]
-    shapes = [
-        x.shape,
-        x.shape,
-        (channels, states),
-        *[(batch, time, states)] * 2,
-        (channels,),
-        (batch, channels, states),
-    ]
+    steps = batch, time, states
+    shapes = [x.shape, x.shape, (channels, states), steps, steps, (channels,), (batch, channels, states)]
     return all((t.shape, t.dtype) == (shape, FLOAT32) for t, shape in zip(arguments[:-2], [*shapes, x.shape]))
 
 

@@ -117,17 +117,16 @@ def extremes(integers: np.ndarray) -> tuple[int, int]:
 
 def as_array(value: Any, what: str, dtype: DType | None = None) -> np.ndarray:
     """`value` as an array of `dtype` (by default its natural one). A cast that would lose values is an error."""
-    array = as_numeric(value, what)
+    array = value if type(value) is np.ndarray and value.dtype.kind in _BY_KIND else as_numeric(value, what)
     natural = _BY_KIND[array.dtype.kind]
     dtype = dtype or natural
     if array.dtype == dtype.numpy:
         return array
     if natural.is_float and not dtype.is_float:
         raise DTypeError(f"{what} must be {dtype}, but holds {array.dtype}; floats are never cast to {dtype}")
-    if dtype is INT32 and array.size and array.itemsize >= 4:
-        for extreme in extremes(array):
-            if not INT_MIN <= extreme <= INT_MAX:
-                raise UsageError(f"{what} holds {extreme}, which does not fit in int32")
+    least, greatest = extremes(array) if dtype is INT32 and array.size and array.itemsize >= 4 else (0, 0)
+    if least < INT_MIN or greatest > INT_MAX:
+        raise UsageError(f"{what} holds {least if least < INT_MIN else greatest}, which does not fit in int32")
     if not natural.is_float:
         return array.astype(dtype.numpy)
     try:

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,14 @@ class Resolved:
         self.traced = traced
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
 
+    @cached_property
+    def _host_checks(self) -> list[tuple[Node, int, Bounds, str, str]]:
+        """Each with the place and the name of its input."""
+        places = {node: i for i, node in enumerate(self.traced.inputs)}
+        return [
+            (x, places[_origin(x)], bounds, f"input {_origin(x).attrs[0]!r}", at) for x, bounds, at in self._on_host
+        ]
+
     def refuse_lone(self) -> None:
         if self._lone is not None:
             raise UsageError(
@@ -113,10 +122,9 @@ class Resolved:
 
         `part` tells apart the draws of the batches that make up one step, on one rank or on several.
         """
-        given: Mapping[Node, np.ndarray] = dict(zip(self.traced.inputs, arrays))
-        for node, bounds, source in self._on_host:
-            values = given[node] if node in given else evaluate([node], given.__getitem__)[0]
-            bounds.verify(values, f"input {_origin(node).attrs[0]!r}", source)
+        for node, place, bounds, name, source in self._host_checks:
+            values = arrays[place] if node.is_input else evaluate([node], {_origin(node): arrays[place]}.__getitem__)[0]
+            bounds.verify(values, name, source)
         if not self._draws:
             return list(arrays)
         key = hash_bits(hash_bits(seed >> 32, seed), calls)

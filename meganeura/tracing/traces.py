@@ -122,7 +122,7 @@ def _regrouped(groups: Sequence[int], before: Sequence[Hashable], now: Sequence[
     ]
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace(Generic[T]):
     built: T
     numbers: list[np.ndarray]  # the present values of the inputs that follow the arguments
@@ -146,11 +146,10 @@ class Traces(Generic[T]):
         self._traces, self._builds, self.changing = {}, 0, dict(changing)
 
     def current(self, key: Hashable) -> Trace[T] | None:
-        traces = self._traces.get(key, [])
-        for i, trace in enumerate(traces):
+        for trace in (traces := self._traces.get(key, [])):
             if trace.reads.hold():
-                if i:
-                    traces.insert(0, traces.pop(i))
+                if trace is not traces[0]:
+                    traces.insert(0, traces.pop(traces.index(trace)))
                 return trace
         return None
 

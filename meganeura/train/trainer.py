@@ -335,9 +335,9 @@ class Trainer(Inspectable):
         if self._set_aside is not None:
             raise _undone("a step")
         arguments, shapes = self._objective.arguments(args, kwargs)
-        trace = self._traces.current(key := (summed, shapes)) or self._traces.renew(
-            key, arguments, partial(record, self._objective, summed), partial(self._variant, arguments)
-        )
+        if (trace := self._traces.current(key := (summed, shapes))) is None:
+            recorded, built = partial(record, self._objective, summed), partial(self._variant, arguments)
+            trace = self._traces.renew(key, arguments, recorded, built)
         variant = trace.built
         which = None if summed else self._recipe.form(), *map(_FROZEN, variant.reached)
         if (program := variant.programs.get(which)) is None:
