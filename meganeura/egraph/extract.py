@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 _PASSES = 8
 _MOST_SWAPPED = 3000  # classes with a choice. Swaps take several times as long as all the other moves.
 _Move = tuple[int, Sequence[int]]  # a class, and the options of which it takes the best
-_Undo = tuple[int, int, list[tuple[int, int]]]
+_Tree = list[Any]  # an option with the classes that it has taken over: cost, children, claims, and whether it is late
+# The cost and the choices before a move, the references that it added and removed, and the claims gained and lost.
+_Undo = tuple[int, list[tuple[int, int]], list[int], list[int], list["Claim"], list["Claim"]]
 
 
 class Claim(NamedTuple):
@@ -34,41 +37,37 @@ class Option(NamedTuple):
     late: bool = False  # tried only once the others have settled; such options stand last in their class
 
 
-def _contracted(classes: Sequence[Sequence[Option]], roots: Iterable[int]) -> dict[int, list[Option]]:
+def _contracted(classes: Sequence[Sequence[Option]], roots: Iterable[int]) -> dict[int, list[_Tree]]:
     """The reachable classes, parents first, without those that offer no choice and serve one option alone.
 
     That option takes over their cost, children and claims, so a move need not walk through them.
     """
-    shared: list[Any] = []
-    serves: dict[int, list[Any]] = dict.fromkeys(roots, shared)
-    kept: dict[int, list[list[Any]]] = {}
+    shared: _Tree = []
+    serves: dict[int, _Tree] = dict.fromkeys(roots, shared)
+    kept: dict[int, list[_Tree]] = {}
     for c in reversed(range(len(classes))):
         if (parent := serves.get(c)) is None:
             continue
-        absorbed = parent is not shared and len(classes[c]) == 1
-        for cost, children, _, claims, _ in classes[c]:
-            if not absorbed:
-                kept.setdefault(c, []).append(parent := [0, [], []])
+        if own := parent is shared or len(classes[c]) != 1:
+            kept[c] = []
+        for cost, children, _, claims, late in classes[c]:
+            if own:
+                kept[c].append(parent := [0, [], [], late])
             parent[0] += cost
             parent[1] += children
             parent[2] += claims
             for child in children:
                 if serves.setdefault(child, parent) is not parent:
                     serves[child] = shared
-    return {
-        c: [
-            Option(cost, tuple({x: None for x in children if x in kept}), None, tuple(claims), option.late)
-            for (cost, children, claims), option in zip(sums, classes[c])
-        ]
-        for c, sums in kept.items()
-    }
+    for tree in chain.from_iterable(kept.values()):
+        tree[1] = tuple({x: None for x in tree[1] if x in kept})
+    return kept
 
 
 class _Search:
-    def __init__(self, classes: dict[int, list[Option]], roots: Iterable[int], start: Sequence[int]) -> None:
-        self.classes = {c: [x for x in options if not x.late] for c, options in classes.items()}
-        self.choice = list(start)
-        self.refs = [0] * len(start)
+    def __init__(self, classes: dict[int, list[_Tree]], roots: Iterable[int], start: Sequence[int]) -> None:
+        self.classes = {c: [x for x in options if not x[3]] for c, options in classes.items()}
+        self.choice, self.refs = list(start), [0] * len(start)
         self.cost = self.excess = 0
         self.claimed: dict[Claim, int] = defaultdict(int)
         self.tokens: dict[Hashable, int] = defaultdict(int)
@@ -77,114 +76,117 @@ class _Search:
         self.clock, self.changed = 0, [0] * len(start)
         self.failed: dict[Hashable, tuple[int, list[int]]] = {}
         self.seen: list[int] = []
-        self.revived: list[tuple[int, int]] = []
         for c in classes:
             self.offer(c, self.classes[c])
-        self._count(Option(0, tuple(roots), None), +1, rechoose=False)
+        self._count([0, roots, (), False], +1, [], claims := list[Claim]())
+        self._claim(claims, ())
 
-    def offer(self, c: int, options: list[Option]) -> None:
+    def offer(self, c: int, options: list[_Tree]) -> None:
         self.classes[c], self.changed[c] = options, self.clock
         for option in options:
-            for child in option.children:
+            for child in option[1]:
                 self.readers[child][c], self.changed[child] = None, self.clock
 
-    def _count(self, option: Option, change: int, rechoose: bool) -> None:
-        """Adds an option to the DAG or takes it out, and with it the classes that it alone keeps alive."""
+    def _count(self, option: _Tree, change: int, named: list[int], claimed: list[Claim], was: Any = None) -> None:
+        """Adds an option to the DAG or takes it out, and with it the classes that it alone keeps alive.
+
+        It lists their children and claims. With `was`, the old choices, a class that comes to life chooses anew.
+        """
         refs, choice, classes, edge, pending = self.refs, self.choice, self.classes, change > 0, [option]
-        for cost, children, _, claims, _ in pending:
+        for cost, children, claims, _ in pending:
             self.cost += change * cost
-            self.seen += children
-            for claim in claims:
-                self._claim(claim, change)
+            named += children
+            claimed += claims
             for child in children:
                 refs[child] += change
                 if refs[child] == edge:
                     options = classes[child]
-                    if rechoose and len(options) > 1:
-                        self.revived.append((child, choice[child]))
-                        choice[child] = self._best_of(child, range(len(options)))
+                    if was and len(options) > 1:
+                        was.append((child, choice[child]))
+                        choice[child] = self._best_of(options, range(len(options)))
                     pending.append(options[choice[child]])
 
-    def _claim(self, claim: Claim, change: int) -> None:
-        self.claimed[claim] += change
-        if self.claimed[claim] == (change > 0):
-            before = self.tokens[claim.resource]
-            self.tokens[claim.resource] = before + change
-            if before + (change > 0) > claim.capacity:
-                self.excess += change
+    def _claim(self, gained: Iterable[Claim], lost: Iterable[Claim]) -> None:
+        for claims, change in (gained, +1), (lost, -1):
+            for claim in claims:
+                self.claimed[claim] = count = self.claimed[claim] + change
+                if count == (change > 0):
+                    self.tokens[claim.resource] = tokens = self.tokens[claim.resource] + change
+                    self.excess += change * (tokens + (change < 0) > claim.capacity)
 
-    def _best_of(self, c: int, among: Sequence[int]) -> int:
+    def _best_of(self, options: list[_Tree], among: Sequence[int]) -> int:
         """The cheapest option that needs nothing new, or else the first."""
-        options, live, best = self.classes[c], self.refs.__getitem__, None
+        live, best = self.refs.__getitem__, None
         for i in among:
-            if all(map(live, options[i].children)) and (best is None or options[i].cost < options[best].cost):
+            if (best is None or options[i][0] < options[best][0]) and all(map(live, options[i][1])):
                 best = i
         return among[0] if best is None else best
 
-    def _switch(self, c: int, option: int, rechoose: bool) -> None:
-        old, self.choice[c] = self.choice[c], option
-        self._count(self.classes[c][option], +1, rechoose)
-        self._count(self.classes[c][old], -1, rechoose=False)
-
-    def _apply(self, moves: Iterable[_Move]) -> list[_Undo]:
-        undo = []
+    def _attempt(self, moves: Iterable[_Move], at_a_loss: bool = False) -> _Undo | None:
+        """Takes the moves if the result is better than before."""
+        undo: _Undo = (self.cost, [], [], [], [], [])
+        (cost, was, added, removed, gained, lost), excess = undo, self.excess
         for c, among in moves:
             if self.refs[c]:
-                self.revived = []
-                undo.append((c, self.choice[c], self.revived))
-                self._switch(c, self._best_of(c, among), rechoose=True)
-        return undo
+                options, old = self.classes[c], self.choice[c]
+                was.append((c, old))
+                self.choice[c] = new = self._best_of(options, among) if len(among) > 1 else among[0]
+                self._count(options[new], +1, added, gained, was)
+                self._count(options[old], -1, removed, lost)
+        self.seen += added + removed
+        if not (at_a_loss or excess or self.cost < cost):  # as most end, before their claims are counted
+            return self._undo(*undo[:4])
+        self._claim(gained, lost)
+        return undo if at_a_loss or (self.excess, self.cost) < (excess, cost) else self._undo(*undo)
 
-    def _keep(self, before: tuple[int, int], undo: list[_Undo]) -> bool:
-        """Undoes the switches unless the result is better than before."""
-        if (self.excess, self.cost) < before:
-            return True
-        seen, self.seen = self.seen, []
-        for c, option, revived in reversed(undo):
-            self._switch(c, option, rechoose=False)
-            for child, choice in revived:
-                self.choice[child] = choice
-        self.seen = seen
-        return False
-
-    def _attempt(self, moves: Iterable[_Move]) -> bool:
-        return self._keep((self.excess, self.cost), self._apply(moves))
+    def _undo(
+        self, cost: int, was: Any, added: list[int], removed: list[int], gained: Any = (), lost: Any = ()
+    ) -> None:
+        self.cost, refs = cost, self.refs
+        for c in added:
+            refs[c] -= 1
+        for c in removed:
+            refs[c] += 1
+        for c, option in reversed(was):
+            self.choice[c] = option
+        if gained or lost:
+            self._claim(lost, gained)
 
     def _toggling(self, c: int) -> list[_Move]:
-        live, moves = self.refs[c] > 0, list[_Move]()
+        live, moves = self.refs[c] > 0, []
         self.seen += self.readers[c]
-        for reader in self.readers[c]:
+        for reader in filter(self.refs.__getitem__, self.readers[c]):
             options = self.classes[reader]
-            if self.refs[reader] and (c in options[self.choice[reader]].children) == live:
-                among = [i for i, option in enumerate(options) if (c in option.children) != live]
-                if not among:
+            if (c in options[self.choice[reader]][1]) == live:
+                if not (among := [i for i, option in enumerate(options) if (c in option[1]) != live]):
                     return []
                 moves.append((reader, among))
         return moves
 
     def toggle(self, c: int) -> bool:
         """Moves all of a live class's readers off it, or all who could read a dead one onto it."""
-        return bool(moves := self._toggling(c)) and self._attempt(moves)
+        return bool((moves := self._toggling(c)) and self._attempt(moves))
+
+    def _variations(self, c: int) -> list[list[_Move]]:
+        return [[(c, [i])] for i in range(len(self.classes[c])) if i != self.choice[c]]
 
     def swap(self, c: int) -> bool:
         """Toggles a class even at a loss, if what can then be changed around it makes up for that."""
-        before, undo = (self.excess, self.cost), self._apply(self._toggling(c))
-        for other in sorted(set(self.seen) - {c}, reverse=True) if undo else ():
-            if not self.refs[other] or len(self.readers[other]) < 2:
-                continue
-            changes: list[list[_Move]] = [
-                [(other, [i])] for i in range(len(self.classes[other])) if i != self.choice[other]
-            ]
-            for moves in [self._toggling(other), *changes]:
-                if self._keep((self.excess, self.cost), more := self._apply(moves)):
-                    undo += more
-                    break
-        return self._keep(before, undo)
+        before, moves = (self.excess, self.cost), self._toggling(c)
+        taken = [self._attempt(moves, at_a_loss=True)]
+        for other in sorted(set(self.seen) - {c}, reverse=True) if moves else ():
+            if self.refs[other] and len(self.readers[other]) > 1:
+                attempts = map(self._attempt, [self._toggling(other), *self._variations(other)])
+                taken.append(next(filter(None, attempts), None))
+        if (self.excess, self.cost) < before:
+            return True
+        for undo in filter(None, reversed(taken)):
+            self._undo(*undo)
+        return False
 
     def vary(self, c: int) -> bool:
         """Switches one class."""
-        others = (i for i in range(len(self.classes[c])) if i != self.choice[c])
-        return any(self._attempt([(c, [i])]) for i in others)
+        return any(map(self._attempt, self._variations(c)))
 
     def take(self, move: Callable[[int], bool], c: int) -> bool:
         key = move.__name__, c
@@ -236,7 +238,7 @@ def extract(
         search.improve()
         search.clock += 1
         for c, options in contracted.items():
-            if options[-1].late:
+            if options[-1][3]:
                 search.offer(c, options)
         search.improve(swapped)
     assert not search.excess, "the starting choice must be within the limits"
