@@ -1,3 +1,4 @@
+import builtins
 import os
 import signal
 
@@ -5,6 +6,47 @@ import numpy as np
 import pytest
 
 import meganeura as mn
+from tests import optional
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail whatever would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builtins, "__import__", optional.import_or_stand_in)
+        patch.setattr(optional.StandIn, "collecting", True)
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except (Exception, SystemExit) as error:
+        optional.skip_if_for_lack_of_a_package(error)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+def _unskipped(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}, and --no-skips was given"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _unskipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _unskipped((yield), collector.config)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

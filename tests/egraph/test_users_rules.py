@@ -15,6 +15,7 @@ from meganeura.ir import toposort
 from meganeura.passes.lowering import lower
 from meganeura.passes.resolve import Resolved
 from meganeura.runtime.cpu.backend import CPU_TARGET
+from tests.ops.cases import CASES
 from tests.support import assert_close
 
 X = np.random.default_rng(0).normal(size=(3, 4))
@@ -187,7 +188,7 @@ def test_a_broken_file_gets_its_line(text, line, cause, saved):
 
 
 def test_the_checks_accept_every_op():
-    for case in pytest.importorskip("tests.ops.cases", reason="needs PyTorch").CASES.values():
+    for case in CASES.values():
         traced = mn.trace(case.results, *case.arrays(), training=True)._computation()
         computation = Resolved(traced, training=True, optimize=True).computation
         roots = [] if any(x.op == "grad" for x in toposort(computation.roots)) else lower(computation, CPU_TARGET).roots

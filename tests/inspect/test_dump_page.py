@@ -1,6 +1,5 @@
 """The HTML dump, in a real browser."""
 
-import os
 import runpy
 import shutil
 
@@ -10,7 +9,7 @@ import pytest
 import meganeura as mn
 
 CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 NAME = 'a"b</script>*/ (x)'
 FILE = "<img src=x>&amp;'.py"

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -47,7 +46,7 @@ def test_other_vector_widths(width, registers, arrays):
     against_reference(every_archetype, arrays, cpu_like(vector_width=width, vector_registers=registers))
 
 
-@pytest.mark.skipif(not shutil.which("clang") and not os.environ.get("CI"), reason="needs clang")
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_with_clang(arrays, monkeypatch):
     monkeypatch.setenv("CC", "clang")
     against_reference(every_archetype, arrays, Cpu(find_compiler.__wrapped__()))
@@ -60,7 +59,7 @@ def test_the_thread_count_changes_no_bit(arrays):
 
 
 @pytest.mark.skipif(
-    not shutil.which("qemu-aarch64") and not os.environ.get("CI"), reason="needs an Arm compiler and QEMU"
+    not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"])), reason="needs an Arm compiler and QEMU"
 )
 def test_on_arm(arrays, tmp_path):
     """Builds a plan for Arm with the runtime, runs it under emulation, and compares with the reference."""

@@ -11,12 +11,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from meganeura.runtime.wgpu import backend, driver
+from tests import optional
 from tests.support import finish, run_python, start_python
 from tests.train.fit.job import assert_alike, events, figures, without_state
 
 
 def launcher(ranks=2):
-    return [shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec", "-n", str(ranks)]
+    optional.needs("mpi4py")
+    found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    return [found or pytest.skip("needs mpiexec"), "-n", str(ranks)]
 
 
 EQUAL = """

@@ -1,0 +1,53 @@
+"""Without a heavy package, only the tests that use it are skipped; and CI fails on a skip."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support import ROOT, finish, start_python
+
+TESTS = """
+import importlib
+import pytest
+import absent
+from absent.nn import Module
+
+TABLE = {"ours": abs, "theirs": absent.make(1).abs}
+
+class Theirs(Module):
+    pass
+
+@pytest.mark.parametrize("name", TABLE)
+def test_table(name):
+    assert TABLE[name](-1) == 1
+
+def test_subclass():
+    assert Theirs()
+
+def test_the_package_stays_absent_for_others():
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("absent")
+
+def test_needed_by_others():
+    assert importlib.import_module("absent")
+
+def test_another_error():
+    assert importlib.import_module("misspelt")
+"""
+
+
+@pytest.mark.parametrize(("options", "lacking"), [([], "SKIPPED"), (["--no-skips"], "FAILED")])
+def test_only_what_uses_an_absent_package_is_skipped(options, lacking, tmp_path):
+    (folder := tmp_path / "tests").mkdir()
+    (folder / "test_it.py").write_text(TESTS)
+    (folder / "optional.py").write_text((ROOT / "tests/optional.py").read_text() + "ABSENT.add('absent')\n")
+    shutil.copy(ROOT / "tests/conftest.py", folder)
+    command = "-m", "pytest", "-v", "-rs", "--import-mode=importlib", "--rootdir=.", "tests", *options
+    _, output = finish(start_python(*command, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1))
+    assert dict(re.findall(r"::test_(\S+) ([A-Z]+)", output)) == {
+        **dict.fromkeys(["table[ours]", "the_package_stays_absent_for_others"], "PASSED"),
+        **dict.fromkeys(["table[theirs]", "subclass", "needed_by_others"], lacking),
+        "another_error": "FAILED",
+    }, output
+    assert "needs the package absent" in output
