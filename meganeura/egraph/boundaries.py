@@ -42,14 +42,14 @@ def _joined_variables(graph: FlatGraph) -> set[Node]:
 def _of_scores(graph: FlatGraph) -> set[Node]:
     """The masks, biases and dropout multipliers that only attention reads. Nothing of their size may be stored."""
     least: dict[Node, int] = {}  # the elements of one head's scores, or 0 if something else reads it too
-    for node in reversed(graph.nodes):
+    scored = {node: operands for node in graph.nodes if (operands := score_operands(graph, node))}
+    for node in reversed(graph.nodes if scored else ()):
         passes_on = least.get(node) and (node.op.elementwise or node.op.view) and node.size >= least[node]
         for child in graph.inputs[node]:
-            if child in score_operands(graph, node):
+            size = least[node] if passes_on else 0
+            if child in scored.get(node, ()):
                 form = graph.forms[node][1][0]
                 size = form.queries * form.keys
-            else:
-                size = least[node] if passes_on else 0
             least[child] = min(least.get(child, size), size)
     return {node for node, size in least.items() if 0 < size <= node.size and node.op.elementwise}
 

@@ -9,21 +9,23 @@ from typing import Any
 from ..ir import toposort
 from .extract import Option
 
+_Priced = tuple[int, Any, tuple[int, ...], int]  # an option's cheapest tree, label, children and own cost
 
-def _ranked(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], dict[int, int]]:
+
+def _ranked(classes: Sequence[Sequence[Option]]) -> tuple[list[list[_Priced]], dict[int, int]]:
     """Numbers the classes by the cost of their cheapest tree, and sorts each one's options likewise.
 
     Ties are broken by label, so the result does not depend on the order in which egglog lists its rows.
     """
     waiting: list[list[list[Any]]] = [[] for _ in classes]
-    priced: list[list[tuple[int, Any, tuple[int, ...], int]]] = [[] for _ in classes]
+    priced: list[list[_Priced]] = [[] for _ in classes]
     rank: dict[int, int] = {}
     tree: list[int] = []
-    heap: list[tuple[int, Any, tuple[int, ...], int]] = []
+    heap: list[_Priced] = []  # with the class in place of the option's own cost
 
     def ready(c: int, option: Option) -> None:
         children = tuple(map(rank.__getitem__, option.children))
-        total = option.cost + sum(map(tree.__getitem__, children))
+        total = sum(map(tree.__getitem__, children), option.cost)
         priced[c].append((total, option.label, children, option.cost))
         if c not in rank:
             heapq.heappush(heap, (total, option.label, children, c))
@@ -44,7 +46,7 @@ def _ranked(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], di
                 entry[0] -= 1
                 if not entry[0]:
                     ready(entry[1], entry[2])
-    return [[Option(own, children, label) for _, label, children, own in sorted(priced[c])] for c in rank], rank
+    return [sorted(priced[c]) for c in rank], rank
 
 
 def acyclic(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], dict[int, int]]:
@@ -53,7 +55,7 @@ def acyclic(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], di
     Options are dropped only inside a strongly connected component: those that name a class with a costlier tree.
     """
     ranked, rank = _ranked(classes)
-    children = [[child for option in options for child in option.children] for options in ranked]
+    children = [[child for option in options for child in option[2]] for options in ranked]
     parents: list[list[int]] = [[] for _ in ranked]
     for c, named in enumerate(children):
         for child in named:
@@ -61,14 +63,12 @@ def acyclic(classes: Sequence[Sequence[Option]]) -> tuple[list[list[Option]], di
     position: dict[int, int] = {}
     for c in reversed(toposort(range(len(ranked)), parents.__getitem__)):  # Kosaraju's two sweeps
         if c not in position:
-            members = [c]
-            if not all(map(position.__contains__, children[c])):
-                members = sorted(toposort(members, lambda c: [x for x in children[c] if x not in position]))
-            for member in members:
+            alone = all(map(position.__contains__, children[c]))
+            for member in [c] if alone else sorted(toposort([c], lambda c: [*set(children[c]).difference(position)])):
                 position[member] = len(position)
-
-    def kept(c: int) -> list[Option]:
-        moved = (Option(x.cost, tuple(map(position.__getitem__, x.children)), x.label) for x in ranked[c])
-        return [option for option in moved if max(option.children, default=-1) < position[c]]
-
-    return [kept(c) for c in position], {old: position[c] for old, c in rank.items()}
+    kept: list[list[Option]] = [[] for _ in ranked]
+    for c, at in position.items():
+        for _, label, operands, cost in ranked[c]:
+            if not (moved := tuple(map(position.__getitem__, operands))) or max(moved) < at:
+                kept[at].append(Option(cost, moved, label))
+    return kept, {old: position[c] for old, c in rank.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -12,11 +13,12 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import CompileError, UsageError
-from .loading import Sources, count_rows, load, run_text
+from .loading import Sources, count_rows, load, run_text, spare
 from .rules import RuleFile, explained
 from .trial import NODE_LIMIT, TIME_LIMIT, Trial
 
 Facts = Mapping[str, Sequence[tuple[Any, ...]]]
+Rules = Sequence[RuleFile]
 
 SATURATED = "saturated"
 # Rules mostly saturate within thirty rounds. This stops a view that sinks down a long chain, one op a round.
@@ -57,22 +59,16 @@ class Numbering(dict[Hashable, int]):
 
 
 def _table(rows: Sequence[tuple[Any, ...]]) -> str:
-    return "".join(map(("\t".join(["%s"] * len(rows[0])) + "\n").__mod__, rows))
+    return ("\t".join(["%s"] * len(rows[0])) + "\n") * len(rows) % tuple(itertools.chain.from_iterable(rows))
 
 
 class EGraph:
     """One stage's e-graph. It is loaded, its rules are run, and then it is read."""
 
     def __init__(
-        self,
-        stage: str,
-        files: Sequence[str],
-        facts: Facts,
-        effort: Effort,
-        setup: str = "",
-        users: Sequence[RuleFile] = (),
+        self, stage: str, files: Sequence[str], facts: Facts, effort: Effort, setup: str = "", users: Rules = ()
     ) -> None:
-        self._stage, self._effort, self._users, self.has_users_rules = stage, effort, users, bool(users)
+        self._stage, self._files, self._effort, self.users = stage, files, effort, users
         self._suspects: dict[str, None] = {}  # the files and lines of their rules that have changed something
         tables = {name: _table(rows) for name, rows in facts.items() if rows}
         sources = Sources(stage, files, setup, tables, users)
@@ -83,7 +79,7 @@ class EGraph:
             self._egraph, self._places = load(sources)
         self._loading = True  # until the first round
         self._most_rows = _SPARE_ROWS + _MOST_GROWTH * count_rows(self._egraph)
-        self._rows: dict[str, list[tuple[Any, ...]]] = {}
+        self._rows: dict[tuple[str, int], list[tuple[Any, ...]]] = {}
         self.classes: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         effort.stopped[stage] = SATURATED
 
@@ -94,8 +90,8 @@ class EGraph:
         try:
             yield
         except EggSmolError as error:
-            exact, cause = explained(error.context, self._users)
-            if self._users and "Illegal merge attempted for function shape" in cause:
+            exact, cause = explained(error.context, self.users)
+            if self.users and "Illegal merge attempted for function shape" in cause:
                 cause = "it equates tensors of different shapes"
             raise self.failure(cause, exact or place) from None
         except OSError as error:
@@ -106,9 +102,9 @@ class EGraph:
             raise self.failure(str(error), place) from None
 
     def failure(self, cause: str, place: str | None = None) -> CompileError:
-        if not self._users:
+        if not self.users:
             return CompileError(f"egglog failed in the stage {self._stage}: {cause}")
-        place = place or " or ".join(self._suspects or (file.name for file in self._users))
+        place = place or " or ".join(self._suspects or (file.name for file in self.users))
         return CompileError(f"{place}: the rule is wrong: {cause}")
 
     @property
@@ -117,7 +113,7 @@ class EGraph:
 
     def _try_loading(self, step: Sources | str) -> None:
         if self._trial and isinstance(limit := self._trial.attempt(step), str):
-            raise UsageError(f"{' or '.join(file.name for file in self._users)}: loading the rules meets the {limit}")
+            raise UsageError(f"{' or '.join(file.name for file in self.users)}: loading the rules meets the {limit}")
 
     def _may_run(self, program: str) -> bool:
         """With a user's rules, no step is taken that would pass a limit."""
@@ -168,16 +164,22 @@ class EGraph:
     def _tables(self) -> Any:
         return self._egraph.freeze().functions
 
-    def rows(self, name: str) -> list[tuple[Any, ...]]:
-        """A table's rows: the arguments, then the result. E-classes are numbered from 0 as they are met."""
-        if name not in self._rows:
+    def rows(self, name: str, skip: int = 0) -> list[tuple[Any, ...]]:
+        """A table's rows: the arguments after the first `skip`, then the result. E-classes are numbered as met."""
+        if (name, skip) not in self._rows:
             table, egraph = self._tables[name], self._egraph
             readers = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64, "String": egraph.value_to_string}
             rows, sorts = table.rows, [*table.input_sorts, table.output_sort]
             columns = [*zip(*[row.inputs for row in rows]), [row.output for row in rows]]
-            read = (map(readers.get(sort, self.classes.__getitem__), column) for sort, column in zip(sorts, columns))
-            self._rows[name] = list(zip(*read))
-        return self._rows[name]
+            read = [map(readers.get(sort, self.classes.__getitem__), column) for sort, column in zip(sorts, columns)]
+            self._rows[name, skip] = list(zip(*read[skip:]))
+        return self._rows[name, skip]
+
+    def close(self) -> None:
+        """Keeps the rules for the next program. Only the thread that made an e-graph may use it, or drop it at exit."""
+        if not self.users and threading.current_thread() is threading.main_thread():
+            run_text(self._egraph, "(pop)")
+            spare[threading.get_ident(), *self._files] = self._egraph
 
     def subsumed(self, name: str) -> list[bool]:
         """For each of those rows, whether a rule has asked that it be avoided."""

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 _PASSES = 8
 _MOST_SWAPPED = 3000  # classes with a choice. Swaps take several times as long as all the other moves.
 _Move = tuple[int, Sequence[int]]  # a class, and the options of which it takes the best
 _Tree = list[Any]  # an option with the classes that it has taken over: cost, children, claims, and whether it is late
-# The cost and the choices before a move, the references that it added and removed, and the claims gained and lost.
-_Undo = tuple[int, list[tuple[int, int]], list[int], list[int], list["Claim"], list["Claim"]]
+# The excess, cost and choices before a move, the references that it added and removed, and the claims gained and lost.
+_Undo = tuple[tuple[int, int], list[tuple[int, int]], list[int], list[int], list["Claim"], list["Claim"]]
 
 
 class Claim(NamedTuple):
@@ -48,18 +47,17 @@ def _contracted(classes: Sequence[Sequence[Option]], roots: Iterable[int]) -> di
     for c in reversed(range(len(classes))):
         if (parent := serves.get(c)) is None:
             continue
-        if own := parent is shared or len(classes[c]) != 1:
-            kept[c] = []
+        absorbed = parent is not shared and len(classes[c]) == 1
         for cost, children, _, claims, late in classes[c]:
-            if own:
-                kept[c].append(parent := [0, [], [], late])
+            if not absorbed:
+                kept.setdefault(c, []).append(parent := [0, [], [], late])
             parent[0] += cost
             parent[1] += children
             parent[2] += claims
             for child in children:
                 if serves.setdefault(child, parent) is not parent:
                     serves[child] = shared
-    for tree in chain.from_iterable(kept.values()):
+    for tree in (tree for trees in kept.values() for tree in trees):
         tree[1] = tuple({x: None for x in tree[1] if x in kept})
     return kept
 
@@ -67,8 +65,7 @@ def _contracted(classes: Sequence[Sequence[Option]], roots: Iterable[int]) -> di
 class _Search:
     def __init__(self, classes: dict[int, list[_Tree]], roots: Iterable[int], start: Sequence[int]) -> None:
         self.classes = {c: [x for x in options if not x[3]] for c, options in classes.items()}
-        self.choice, self.refs = list(start), [0] * len(start)
-        self.cost = self.excess = 0
+        self.choice, self.refs, self.cost, self.excess = list(start), [0] * len(start), 0, 0
         self.claimed: dict[Claim, int] = defaultdict(int)
         self.tokens: dict[Hashable, int] = defaultdict(int)
         self.readers: dict[int, dict[int, None]] = {c: {} for c in classes}  # whose options name the class
@@ -124,8 +121,8 @@ class _Search:
 
     def _attempt(self, moves: Iterable[_Move], at_a_loss: bool = False) -> _Undo | None:
         """Takes the moves if the result is better than before."""
-        undo: _Undo = (self.cost, [], [], [], [], [])
-        (cost, was, added, removed, gained, lost), excess = undo, self.excess
+        undo: _Undo = ((self.excess, self.cost), [], [], [], [], [])
+        before, was, added, removed, gained, lost = undo
         for c, among in moves:
             if self.refs[c]:
                 options, old = self.classes[c], self.choice[c]
@@ -134,26 +131,26 @@ class _Search:
                 self._count(options[new], +1, added, gained, was)
                 self._count(options[old], -1, removed, lost)
         self.seen += added + removed
-        if not (at_a_loss or excess or self.cost < cost):  # as most end, before their claims are counted
-            return self._undo(*undo[:4])
-        self._claim(gained, lost)
-        return undo if at_a_loss or (self.excess, self.cost) < (excess, cost) else self._undo(*undo)
+        if promising := at_a_loss or (0, self.cost) < before:  # most are not, so their claims need no counting
+            self._claim(gained, lost)
+            if at_a_loss or (self.excess, self.cost) < before:
+                return undo
+        self._undo(undo, promising)
+        return None
 
-    def _undo(
-        self, cost: int, was: Any, added: list[int], removed: list[int], gained: Any = (), lost: Any = ()
-    ) -> None:
-        self.cost, refs = cost, self.refs
+    def _undo(self, undo: _Undo, claimed: bool = True) -> None:
+        (_, self.cost), was, added, removed, gained, lost = undo
         for c in added:
-            refs[c] -= 1
+            self.refs[c] -= 1
         for c in removed:
-            refs[c] += 1
+            self.refs[c] += 1
         for c, option in reversed(was):
             self.choice[c] = option
-        if gained or lost:
+        if claimed:
             self._claim(lost, gained)
 
     def _toggling(self, c: int) -> list[_Move]:
-        live, moves = self.refs[c] > 0, []
+        live, moves = self.refs[c] > 0, list[_Move]()
         self.seen += self.readers[c]
         for reader in filter(self.refs.__getitem__, self.readers[c]):
             options = self.classes[reader]
@@ -181,7 +178,7 @@ class _Search:
         if (self.excess, self.cost) < before:
             return True
         for undo in filter(None, reversed(taken)):
-            self._undo(*undo)
+            self._undo(undo)
         return False
 
     def vary(self, c: int) -> bool:
@@ -203,9 +200,7 @@ class _Search:
 
     def improve(self, swapped: Collection[int] = ()) -> None:
         varied = {c: None for c, options in self.classes.items() if len(options) > 1}
-        shared = [
-            c for c, readers in self.readers.items() if len(readers) > 1 and not varied.keys().isdisjoint(readers)
-        ]
+        shared = [c for c, by in self.readers.items() if len(by) > 1 and not varied.keys().isdisjoint(by)]
         for _ in range(_PASSES):
             moved = sum(self.take(self.toggle, c) for c in shared)
             moved += sum(self.take(self.vary, c) for c in varied if self.refs[c])
@@ -229,8 +224,7 @@ def extract(
     With `greedy`, the search only does away with classes that have a single reader. `swapped` are the classes that
     are worth a try at a loss.
     """
-    contracted = _contracted(classes, roots)
-    search = _Search(contracted, roots, start)
+    search = _Search(contracted := _contracted(classes, roots), roots, start)
     for c in contracted:
         if search.refs[c] == 1:
             search.take(search.toggle, c)

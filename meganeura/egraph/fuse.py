@@ -156,7 +156,10 @@ class _Fusion:
             op, attrs = graph.forms[nodes[t]]
             return compute_cost(op, attrs, nodes[t].size if op.archetype else count, target)
 
-        loading = cache(lambda t, count: load_cost(nodes[t], count, target))
+        @cache
+        def loading(t: int, count: int, memory: int, claims: tuple[Claim, ...]) -> Option:
+            return Option(load_cost(nodes[t], count, target), (position[memory],), (nodes[t], "Load"), claims)
+
         loops: dict[int, Hashable] = {}  # the loop nest that a tensor needs; a kernel has one
         for t, node in enumerate(nodes):
             op, attrs = graph.forms[node]
@@ -176,19 +179,24 @@ class _Fusion:
             claims += Claim((k, "kernel"), True, 1), Claim((t, "kernel"), False, 1)
             # Late, because writing a tensor beside another would often hide that the other is not needed.
             classes[position[key]].append(Option(cost, both, (nodes[t], "Also"), claims, late=True))
-        operands_of = egraph.lists("Next")
+        operands_of, place = egraph.lists("Next"), position.__getitem__
         for name in _COMPUTED:
-            for row in egraph.rows(name):
-                t, _, k, m, _ = order[c := position[row[-1]]]
+            for *operands, key in egraph.rows(name, skip=3):
+                t, _, k, m, _ = order[c := position[key]]
                 claims = (Claim((k, "loops"), loops[t], 1),) if t in loops else ()
                 if name == "Gather":
                     claims = buffer(k, self.ids[graph.inputs[nodes[t]][0]])
-                children = tuple(map(position.__getitem__, operands_of(row[3]) if name == "Structured" else row[3:-1]))
+                children = tuple(map(place, operands_of(operands[0]) if name == "Structured" else operands))
                 classes[c].append(Option(computing(t, elements(k, m)), children, (nodes[t], name), claims))
-        for row in egraph.rows("Load"):
-            t, _, k, m, _ = order[c := position[row[-1]]]
-            classes[c].append(Option(loading(t, elements(k, m)), (position[row[3]],), (nodes[t], "Load"), buffer(k, t)))
-        return _viable(classes), {t: position[key] for t, key in stored}
+        for memory, key in egraph.rows("Load", skip=3):
+            t, _, k, m, _ = order[c := position[key]]
+            classes[c].append(loading(t, elements(k, m), memory, buffer(k, t)))
+        empty: set[int] = set()  # what can be neither loaded nor computed there, and so is of no use to an option
+        for c, options in enumerate(classes):
+            classes[c] = options = [option for option in options if empty.isdisjoint(option.children)]
+            if not options:
+                empty.add(c)
+        return classes, {t: position[key] for t, key in stored}
 
     def explained(self, fused: Fused, copies: Counter[Node]) -> Fused:
         """With the rules that made it. `copies` counts the kernels that compute each tensor."""
@@ -211,16 +219,6 @@ def _index_maps(egraph: EGraph) -> dict[Hashable, IndexMap]:
     return maps
 
 
-def _viable(classes: list[list[Option]]) -> list[list[Option]]:
-    """Drops the options that need something which can be neither loaded nor computed there."""
-    empty: set[int] = set()
-    for c, options in enumerate(classes):
-        classes[c] = [option for option in options if empty.isdisjoint(option.children)]
-        if not classes[c]:
-            empty.add(c)
-    return classes
-
-
 def fuse(computation: Computation, target: Target, effort: Effort, greedy: bool = False) -> KernelGraph:
     """The computation as kernels."""
     with effort.timed():
@@ -232,6 +230,7 @@ def _fused(graph: FlatGraph, target: Target, effort: Effort, greedy: bool) -> Ke
     egraph = EGraph("fuse", ["fusion.egg"], fusion.facts(), effort)
     egraph.run("(saturate (run fuse))")  # its rules keep their own bound
     classes, stored = fusion.classes(egraph)
+    egraph.close()
     # The search starts with everything stored that can be, each by a kernel of its own.
     start = [len(options) - 1 if options and options[-1].label[1] == "Load" else 0 for options in classes]
     chosen = extract(classes, [stored[fusion.ids[root]] for root in graph.roots], start, greedy, set(stored.values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ..resources import egglog_version
 from .rules import RuleFile, add_users_rules, own_commands
 
 _POOL = Unforkable("egglog 13, which compiles new programs,", CompileError)
+spare: dict[tuple[Any, ...], Any] = {}  # by thread and files. Checking rules takes longer than a small program does
 
 
 class Sources(NamedTuple):
@@ -37,11 +39,13 @@ def load(sources: Sources) -> tuple[Any, dict[str, str]]:
 
     if egglog_version().startswith("13."):
         _POOL.use()
-    with tempfile.TemporaryDirectory() as folder:
-        egraph = bindings.EGraph(fact_directory=folder)
+    if (egraph := spare.pop((threading.get_ident(), *sources.files), None)) is None:
+        egraph = bindings.EGraph()
         for name in sources.files:
             egraph.run_program(*own_commands(name, recorded="language.egg" in sources.files))
+    run_text(egraph, "(push)" + sources.setup)
+    with tempfile.TemporaryDirectory() as folder:
         for name, rows in sources.tables.items():
-            Path(folder, f"{name}.tsv").write_text(rows)
-        run_text(egraph, sources.setup + "".join(f'(input {name} "{name}.tsv")\n' for name in sources.tables))
+            (path := Path(folder, f"{name}.tsv")).write_text(rows)
+            egraph.run_program(bindings.Input(bindings.RustSpan(name, 0, 0), name, str(path)))
     return egraph, add_users_rules(egraph, sources.users, sources.stage)

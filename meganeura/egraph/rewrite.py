@@ -109,6 +109,7 @@ def cheapest(
     made: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for rule, key, constructor, _ in egraph.rows("made"):
         made[number.get(key, -1)].append((rule, constructor))
+    egraph.close()
 
     def origin(c: int, option: Option) -> tuple[str, tuple[str, ...]]:
         nodes = [encoding.nodes[t] for t in loaded[c]]
@@ -130,17 +131,14 @@ def cheapest(
         if option:
             inputs = [built[child] for child in option.children]
             like = encoding.examples[option.label[1]] if option.label[0] == "Other" else None
-            if egraph.has_users_rules and (fault := fault_in(option.label, inputs, like)):
+            if egraph.users and (fault := fault_in(option.label, inputs, like)):
                 raise egraph.failure(fault)
             with originating(*origins[c]):
-                built[c] = _build(option.label, inputs, like)
+                if like is None:
+                    built[c] = BUILDERS[option.label[0]](*inputs, *option.label[1:])
+                else:
+                    built[c] = make(like.op, inputs, *like.attrs) if inputs else like
             old = encoding.nodes[loaded[c][0]] if c in loaded else built[c]
             if (old.shape, old.dtype) != (built[c].shape, built[c].dtype):
                 raise egraph.failure(f"it equates {old.type} with {built[c].type} (at {old.source})")
     return [built[c] for c in wanted]
-
-
-def _build(term: Term, inputs: list[Node], like: Node | None) -> Node:
-    if like is None:
-        return BUILDERS[term[0]](*inputs, *term[1:])
-    return make(like.op, inputs, *like.attrs) if inputs else like

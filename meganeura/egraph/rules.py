@@ -62,7 +62,8 @@ def _recording(head: Sequence[Any], body: Sequence[Any], name: str, ruleset: str
 def own_commands(name: str, recorded: bool) -> list[Any]:
     from egglog import bindings as b
 
-    commands: list[Any] = b.EGraph().parse_program((resource("rewrites") / name).read_text(encoding="utf-8"), name)
+    file, parse = RuleFile(name, (resource("rewrites") / name).read_text(encoding="utf-8")), b.EGraph().parse_program
+    commands: list[Any] = [x for line, text in _commands(file) for x in parse(text, f"{name}:{line}")]
     for i, command in enumerate(commands):
         if recorded and isinstance(command, b.RuleCommand):
             rule = command.rule

@@ -1,6 +1,7 @@
 """The shipped rules as data, and e-graphs that run with one rule less or one more."""
 
 import re
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -54,11 +55,13 @@ ALL_RULES = [
 RULES = {rule.name: rule for rule in ALL_RULES}
 
 
+@contextmanager
 def _edited(file, edit):
     def commands(name, recorded):
         return edit(own_commands(name, recorded)) if name == file else own_commands(name, recorded)
 
-    return mock.patch.object(loading, "own_commands", commands)
+    with mock.patch.object(loading, "own_commands", commands), mock.patch.dict(loading.spare, clear=True):
+        yield
 
 
 def without(name):

@@ -1,5 +1,6 @@
 """What simplification makes of layouts and products, and that it stays linear."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
@@ -14,7 +15,7 @@ from meganeura.egraph import loading
 from meganeura.ir import toposort
 from meganeura.passes.autodiff import differentiate
 from meganeura.passes.partition import partition
-from tests.egraph.rewriting import GPU_TARGET, Rewriting, arrays_of, nodes_of, with_gradients
+from tests.egraph.rewriting import GPU_TARGET, Rewriting, arrays_of, form_of, nodes_of, with_gradients
 from tests.egraph.spellings import softmax
 from tests.support import against_reference, archetypes, plan_of
 
@@ -146,6 +147,21 @@ def test_a_failure_in_egglog_is_an_error(monkeypatch):
         return bindings.EGraph().parse_program("(rule ((Nonsense x)) ())")
 
     monkeypatch.setattr(loading, "own_commands", commands)
+    loading.spare.clear()
     with pytest.raises(mn.Error, match="egglog failed in the stage recognise"):
         mn.compile(lambda x: x + 1.25, "cpu")([1.0])
     against_reference(lambda x: x + 1.25, [[1.0]], "cpu", optimize=False)
+
+
+def test_an_e_graph_that_is_used_again_keeps_nothing_of_its_last_program():
+    def rewritten(scale):
+        rewriting = Rewriting(lambda x, w: (x * scale) @ w * 3 / (1 + mn.exp(-x)), [(4, 4), (4, 4)]).check()
+        return form_of(rewriting.result), rewriting.fired
+
+    loading.spare.clear()
+    first, kept = rewritten(2), dict(loading.spare)
+    assert rewritten(5) != first and rewritten(2) == first
+    assert kept and all(loading.spare[key] is egraph for key, egraph in kept.items())
+    with ThreadPoolExecutor(1) as pool:  # egglog refuses an e-graph of another thread
+        assert pool.submit(rewritten, 2).result() == first
+    assert loading.spare.keys() == kept.keys()
