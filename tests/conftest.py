@@ -1,6 +1,9 @@
 import builtins
+import compileall
+import gc
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,17 @@ from tests import optional
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail whatever would be skipped")
+
+
+def pytest_configure(config):
+    """For the workers, and the many interpreters that tests start."""
+    if not hasattr(config, "workerinput"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the threads of NumPy and PyTorch would spin on a busy core
+        compileall.compile_dir(Path(mn.__file__).parent, quiet=2)  # even where they may not write bytecode themselves
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of PyTorch and the tables of cases
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,9 +71,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    """Tests neither use nor fill the user's cache, unless they are told of one."""
-    os.environ.setdefault("MEGANEURA_CACHE", str(tmp_path_factory.mktemp("cache")))
+def _private_cache(tmp_path_factory, pytestconfig):
+    """Tests neither use nor fill the user's cache, unless they are told of one. Workers share theirs."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if hasattr(pytestconfig, "workerinput") else folder
+    os.environ.setdefault("MEGANEURA_CACHE", str(folder / "cache"))
 
 
 @pytest.fixture(scope="session", autouse=True)
