@@ -7,7 +7,7 @@ import meganeura as mn
 from meganeura.egraph import rewrite
 from meganeura.ops import attention, conv_ops
 from tests.egraph.rewriting import nodes_of
-from tests.support import against_reference, archetypes, assert_close, plan_of
+from tests.support import against_reference, archetypes, assert_close, plan_of, schedule_of
 
 CASES = {
     "chain": (lambda x, w: mn.tanh(x * 2 + 1) * x, ["map"]),
@@ -156,4 +156,4 @@ def test_views_too_large_to_number_go_in_halves(monkeypatch, rng):
     for result, value in zip(program(*arrays), expected):
         assert_close(result, value)
     assert archetypes(program).count("attention") == 9
-    assert max(node.size for node in nodes_of(plan_of(program).computation, "windows", "concat")) <= 1000
+    assert max(node.size for node in nodes_of(schedule_of(program).computation, "windows", "concat")) <= 1000

@@ -9,7 +9,7 @@ from meganeura.egraph import fuse
 from meganeura.passes.partition import partition
 from tests.egraph.rewriting import TARGETS, Rewriting, arrays_of, nodes_of, with_gradients
 from tests.egraph.spellings import ATTENTIONS, CROSS_ENTROPIES, HEADS, ONE_ROW_EMPTY, ROWS, attention, mean, softmax
-from tests.support import against_reference, archetypes, assert_close, plan_of
+from tests.support import against_reference, archetypes, assert_close, schedule_of
 
 
 def test_a_naive_cross_entropy_does_not_overflow(device):
@@ -107,5 +107,5 @@ def test_bare_arithmetic_trains_like_the_built_in_ops(rng):
     batch = rng.integers(0, 11, (2, 8)), rng.integers(0, 11, 16)
     bare, built_in = (mn.Trainer(Block(bare), optimizer=mn.SGD(0.01), device="cpu") for bare in (True, False))
     assert_close(*([float(trainer.step(*batch)) for _ in range(3)] for trainer in (bare, built_in)))
-    assert len(nodes_of(plan_of(bare).computation, "attention_pass")) == 3
+    assert len(nodes_of(schedule_of(bare).computation, "attention_pass")) == 3
     assert bare.report.launches <= built_in.report.launches

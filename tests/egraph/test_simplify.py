@@ -17,7 +17,7 @@ from meganeura.passes.autodiff import differentiate
 from meganeura.passes.partition import partition
 from tests.egraph.rewriting import GPU_TARGET, Rewriting, arrays_of, form_of, nodes_of, with_gradients
 from tests.egraph.spellings import softmax
-from tests.support import against_reference, archetypes, plan_of
+from tests.support import against_reference, archetypes, plan_of, schedule_of
 
 
 def multiplications(computation):
@@ -138,7 +138,7 @@ def test_a_convolutional_network_keeps_its_channels_last(rng):
     ]
     trainer = mn.Trainer(nn.Sequential(*blocks, nn.Flatten(), nn.Linear(72, 3)), mn.cross_entropy, device="cpu")
     trainer.step(rng.normal(size=(5, 1, 12, 12)), [0, 1, 2, 0, 1])
-    shapes = {node.shape for node in toposort(plan_of(trainer).computation.roots)}
+    shapes = {node.shape for node in toposort(schedule_of(trainer).computation.roots)}
     assert (5, 12, 12, 8) in shapes and not shapes & {(5, 8, 12, 12), (5, 8, 6, 6)}
 
 
