@@ -1,4 +1,4 @@
-{# The selective scan; ir/sweep.py lists the parts. A thread takes one channel through one chunk of time, which it holds
+{# The selective scan; ir/scan.py lists the parts. A thread takes one channel through one chunk of time, which it holds
    in registers, for one state after another. Only the carries walk over all chunks, a thread for each state.
    Steps past the end of time, and channels past the last, get a delta and a gradient of 0, which change nothing. #}
 {% extends "wgsl/kernel.wgsl" %}
