@@ -56,10 +56,6 @@ class ScanPass(NamedTuple):
                 start += math.prod(self.shape(name))
         return results
 
-    @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.results.values())
-
     def shape(self, name: str) -> Shape:
         batch, time, channels, width = self[1:5]
         shares = batch * self.chunks if self.part == "gradients" else batch  # of a sum that the graph finishes

@@ -12,8 +12,9 @@ _ROWS = 16
 _MOST_VALUES = 2**24  # of an array in memory
 
 
-def checksum(arrays: Iterable[np.ndarray], total: int = 0) -> int:
+def checksum(arrays: Iterable[np.ndarray]) -> int:
     """The same for equal numbers of another type."""
+    total = 0
     for array in arrays:
         total = zlib.crc32(np.ascontiguousarray(array, np.float32).data, total)
     return total
