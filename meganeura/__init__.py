@@ -17,6 +17,7 @@ from .ops.norms import *
 from .ops.random import dropout
 from .ops.reductions import *
 from .ops.scan import *
+from .resources import imported as _imported
 from .tracing.graph import Graph, grad, is_training, tap
 from .version import __version__ as __version__
 
@@ -55,7 +56,7 @@ if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
     def __getattr__(name: str) -> object:
         for path, names in _LATER.items():
             if name == path or name in names:
-                module = _importlib.import_module(f"{__name__}.{path}")
+                module = _imported(f"{__name__}.{path}")
                 return globals().setdefault(name, module if name == path else getattr(module, name))
         _advice.refuse(__name__, name, _advice.OF_FUNCTIONS)
 

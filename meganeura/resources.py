@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UsageError
+from .process import undivided
 
 
 def resource(folder: str) -> Path:
@@ -15,23 +16,29 @@ def resource(folder: str) -> Path:
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
+def imported(module: str) -> Any:
+    """For late imports. Ctrl-C waits for the end, because a package that was left half imported stays broken."""
+    with undivided:
+        return importlib.import_module(module)
+
+
 def extra(module: str, name: str) -> Any:
     """A module that only the extra of that name installs."""
     try:
-        return importlib.import_module(module)
+        return imported(module)
     except ImportError:
         raise UsageError(f'this needs the package {module}: pip install "meganeura[{name}]"') from None
 
 
 @cache
+def installed_version(package: str) -> str:
+    return imported("importlib.metadata").version(package)  # with the email package, a tenth of this package's import
+
+
 def egglog_version() -> str:
     """Found without importing egglog, which takes half a second."""
-    from importlib.metadata import version  # with the email package, a tenth of this package's import
-
-    return version("egglog")
+    return installed_version("egglog")
 
 
 def cache_dir() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("MEGANEURA_CACHE") or platformdirs.user_cache_dir("meganeura"))
+    return Path(os.environ.get("MEGANEURA_CACHE") or imported("platformdirs").user_cache_dir("meganeura"))

@@ -195,6 +195,26 @@ def test_ctrl_c_while_compiling_or_running_leaves_all_in_order(device):
     assert "survived 45" in run_python("-c", CTRL_C, device)
 
 
+IMPORTING = """
+import signal, sys, numpy as np, meganeura as mn
+compile = mn.compile
+def interrupt(event, arguments, left=[sys.argv[1]]):
+    if event == "import" and arguments[0] in left:
+        left.clear()
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+try:
+    compile(lambda x: x + 1, "cpu")(np.ones(3))
+except KeyboardInterrupt:
+    print("interrupted after the import:", sys.argv[1] in sys.modules, compile(lambda x: x + 1, "cpu")(np.ones(1)))
+"""
+
+
+@pytest.mark.parametrize("module", ["egglog.builtins", "jinja2.runtime"])
+def test_ctrl_c_waits_for_the_end_of_an_import(module, tmp_path):
+    assert "interrupted after the import: True [2.]" in run_python("-c", IMPORTING, module, MEGANEURA_CACHE=tmp_path)
+
+
 EVERY_MOMENT = """
 import random, signal, sys, time, numpy as np, meganeura as mn
 signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..ir import Target
-from ..resources import resource
+from ..resources import imported, resource
 from .archetypes import Context, describe
 from .expressions import Writer
-
-if TYPE_CHECKING:
-    import jinja2
 
 # Gives a template's variables for each variant of a kernel: first the default, then those that tuning may try.
 Tiling = Callable[[Any, Context, Target], Iterable[Context]]
@@ -41,9 +38,8 @@ def tiled(writer: Writer, tilings: Mapping[str, Tiling], target: Target, variant
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    import jinja2
-
+def _environment() -> Any:
+    jinja2 = imported("jinja2")
     loader = jinja2.FileSystemLoader(resource("kernels"))
     return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, auto_reload=False)
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import CompileError, UsageError
+from ..resources import imported
 from .loading import Sources, count_rows, load, run_text, spare
 from .rules import RuleFile, explained
 from .trial import NODE_LIMIT, TIME_LIMIT, Trial
@@ -43,8 +44,7 @@ class Effort:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        import egglog.bindings  # noqa: F401  (slow, and no part of optimizing; a cached plan never gets here)
-
+        imported("egglog.bindings")  # slow, and no part of optimizing; a cached plan never gets here
         start = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - start

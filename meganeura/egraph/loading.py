@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CompileError
 from ..process import Unforkable
-from ..resources import egglog_version
+from ..resources import egglog_version, imported
 from .rules import RuleFile, add_users_rules, own_commands
 
 _POOL = Unforkable("egglog 13, which compiles new programs,", CompileError)
@@ -35,8 +35,7 @@ def count_rows(egraph: Any) -> int:
 
 def load(sources: Sources) -> tuple[Any, dict[str, str]]:
     """The e-graph, and the ruleset of each of the users' rules with its file and line."""
-    from egglog import bindings
-
+    bindings = imported("egglog.bindings")
     if egglog_version().startswith("13."):
         _POOL.use()
     if (egraph := spare.pop((threading.get_ident(), *sources.files), None)) is None:

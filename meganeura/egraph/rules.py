@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
-from ..resources import resource
+from ..resources import imported, resource
 
 _LONGEST = 2**18  # characters in a user's file
 _DEEPEST = 100  # brackets inside each other; egglog recurses through them
@@ -45,7 +45,7 @@ def read_rules(paths: Any) -> tuple[RuleFile, ...]:
 
 def _recording(head: Sequence[Any], body: Sequence[Any], name: str, ruleset: str, span: Any) -> Any:
     """The rule, which also says in `made` what it equates. Dumps tell from that which rules made a kernel."""
-    from egglog import bindings as b
+    b = imported("egglog.bindings")
 
     def text(value: str) -> Any:
         return b.Lit(span, b.String(value))
@@ -60,8 +60,7 @@ def _recording(head: Sequence[Any], body: Sequence[Any], name: str, ruleset: str
 
 @cache
 def own_commands(name: str, recorded: bool) -> list[Any]:
-    from egglog import bindings as b
-
+    b = imported("egglog.bindings")
     file, parse = RuleFile(name, (resource("rewrites") / name).read_text(encoding="utf-8")), b.EGraph().parse_program
     commands: list[Any] = [x for line, text in _commands(file) for x in parse(text, f"{name}:{line}")]
     for i, command in enumerate(commands):
@@ -101,8 +100,7 @@ def explained(message: str, files: Sequence[RuleFile]) -> tuple[str | None, str]
 
 @contextmanager
 def _located(place: str, files: Sequence[RuleFile]) -> Iterator[None]:
-    from egglog import bindings as b
-
+    b = imported("egglog.bindings")
     try:
         yield
     except b.EggSmolError as error:
@@ -120,8 +118,7 @@ class _Rule(NamedTuple):
 
 def _rules_of(command: Any, default_name: str) -> list[_Rule]:
     """The rules that a command stands for."""
-    from egglog import bindings as b
-
+    b = imported("egglog.bindings")
     if isinstance(command, b.RuleCommand):
         rule = command.rule
         return [_Rule(rule.head, rule.body, rule.name or default_name, rule.ruleset, rule.span)]
@@ -140,8 +137,7 @@ def _rules_of(command: Any, default_name: str) -> list[_Rule]:
 
 
 def _add(egraph: Any, rule: _Rule) -> None:
-    from egglog import bindings as b
-
+    b = imported("egglog.bindings")
     egraph.run_program(b.AddRuleset(rule.span, rule.ruleset))
     try:
         egraph.run_program(_recording(*rule))
@@ -150,8 +146,7 @@ def _add(egraph: Any, rule: _Rule) -> None:
 
 
 def _refusal(command: Any, rules: Sequence[_Rule], rulesets: Collection[str]) -> str | None:
-    from egglog import bindings as b
-
+    b = imported("egglog.bindings")
     if not rules and type(command).__name__ not in (*_DECLARATIONS, "AddRuleset"):
         return "a rule file may hold only rules, declarations and facts"
     actions = [command.action] if isinstance(command, b.ActionCommand) else [x for rule in rules for x in rule.head]

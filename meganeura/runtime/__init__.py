@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..resources import imported
 from .cpu import Cpu, find_compiler
 from .device import CodeLaunch, Device
 from .executable import Executable
@@ -38,8 +39,7 @@ def open_device(name: str | Device[Any], threads: int | None = None, adapter: in
     if name not in ("auto", "cpu", "gpu"):
         raise UsageError(f'unknown device {name!r}: the devices are "auto", "cpu", "gpu" and "reference"')
     if name != "cpu":
-        from . import wgpu as gpu  # importing wgpu loads the graphics drivers
-
+        gpu = imported(f"{__name__}.wgpu")  # that loads the graphics drivers
         if name == "gpu" or gpu.has_hardware():
             return gpu.shared_gpu(adapter)
     return Cpu(compiler, threads) if (compiler := find_compiler()) else _numpy()

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...errors import Error, UsageError
 from ...formats.files import as_path
+from ...resources import imported
 from .. import checkpoint
 from ..checkpoint import DamagedError, Saved
 from . import events
@@ -33,8 +34,7 @@ class Folder:
     @contextmanager
     def held(self, resume: bool) -> Iterator[None]:
         """The lock is the system's, so it ends with the process however that ends."""
-        import filelock
-
+        filelock = imported("filelock")
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from ...resources import imported
+
 
 class Progress:
     """Shows the steps and the recent loss on a terminal, and each validation as a line."""
 
     def __init__(self, steps: int | None, wanted: bool | None, done: int) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        progress = imported("rich.progress")
+        self._console = imported("rich.console").Console(stderr=True, markup=False, highlight=False, emoji=False)
         # Not the console's own answer: FORCE_COLOR makes that say yes of a log file.
         self._shown = self._console.file.isatty() if wanted is None else wanted
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}"
