@@ -7,23 +7,29 @@ from functools import partial
 import numpy as np
 
 import meganeura as mn
+from meganeura.formats.config import Config
+from meganeura.ir.types import BFLOAT16, DType
+from meganeura.models import llama, resnet
 
 
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], mn.nn.Module]
     batch: Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray]]
+    large: bool = False  # it is only for a large GPU
+    adapted: bool = False  # its base is frozen, and held in the step's precision
 
-    def model(self):
+    def model(self, precision="float32"):
         mn.seed(0)
-        return self.build()
+        return self.build(precision) if self.adapted else self.build()
 
     def batches(self):
         rng = np.random.default_rng(0)
         return [self.batch(rng) for _ in range(8)]
 
-    def trainer(self, device, **options):
-        return mn.Trainer(self.model(), mn.cross_entropy, mn.AdamW(), device=device, **options)
+    def trainer(self, device, precision="float32", **options):
+        model = self.model(precision)
+        return mn.Trainer(model, mn.cross_entropy, mn.AdamW(), device=device, precision=precision, **options)
 
 
 def mlp(nn):
@@ -35,8 +41,8 @@ def cnn(nn):
     return nn.Sequential(*features, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def images(shape, rng):
-    return rng.standard_normal((128, *shape), np.float32), rng.integers(0, 10, 128)
+def images(shape, rng, batch=128, classes=10):
+    return rng.standard_normal((batch, *shape), np.float32), rng.integers(0, classes, batch)
 
 
 def tokens(vocabulary, shape, rng):
@@ -69,13 +75,33 @@ class Llama(mn.nn.Module):
 
 
 # Vocabulary, context, width, layers, heads.
-GPTS = {"gpt-s": (65, 64, 128, 4, 4), "gpt-m": (65, 256, 384, 6, 6)}
+GPTS = {"gpt-s": (65, 64, 128, 4, 4), "gpt-m": (65, 256, 384, 6, 6), "gpt2": (50304, 1024, 768, 12, 12)}
+# As transformers' configurations.
+RESNET50 = {"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3], "num_labels": 1000}
+LLAMA_1B = {
+    **{"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True},
+}
+RANK = 16
 
 
-def gpt(name, batch):
-    return Workload(
-        partial(mn.models.GPT, *GPTS[name], approximate="tanh"), partial(tokens, 65, (batch, GPTS[name][1]))
-    )
+def adapted_llama(precision):
+    """A billion draws take long, so the weights are stretches of one pool. They fit in bfloat16."""
+    with mn.nn.init.skipped():
+        model = llama.Llama(Config({"model_type": "llama", **LLAMA_1B}, "the benchmark"))
+    rng = np.random.default_rng(0)
+    pool = BFLOAT16.convert(0.02 * rng.standard_normal(2**25 + 1, np.float32))
+    for x in model.parameters():
+        start = rng.integers(2**24)
+        value = np.resize(pool[start : start + x.size], x.shape) if x.ndim > 1 else x.numpy()
+        x._variable.write(value, DType(precision))
+    return mn.nn.add_lora(model, RANK, targets=[f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")])
+
+
+def gpt(name, batch, large=False):
+    vocabulary, context = GPTS[name][:2]
+    build = partial(mn.models.GPT, *GPTS[name], approximate="tanh")
+    return Workload(build, partial(tokens, vocabulary, (batch, context)), large)
 
 
 WORKLOADS = {
@@ -83,6 +109,13 @@ WORKLOADS = {
     "cnn": Workload(partial(cnn, mn.nn), partial(images, (1, 28, 28))),
     "gpt-s": gpt("gpt-s", batch=12),
     "gpt-m": gpt("gpt-m", batch=64),
+    "gpt2": gpt("gpt2", batch=16, large=True),
     "mamba": Workload(partial(mn.models.MambaLM, 65), partial(tokens, 65, (8, 256))),
     "smollm2": Workload(Llama, partial(tokens, 49152, (1, 128))),
+    "resnet50": Workload(
+        lambda: resnet.ResNet(Config(RESNET50, "the benchmark")),
+        partial(images, (3, 224, 224), batch=64, classes=1000),
+        large=True,
+    ),
+    "lora-1b": Workload(adapted_llama, partial(tokens, 128256, (4, 1024)), large=True, adapted=True),
 }

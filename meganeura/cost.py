@@ -7,21 +7,74 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .ir import Node, Target
-from .ir.kernel import LOAD, Kernel
+from .ir.kernel import LOAD, Kernel, Product, Value
 from .ir.op import Op
+from .ir.types import BFLOAT16
 from .ops.elementwise import EXP
 
 
-def seconds(target: Target, *, launches: float = 0, nbytes: float = 0, instructions: int = 0, flops: int = 0) -> float:
-    """`flops` are those of products. It is a sum, not a maximum, so that each e-node has a price of its own."""
+class Tile(NamedTuple):
+    """Of a product on tensor cores."""
+
+    rows: int
+    columns: int
+    pace: float  # next to the best tile's
+
+
+# Measured on an H100. Split float32 operands take three times the registers, so their tiles are smaller.
+_ROUNDED_TILES = [
+    *(Tile(128, 256, 1.0), Tile(256, 128, 0.97), Tile(128, 128, 0.88), Tile(128, 64, 0.62), Tile(64, 128, 0.62)),
+    *(Tile(64, 64, 0.45), Tile(64, 32, 0.28), Tile(32, 64, 0.22), Tile(64, 16, 0.16), Tile(16, 64, 0.14)),
+    *(Tile(32, 32, 0.15), Tile(16, 16, 0.05)),
+]
+_SPLIT_TILES = [
+    Tile(128, 128, 1.0),
+    Tile(128, 64, 0.85),
+    Tile(64, 64, 0.7),
+    Tile(64, 32, 0.45),
+    Tile(32, 32, 0.3),
+    Tile(16, 16, 0.1),
+]
+_TILE_OVERHEAD = 128  # starting and storing a tile take as long as so many more terms
+
+
+def seconds(
+    target: Target, *, launches: float = 0, nbytes: float = 0, instructions: int = 0, flops: int = 0, rounded: int = 0
+) -> float:
+    """`flops` are those of products in float32, and `rounded` those in bfloat16.
+
+    It is a sum, not a maximum, so that each e-node has a price of its own.
+    """
     arithmetic = flops / target.matmul_flops + instructions / target.ops_per_second
+    arithmetic += rounded and rounded / target.tensor_flops
     return launches * target.launch_seconds + nbytes / target.bytes_per_second + arithmetic
+
+
+def tile_seconds(product: Product, rounded: bool, target: Target) -> dict[Tile, float]:
+    """The busiest multiprocessor's time with each tile, the fastest first."""
+    batch, m, n, k = product[:4]
+    rate = (target.tensor_flops if rounded else target.matmul_flops) / target.cores
+
+    def time(tile: Tile) -> float:
+        waves = math.ceil(batch * math.ceil(m / tile.rows) * math.ceil(n / tile.columns) / target.cores)
+        return waves * 2 * tile.rows * tile.columns * (k + _TILE_OVERHEAD) / (rate * tile.pace)
+
+    return {tile: time(tile) for tile in sorted(_ROUNDED_TILES if rounded else _SPLIT_TILES, key=time)}
+
+
+def is_rounded(*operands: Node | Value) -> bool:
+    """Whether their product is one in bfloat16."""
+    return all(x.dtype is BFLOAT16 for x in operands)
 
 
 def split_product_seconds(node: Node, k: int, parts: int, target: Target) -> float:
     """More parts use the device better, but must be stored and summed. The curve is fitted to an H100."""
-    lack = target.parallel_results / 64 / (node.size * parts)
     summing = seconds(target, launches=1, nbytes=parts * node.nbytes) if parts > 1 else 0
+    if target.tensor_flops:
+        product = Product(parts * math.prod(node.shape[:-2]), node.shape[-2], node.shape[-1], k // parts, False, False)
+        padding = 1.3 if parts > 1 and k % (16 * parts) else 1
+        return padding * min(tile_seconds(product, is_rounded(*node.inputs), target).values()) + 1.5 * summing
+    lack = target.parallel_results / 64 / (node.size * parts)
     return seconds(target, flops=2 * node.size * k) * (1 + math.sqrt(lack) + lack / 2) + summing
 
 
@@ -32,6 +85,16 @@ def _picoseconds(target: Target, **work: Any) -> int:
 
 def store_cost(nbytes: int, launches: int, target: Target) -> int:
     return _picoseconds(target, launches=launches, nbytes=nbytes)
+
+
+def rereads(anchor: Node, position: int, target: Target) -> int:
+    """About how often a tiled kernel computes each element of a factor.
+
+    On tensor cores that counts several times over, for a tile that is only copied passes by the registers.
+    """
+    if not target.tensor_flops:
+        return 8
+    return 4 * (math.ceil(anchor.shape[-1 - position] / 128) if anchor.op.archetype == "matmul" else 8)
 
 
 def load_cost(node: Node, reads: int, target: Target) -> int:
@@ -57,18 +120,21 @@ class Work(NamedTuple):
     product_flops: int  # in matmuls and attention
     other_flops: int  # one for each elementwise op, whatever it takes
     instructions: int  # what those take
+    rounded_flops: int  # the products' share that is in bfloat16
 
     @property
     def flops(self) -> int:
         return self.product_flops + self.other_flops
 
     def seconds(self, target: Target) -> float:
-        return seconds(target, launches=1, nbytes=self.nbytes, instructions=self.instructions, flops=self.product_flops)
+        rounded = self.rounded_flops if target.tensor_flops else 0
+        products = {"flops": self.product_flops - rounded, "rounded": rounded}
+        return seconds(target, launches=1, nbytes=self.nbytes, instructions=self.instructions, **products)
 
 
 def _attention_flops(f: Any) -> int:
     seen = sum(max(0, min(f.keys - 1, i - f.form.nearest) - max(0, i - f.form.farthest) + 1) for i in range(f.queries))
-    near, far = {"forward": (1, 1), "queries": (2, 1), "keys": (2, 2)}[f.part]
+    near, far = {"forward": (1, 1), "queries": (2, 1), "keys": (2, 2), "backward": (4, 3)}[f.part]
     return 2 * f.batch * f.heads * seen * (near * f.width + far * f.value_width)
 
 
@@ -76,7 +142,7 @@ def _attention_flops(f: Any) -> int:
 def work(kernel: Kernel) -> Work:
     values = kernel.values
     counts = [0] * len(values)  # the elements of each value that are needed
-    nbytes = products = others = instructions = 0
+    nbytes = products = others = instructions = rounded = 0
     for value, _ in kernel.stores:
         counts[value] = values[value].size
         nbytes += values[value].size * values[value].dtype.nbytes
@@ -88,6 +154,7 @@ def work(kernel: Kernel) -> Work:
             nbytes += counts[i] * dtype.nbytes
         elif op.archetype in ("matmul", "attention"):
             products += _attention_flops(attrs[0]) if op.writes_itself else 2 * values[i].size * attrs[0].k
+            rounded = products * is_rounded(values[args[0]], values[args[1]])
         elif op.archetype == "scan":
             f = attrs[0]
             passes = 3 if f.part in ("backward", "gradients") else 1
@@ -97,4 +164,4 @@ def work(kernel: Kernel) -> Work:
             count = values[args[-1]].size if op.archetype else counts[i]
             others += count * bool(op.elementwise or op.archetype)
             instructions += count * (op.cost or bool(op.archetype))
-    return Work(nbytes, products, others, instructions)
+    return Work(nbytes, products, others, instructions, rounded)

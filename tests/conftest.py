@@ -9,17 +9,23 @@ import numpy as np
 import pytest
 
 import meganeura as mn
+from meganeura.runtime.cuda import backend, has_card
 from tests import optional
+from tests.cuda import interpreter
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail whatever would be skipped")
+    parser.addoption("--devices", default="cpu,gpu", help="for the tests that run on each, such as cpu,gpu,cuda")
+    parser.addoption("--compile", action="store_true", help="also compile the kernels that Triton's interpreter runs")
 
 
 def pytest_configure(config):
     """For the workers, and the many interpreters that tests start."""
     if not hasattr(config, "workerinput"):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the threads of NumPy and PyTorch would spin on a busy core
+        if not has_card():
+            os.environ["TRITON_INTERPRET"] = "1"
         compileall.compile_dir(Path(mn.__file__).parent, quiet=2)  # even where they may not write bytecode themselves
 
 
@@ -94,10 +100,27 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+def pytest_generate_tests(metafunc):
+    given = (str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
+    if "device" in metafunc.fixturenames and not any("device" in names for names in given):
+        metafunc.parametrize("device", metafunc.config.getoption("--devices").split(","), indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    """Both compiled devices. A machine with no adapter fails the GPU's tests; it does not skip them."""
-    return request.param
+    """Each of `--devices`. A machine with no adapter fails the GPU's tests; it does not skip them."""
+    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
+
+
+@pytest.fixture
+def cuda(monkeypatch, pytestconfig):
+    """The name "cuda". Where there is no card, it is Triton's interpreter during this test."""
+    optional.needs("triton")
+    if not has_card():
+        monkeypatch.setattr(backend, "cards", lambda: [interpreter.CARD])
+        monkeypatch.setattr(backend, "Context", interpreter.InterpretedContext)
+        monkeypatch.setattr(interpreter.InterpretedContext, "compiles", pytestconfig.getoption("--compile"))
+    return "cuda"
 
 
 @pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["optimized", "plain"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from ..ir.attention import AttentionPass
 from ..ir.index import Index, ravel
 from ..ir.kernel import Product, neutral
 from ..ir.scan import CHUNK, ScanPass
+from ..ops.attention import TOKEN_PASS
 from .expressions import Writer
 
 Context = dict[str, Any]
@@ -33,9 +35,11 @@ class Rows(NamedTuple):
 
 def _reducer(writer: Writer, position: int) -> Reducer:
     value = writer.kernel.values[position]
-    kind, suffix = value.attrs[0].kind, value.dtype.suffix
+    kind, suffix = value.attrs[0].kind, value.dtype.computed.suffix
     start = writer.literal(neutral(kind, value.dtype), value.dtype)
-    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", start)
+    return Reducer(
+        f"{kind}{position}", value.args[0], writer.type_of(value.dtype.computed), suffix, f"{kind}_{suffix}", start
+    )
 
 
 def _reductions(writer: Writer) -> Context:
@@ -86,12 +90,31 @@ def _scatter(writer: Writer) -> Context:
     return {"t": value.attrs[0], "in_place": in_place, **dict(zip(("table", "indices", "values"), value.args))}
 
 
-def _attention(writer: Writer) -> Context:
+def _by_tokens(f: AttentionPass, b: Index, head: Index) -> dict[str, list[Rows]]:
+    """The results of each pass in the layout of `AttentionPass.token_results`."""
+    first, last = f.token_results[0], f.token_results[-1]
+
+    def rows(time: int, pitch: int, start: int, width: int) -> Rows:
+        return Rows(None, width, lambda t, d: (b * time + t) * pitch + head * width + d + start)
+
+    def stats(which: int) -> Rows:
+        shape = (math.prod(last[:2]), f.batch, f.heads, f.queries)
+        return Rows(None, 1, lambda t, part: ravel([part * 2 + which, b, head, t], shape) + math.prod(first))
+
+    dk = f.heads * f.width if len(f.token_results) == 1 else math.prod(first)
+    return {
+        "forward": [rows(f.queries, first[1], 0, f.value_width), stats(0), stats(1)],
+        "queries": [rows(f.queries, first[1], 0, f.width)],
+        "keys": [rows(f.keys, last[1], dk, f.width), rows(f.keys, last[1], dk + f.kv_heads * f.width, f.value_width)],
+    }
+
+
+def attention_roles(writer: Writer, part: str) -> Context:
     """Names the operands by role. `near` is the pair that makes the scores, `far` the pair that makes their slopes."""
     value = writer.kernel.values[-1]
     f: AttentionPass = value.attrs[0]
     given = f.form.named(value.args)
-    by_keys, group = f.part == "keys", f.heads // f.kv_heads
+    by_keys, group = part == "keys", f.heads // f.kv_heads
     own_heads, members = (f.kv_heads, group) if by_keys else (f.heads, 1)
     b, own_head = Index.var("b", f.batch), Index.var("own_head", own_heads)
     head = own_head * members + Index.var("member", members)
@@ -114,11 +137,13 @@ def _attention(writer: Writer) -> Context:
         "queries": [per_query(None, f.width)],
         "keys": [per_key(None, f.width), per_key(None, f.value_width, key_rows * f.width)],
     }
+    if value.op is TOKEN_PASS:
+        results = _by_tokens(f, b, head if part != "keys" else own_head)
     roles = ("own_near", "own_far", "other_near", "other_far")
     return {
         **dict(zip(roles, (*keys, *queries) if by_keys else (*queries, *keys))),
         "f": f,
-        "part": f.part,
+        "part": part,
         "own": f.keys if by_keys else f.queries,
         "other": f.queries if by_keys else f.keys,
         # An own position sees the other positions from `behind` before it to `ahead` after it.
@@ -126,17 +151,23 @@ def _attention(writer: Writer) -> Context:
         "ahead": f.form.farthest if by_keys else -f.form.nearest,
         "own_heads": own_heads,
         "members": members,
-        "results": results[f.part],
+        "results": results[part],
         "scale": writer.literal(f.form.scale),
         "filled": f.form.fill is not None,
         # Filled positions have no slope, so they are nothing to the queries' gradient. Elsewhere they may be skipped
         # only in rows whose top score is `clear` of the fill, where their weight is 0 in float32.
-        "fill": None if f.form.fill is None or f.part == "queries" else writer.literal(f.form.fill),
+        "fill": None if f.form.fill is None or part == "queries" else writer.literal(f.form.fill),
         "clear": None if f.form.fill is None else writer.literal(f.form.fill + 128),
         **{name: given.get(name) for name in ("bias", "keep", "stats")},
         "score_index": per_query(None, f.keys).index,
         "stat_index": lambda which, t: per_query(None, 1, which * query_rows).index(t, 0),
     }
+
+
+def _attention(writer: Writer) -> Context:
+    """A kernel that makes all the gradients has the roles of two passes."""
+    f: AttentionPass = writer.kernel.values[-1].attrs[0]
+    return {"f": f} if f.part == "backward" else attention_roles(writer, f.part)
 
 
 def _scan(writer: Writer) -> Context:
@@ -148,11 +179,14 @@ def _scan(writer: Writer) -> Context:
     def fetch(target: str, name: str, *coordinates: Index) -> str:
         return writer.assign(target, operands[name], ravel(coordinates, f.shape(name)))
 
-    def put(name: str, expression: str, *coordinates: Index) -> str:
+    def place(name: str, *coordinates: Index) -> Index:
         start, shape = f.results[name]
-        return writer.write(out, ravel(coordinates, shape) + start, expression)
+        return ravel(coordinates, shape) + start
 
-    return {"f": f, "L": min(CHUNK, f.time), "fetch": fetch, "put": put}
+    def put(name: str, expression: str, *coordinates: Index) -> str:
+        return writer.write(out, place(name, *coordinates), expression)
+
+    return {"f": f, "L": min(CHUNK, f.time), "fetch": fetch, "put": put, "place": place}
 
 
 _DESCRIPTIONS: dict[str, Callable[[Writer], Context]] = {

@@ -1,4 +1,4 @@
-"""Renders a kernel's fused expressions as statements. C and WGSL differ only in the few methods left abstract."""
+"""Renders a kernel's fused expressions as statements. The languages differ only in the few methods left abstract."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class Piece(NamedTuple):
 class Writer(ABC):
     """Writes the blocks that a template asks for. A block computes each value at each index once."""
 
+    FLOAT_SUFFIX = "f"
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self._lines: list[str] | None = None
@@ -65,12 +67,15 @@ class Writer(ABC):
     @abstractmethod
     def truth(self, value: bool) -> str: ...
 
+    def fresh_name(self) -> str:
+        return f"v{len(self._lines or ())}"
+
     def define(self, type_name: str, expression: str) -> str:
         """Names an expression in the block being written. Outside a block it stays inline."""
         if self._lines is None:
             return f"({expression})"
         if expression not in self._names:
-            self._names[expression] = name = f"v{len(self._lines)}"
+            self._names[expression] = name = self.fresh_name()
             self._lines.append(self.declaration(type_name, name, expression))
         return self._names[expression]
 
@@ -97,14 +102,16 @@ class Writer(ABC):
             return f"splat_int({int(value)})" if value > -(2**31) else "splat_int(-2147483647 - 1)"
         number = np.float32(value)
         if math.isfinite(number) and (1e-37 < abs(number) < 1e38 or number.view(np.int32) == 0):
-            return f"splat({np.format_float_scientific(number, trim='0')}f)"
+            return f"splat({np.format_float_scientific(number, trim='0')}{self.FLOAT_SUFFIX})"
         return f"from_bits({self.literal(int(number.view(np.int32)), INT32)})"
 
     def read(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
-        return _cast(self.load(slot, index, row), self.kernel.slots[slot].stored, self.kernel.slots[slot])
+        dtype = self.kernel.slots[slot]
+        return _cast(self.load(slot, index, row), dtype.stored, dtype.computed)
 
     def write(self, slot: int, index: Index, value: str) -> str:
-        return self.save(slot, index, _cast(value, self.kernel.slots[slot], self.kernel.slots[slot].stored))
+        dtype = self.kernel.slots[slot]
+        return self.save(slot, index, _cast(value, dtype, dtype.stored))
 
     def assign(self, target: str, value: int, index: Index, known: Known | None = None) -> str:
         return self.assign_all([(target, value)], index, known)
@@ -162,7 +169,8 @@ class Writer(ABC):
     def _compute(self, position: int, index: Index, operands: list[str], tests: list[Index]) -> str:
         values = self.kernel.values
         op, args, attrs, dtype, _ = value = values[position]
-        if op is HANDOVER or (op.needs and op is not GATHER and not tests):
+        widens = op is CASTS[FLOAT32] and values[args[0]].dtype.is_narrow
+        if op is HANDOVER or widens or (op.needs and op is not GATHER and not tests):
             return operands[0]
         if op is CONST:
             return self.literal(_number(attrs[0]), dtype)
@@ -178,12 +186,12 @@ class Writer(ABC):
         elif tests:
             outside = operands[1] if len(args) > 1 else self.literal(_number(attrs[3]), dtype)
             inside = " & ".join(f"({self.index_value(test)} >= 0)" for test in tests)
-            expression = f"where_{dtype.suffix}({inside}, {operands[0]}, {outside})"
+            expression = f"where_{dtype.computed.suffix}({inside}, {operands[0]}, {outside})"
         elif op.symbol:
             expression = f" {op.symbol} ".join(operands) if len(args) > 1 else op.symbol + operands[0]
         else:
-            expression = f"{op}_{values[args[-1]].dtype.suffix}({', '.join(operands)})"
-        return self.define(self.type_of(dtype), expression)
+            expression = f"{op}_{values[args[-1]].dtype.computed.suffix}({', '.join(operands)})"
+        return self.define(self.type_of(dtype.computed), expression)
 
 
 def _needs(value: Value, index: Index) -> Needs:

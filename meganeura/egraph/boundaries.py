@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ..ir import Node, Target
-from ..ops.core import HANDOVER
+from ..ops.core import HANDOVER, ROUND
 from ..ops.elementwise import ADD, MUL, NEG, SUB
 from ..ops.indexing import GATHER
 from ..ops.layout import CONCAT, PAD
@@ -54,17 +54,36 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
     return {node for node, size in least.items() if 0 < size <= node.size and node.op.elementwise}
 
 
+def _unrounded(graph: FlatGraph) -> set[Node]:
+    """The products that are only rounded, perhaps after a bias. Their rounding is half as large, so it is what is stored."""
+    readers = Counter([*graph.roots, *(child for node in graph.nodes for child in graph.inputs[node])])
+
+    def is_computed(node: Node) -> bool:
+        while node.op.view:
+            node = graph.inputs[node][0]
+        return bool(node.inputs)
+
+    found = set()
+    for node in (x for x in graph.nodes if x.op is ROUND):
+        while node.op.elementwise and len(computed := list(filter(is_computed, graph.inputs[node]))) == 1:
+            if readers[node := computed[0]] > 1:
+                break
+            if node.op is MATMUL:
+                found.add(node)
+    return found
+
+
 def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]:
     """The tensors worth offering a place in memory. With all of them stored, every kernel is within the limits.
 
     Any other tensor is read by one kernel alone, and each element once, so computing it there is never worse.
     """
-    places = {node for node in graph.nodes if node.op.archetype or node.op in (PAD, CONCAT)}
+    places = {node for node in graph.nodes if node.op.archetype or node.op in (PAD, CONCAT, ROUND)}
     for node in graph.nodes:
         if node.op.indexes or node.op.writes_itself or node.op is MATMUL:
             places.update(graph.inputs[node])
     places |= _shared(graph, places | required | set(graph.roots))
-    places -= (scores := _of_scores(graph))
+    places -= (scores := _of_scores(graph)) | _unrounded(graph)
     places = {node for node in places if not (node.op.view or node.op.generated)} - _joined_variables(graph)
     places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op is GATHER))
     places.update(node for node in graph.nodes if node.op.given)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ..cost import compute_cost, load_cost, store_cost
+from ..cost import compute_cost, load_cost, rereads, store_cost
 from ..ir import Computation, Node, Target
 from ..ir.attention import SCORED
 from ..ir.kernel import TOGETHER, VIEW, Fused, Strides
+from ..ops.core import ROUND
 from ..ops.indexing import GATHER, SCATTER
 from ..ops.layout import CONCAT, PAD
 from ..ops.linalg import MATMUL
@@ -20,15 +21,18 @@ from .boundaries import junctions, pinned, storable, widely_read
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
 from .kernels import FlatGraph, KernelGraph
+from .operands import repacked
 
 _COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Apply4", "Gather", "Structured")
 # The rule that computes a tensor in a kernel, by the table that holds the tensor.
 _RULES = {
     **{f"pointwise{i}": f"fuse-{name}" for i, name in enumerate(["unary", "binary", "ternary", "four-updates"], 1)},
-    **{table: f"fuse-{table}" for table in ("generated", "view", "concat", "gather", "matmul", "structured")},
+    **{
+        table: f"fuse-{table}"
+        for table in ("generated", "rounding", "view", "concat", "gather", "matmul", "structured")
+    },
     **{f"{side}-reduce": f"fuse-{side}-reduction" for side in ("row", "column")},
 }
-_REREADS = 8  # about how often a tiled kernel fetches each element of a factor
 IndexMap = tuple[Any, ...]  # a term of fusion.egg: its constructor, then its arguments
 
 
@@ -43,7 +47,7 @@ class _Fusion:
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
         alone = pinned(graph)
-        fixed = alone | widely_read(graph) | graph.relays()
+        fixed = alone | widely_read(graph) | graph.relays() | repacked(graph, self.target)
         self.places = places = storable(graph, self.target, fixed)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         sums = junctions(graph)
@@ -78,6 +82,8 @@ class _Fusion:
             return ("given" if op.given else "generated",)
         if op in (VIEW, PAD):
             return "view", self.views[attrs[0] if op is VIEW else (op, attrs)], *inputs
+        if op is ROUND:
+            return "rounding", *inputs
         if op is CONCAT:
             return op, self.views[op, attrs, 0], inputs[0], self.views[op, attrs, 1], inputs[1]
         if op is GATHER:
@@ -105,7 +111,10 @@ class _Fusion:
                 return geometries[m[1]][0] * geometries[m[1]][1]
             if m[0] == "Out":
                 return nodes[k].size
-            return self._reads(nodes[m[1]], m[2]) or self.graph.inputs[nodes[m[1]]][m[2]].size * _REREADS
+            anchor = nodes[m[1]]
+            return self._reads(anchor, m[2]) or self.graph.inputs[anchor][m[2]].size * rereads(
+                anchor, m[2], self.target
+            )
 
         @cache
         def count(k: int, number: int) -> int:

@@ -58,6 +58,10 @@ class FlatGraph:
             self.inputs[node] = tuple(self._source[child] for child in node.inputs)
             self.forms[node] = flat_form(node)
 
+    def source(self, node: Node) -> Node:
+        """The tensor that the node is, element for element."""
+        return self._source[node]
+
     def _root(self, nodes: Sequence[Node]) -> Node:
         first = nodes[0]
         if len(nodes) == 1 and not self._source[first].op.given:

@@ -31,6 +31,7 @@ class _Prices:
         self._shapes, self._target, self._composites_free = shapes, target, composites_free
         self._most_words = min(INT_MAX, target.max_bytes // 4)
         self._products = {row[-1] for row in egraph.rows("Matmul")}
+        self._joined = {row[-1] for row in egraph.rows("Concat")}
         # Products with an epilogue, which they lose as the slice of a merged one.
         reshaped = {key: x for x, _, key in egraph.rows("Reshape") if x in self._products}
         operands = (x for name in _POINTWISE[:2] for row in egraph.rows(name) for x in row[1:-1])
@@ -52,7 +53,14 @@ class _Prices:
             words *= 1 + (1 in self._shapes[key][-2:])  # a single row or column leaves most of each tile empty
             # partition.py stores a longer sum's result once for each part, of at least half the limit.
             parts = 1 if k <= self._target.max_product_terms else 1 + 2 * k // self._target.max_product_terms
-            return self._time(launches=1, nbytes=4 * words, flops=2 * size * k) + self._excess(size * parts)
+            if not self._target.tensor_flops:
+                return self._time(launches=1, nbytes=4 * words, flops=2 * size * k) + self._excess(size * parts)
+            # Tensor cores load while they multiply. They read a concat in place only as the stretches of a longer sum.
+            copied = [math.prod(self._shapes[child]) for child in children if child in self._joined]
+            copying = self._time(launches=1, nbytes=4 * copied[0]) if len(copied) == 1 else 0
+            arithmetic = self._time(**{"rounded" if self._target.rounds else "flops": 2 * size * k})
+            moving = self._time(nbytes=(2 if self._target.rounds else 4) * words)
+            return self._time(launches=1) + max(arithmetic, moving) + moving // 8 + copying + self._excess(size * parts)
         if name == "Concat":
             return 1 + self._time(instructions=4 * size) + self._excess(size)
         # Recognition counts no memory, or on a GPU a log would beat the two negations around a softplus.

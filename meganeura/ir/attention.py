@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from .types import Shape
+
 T = TypeVar("T")
 SCORED = ("bias", "keep")  # the operands that are as large as the scores
 
@@ -39,7 +41,9 @@ class Attention(NamedTuple):
 
 
 class AttentionPass(NamedTuple):
-    part: str  # "forward" stores the result and the first two statistics; "queries" dq; "keys" dk and dv
+    part: (
+        str  # "forward" stores the result and the first two statistics; "queries" dq; "keys" dk and dv; "backward" all
+    )
     batch: int
     heads: int
     kv_heads: int
@@ -48,3 +52,17 @@ class AttentionPass(NamedTuple):
     width: int
     value_width: int
     form: Attention
+    rounded: bool = False  # its matrices and its results are in bfloat16
+
+    @property
+    def token_results(self) -> list[Shape]:
+        """For tensor cores, results have a row for each token, as the products around attention want them.
+
+        In bfloat16 a statistic is stored as three parts, whose sum is its float32 value.
+        """
+        queries, keys = self.batch * self.queries, self.batch * self.keys
+        if self.part == "forward":
+            stats = (3 if self.rounded else 1, 2, self.batch, self.heads, self.queries, 1)
+            return [(queries, self.heads * self.value_width), stats]
+        dq, dkv = self.heads * self.width, self.kv_heads * (self.width + self.value_width)
+        return [(queries, dq + dkv)] if queries == keys else [(queries, dq), (keys, dkv)]

@@ -43,8 +43,8 @@ class Op(str):
     strides: Rule | None = None  # of a view: from its operand's strides and its node to its own, and an offset
     archetype: str = ""  # of the kernel whose loops it sets
     writes_itself: bool = False  # nothing is fused after it
-    # Its name in `on_cpu`, if it may run on the host's CPU. Its primitives have it too; its lowering takes a target.
-    part: str = ""
+    targeted: bool = False  # its lowering also takes the target
+    part: str = ""  # its name in `on_cpu`, if it may run on the host's CPU. Its primitives have it too
     too_long: Rule | None = None  # from such a primitive's attributes to why a GPU's threads would loop too long
 
     # Algebra.

@@ -11,6 +11,7 @@ class Target:
     bytes_per_second: float
     ops_per_second: float  # simple elementwise instructions
     matmul_flops: float
+    tensor_flops: float = 0  # of products in bfloat16, if it has tensor cores
     small_seconds: float  # kernels that take less may share a dispatch
     parallel_results: int  # a sum or product with fewer results is cut into parts that run side by side
     cores: int  # that kernels are cut for: a CPU's threads, or a GPU's multiprocessors
@@ -29,3 +30,6 @@ class Target:
     # Capabilities.
     parallel_scan: bool = False  # it has the threads to run a scan's chunks of time side by side
     offloads: bool = False  # it can hand parts of a program to the host's CPU
+    descriptors: bool = False  # it has an engine that copies whole tiles, which descriptors direct
+    early_launch: bool = False  # a kernel may start while the one before it ends
+    rounds: bool = False  # it has tensor cores, and the user permits bfloat16

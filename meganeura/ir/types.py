@@ -17,19 +17,52 @@ def _saturated(x: np.ndarray) -> np.ndarray:
     return np.nan_to_num(x.astype(np.float64)).clip(INT_MIN, INT_MAX)
 
 
+def _to_bfloat16(x: np.ndarray) -> np.ndarray:
+    """The bits of the nearest one; a tie goes to the even one. A finite number stays finite."""
+    x = np.asarray(x, np.float32)
+    low, high = x.ravel().view("<u2").reshape(-1, 2).T
+    if not low.any():  # as for a file's weights, and many times faster
+        return high.reshape(x.shape).copy()
+    bits = np.where(np.isnan(x), np.float32(np.nan), x).reshape(-1).view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(rounded & 0x7FFF == 0x7F80, bits >> 16, rounded).astype(np.uint16).reshape(x.shape)
+
+
+def _to_float16(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.asarray(x, np.float16).view(np.uint16)
+
+
+def _from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
 class DType(StrEnum):
-    """All that is known of an element type. Mixed operands take the later one's. Each equals its name in NumPy."""
+    """All that is known of an element type. Mixed operands take the later one's.
+
+    A narrow float is a way to store float32 values that fit in it. Only `passes/precision.py` gives a node such a type.
+    """
 
     # WGSL has no one-byte loads, so a bool is stored as a word. In C it is a vector lane of all ones or all zeros.
-    BOOL = "bool", "int32", (0, 1), lambda x: x != 0, {"suffix": "bool", "c": "vi", "c element": "int"}
-    INT32 = "int32", "int32", (INT_MIN, INT_MAX), _saturated, {"suffix": "i32", "c": "vi", "c element": "int"}
-    FLOAT32 = (
+    BOOL = "bool", "bool", "int32", {"suffix": "bool", "c": "vi", "c element": "int", "triton": "int1"}
+    INT32 = "int32", "int32", "int32", {"suffix": "i32", "c": "vi", "c element": "int", "triton": "int32"}
+    FLOAT16 = (
+        "float16",
         "float32",
-        "float32",
-        (-math.inf, math.inf),
-        lambda x: x.astype(np.float32),
-        {"suffix": "f32", "c": "vf", "c element": "float"},
+        "uint16",
+        {"suffix": "f16", "c element": "unsigned short", "triton": "float16"},
+        _to_float16,
+        lambda bits: bits.view(np.float16).astype(np.float32),
     )
+    BFLOAT16 = (
+        "bfloat16",
+        "float32",
+        "uint16",
+        {"suffix": "bf16", "c element": "unsigned short", "triton": "bfloat16"},
+        _to_bfloat16,
+        _from_bfloat16,
+    )
+    FLOAT32 = "float32", "float32", "float32", {"suffix": "f32", "c": "vf", "c element": "float", "triton": "float32"}
 
     def __new__(cls, name: str, *_: Any) -> Self:
         member = str.__new__(cls, name)
@@ -37,23 +70,37 @@ class DType(StrEnum):
         return member
 
     def __init__(
-        self, name: str, stored: str, limits: tuple[float, float], convert: Callable[..., Any], spelling: dict[str, str]
+        self, name: str, computed: str, stored: str, spelling: dict[str, str], pack: Any = None, unpack: Any = None
     ) -> None:
-        self.numpy, self.storage = np.dtype(name), np.dtype(stored)  # as it is computed with, and as it lies in memory
-        self.is_float, self.nbytes = self.numpy.kind == "f", self.storage.itemsize
-        self.limits, self.convert = limits, convert  # `convert` is the reference of a cast to it
+        self.numpy, self.storage = (
+            np.dtype(computed),
+            np.dtype(stored),
+        )  # as it is computed with, and as it lies in memory
+        self.is_float, self.is_narrow, self.nbytes = self.numpy.kind == "f", name != computed, self.storage.itemsize
+        self.limits = {"b": (0, 1), "i": (INT_MIN, INT_MAX), "f": (-math.inf, math.inf)}[self.numpy.kind]
         self.spelling, self.suffix = spelling, spelling["suffix"]  # the suffix is WGSL's type too
+        # From values to what lies in memory, and back.
+        self.pack: Callable[[np.ndarray], np.ndarray] = pack or (lambda x: np.asarray(x, self.storage))
+        self.unpack: Callable[[np.ndarray], np.ndarray] = unpack or (lambda x: x.astype(self.numpy, copy=False))
+
+    @property
+    def computed(self) -> "DType":
+        return _BY_KIND[self.numpy.kind]
 
     @property
     def stored(self) -> "DType":
-        return as_dtype(self.storage)
+        return self if self.is_narrow else as_dtype(self.storage)
+
+    def convert(self, x: np.ndarray) -> np.ndarray:
+        """The reference of a cast to it."""
+        return self.unpack(self.pack(x)) if self.is_float else _saturated(x) if self is INT32 else x != 0
 
     __repr__ = str.__repr__
 
 
-BOOL, INT32, FLOAT32 = DType.BOOL, DType.INT32, DType.FLOAT32
-DTYPES: dict[str, DType] = {dtype: dtype for dtype in DType}
-_BY_KIND = {"f": FLOAT32, "i": INT32, "u": INT32, "b": BOOL}
+BOOL, INT32, FLOAT16, BFLOAT16, FLOAT32 = DType
+DTYPES: dict[str, DType] = {dtype: dtype for dtype in DType if not dtype.is_narrow}  # those of a user's tensors
+_BY_KIND: dict[str, DType] = {"f": FLOAT32, "i": INT32, "u": INT32, "b": BOOL}
 _RANKS = {dtype: rank for rank, dtype in enumerate(DType)}
 
 

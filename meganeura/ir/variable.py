@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import ClassVar, Literal, Protocol
 
@@ -28,11 +29,12 @@ class Variable:
     # Goes up whenever any variable's set of current copies changes. A program that finds it as it left it
     # knows that its variables are in place without looking at each.
     version: ClassVar[int] = 0
+    widenings: ClassVar[int] = 0  # likewise for the types that variables are stored in
 
     def __init__(self, value: np.ndarray, kind: Kind, decay: bool = False) -> None:
         self.shape: Shape = value.shape
         self.dtype: DType = as_dtype(value.dtype)
-        self.nbytes = value.size * self.dtype.nbytes
+        self.stored = self.dtype  # or a narrow type, whose bits its copies then hold
         self.kind = kind
         self.decay = decay
         self.frozen = False
@@ -45,12 +47,17 @@ class Variable:
         self._current: list[Hashable] = []
         self._blank = False  # all zeros, like new memory on any device
 
+    @property
+    def nbytes(self) -> int:
+        """In whole words, which is how a GPU copies."""
+        return -(-math.prod(self.shape) * self.stored.nbytes // 4) * 4
+
     @staticmethod
     def zeros(shape: Shape) -> Variable:
         """A float buffer that takes no memory on the host, and no upload."""
         variable = Variable(np.zeros((), np.float32), "buffer")
         variable._host = np.broadcast_to(np.float32(0), shape)
-        variable.shape, variable.nbytes, variable._blank = shape, variable._host.nbytes, True
+        variable.shape, variable._blank = shape, True
         return variable
 
     def settle(self, device: Hashable, replica: Replica) -> None:
@@ -59,25 +66,41 @@ class Variable:
         if self._blank:
             self._current.append(device)
 
+    def _held(self) -> np.ndarray:
+        return self.replicas[self._current[0]].read() if self._host is None else self._host
+
     def read(self) -> np.ndarray:
         """A copy of the current value."""
         with lock:
-            if self._host is not None:
-                return self._host.copy()
-            return self.replicas[self._current[0]].read().astype(self.dtype, copy=False)
+            value = self.stored.unpack(self._held())
+            return value.copy() if value is self._host else value
 
-    def write(self, value: np.ndarray) -> None:
+    def write(self, value: np.ndarray, stored: DType | None = None) -> None:
+        """Rounds it to `stored`. Otherwise nothing is lost: a narrow variable that cannot hold the value is widened."""
+        if stored is None:
+            fits = self.stored.is_narrow and np.array_equal(self.stored.convert(value), value, equal_nan=True)
+            stored = self.stored if fits else self.dtype
+        held = stored.pack(value) if stored.is_narrow else value.copy()
         with lock:
-            self._host, self._current, self._blank = value.copy(), [], False
+            if stored is not self.stored:
+                self.stored, self.replicas = stored, {}
+                Variable.widenings += 1
+            self._host, self._current, self._blank = held, [], False
             self.writes += 1
             Variable.version += 1
+
+    def widen(self) -> None:
+        if self.stored.is_narrow:
+            self.write(self.read(), self.dtype)
 
     def bring_to(self, device: Hashable, writing: bool) -> None:
         """Makes the copy on `device` current; if the device is about to write it, the only current one."""
         if device not in self._current:
-            self.replicas[device].write(self.read() if self._host is None else self._host)
+            self.replicas[device].write(
+                self._held() if self._host is not None or self.stored.is_narrow else self.read()
+            )
             self._current.append(device)
-            if device == HOST_SPACE:  # or frozen weights would be in memory twice
+            if device == HOST_SPACE or self.stored.is_narrow:  # or frozen weights would be in memory twice
                 self._host = None
             Variable.version += 1
         if writing and (self._host is not None or len(self._current) > 1):
@@ -86,4 +109,9 @@ class Variable:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy takes the value, and none of the replicas."""
-        return {**vars(self), "replicas": {}, "_host": self.read(), "_current": []}
+        return {
+            **vars(self),
+            "replicas": {},
+            "_host": self._held().copy() if self.stored.is_narrow else self.read(),
+            "_current": [],
+        }

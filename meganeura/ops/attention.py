@@ -1,18 +1,19 @@
 """Attention and rotary positions.
 
 `attention` gives the result, and each row's logsumexp of scores as its top and the rest. `attention_grad` gives the
-gradients of q, k and v. They are lowered to the three passes of ir/attention.py, which also lists their operands.
+gradients of q, k and v. They are lowered to the passes of ir/attention.py, which also lists their operands.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ..ir import Node, Op, Shape, make
+from ..ir import Node, Op, Shape, Target, make
 from ..ir.attention import Attention, AttentionPass
 from ..ir.op import batched
 from ..ir.types import BOOL, INT_MAX
@@ -76,10 +77,34 @@ def _gradients(gs: Sequence[Tensor | None], ys: Sequence[Tensor], *arguments: An
     return gradients + _spelled_out(*given, form)[3:] if form.biased else gradients
 
 
-def _passes(*parts: str) -> Any:
-    return lambda *arguments: [
-        x for part in parts for x in results_of(apply(PASS, arguments[:-1], arguments[-1], part))
-    ]
+def _for_shaders(operands: Sequence[Tensor], form: Attention, backward: bool) -> list[Tensor]:
+    parts = ["queries", "keys"] if backward else ["forward"]
+    return [x for part in parts for x in results_of(apply(PASS, operands, form, part))]
+
+
+def _for_tensor_cores(operands: Sequence[Tensor], form: Attention, backward: bool, rounded: bool) -> list[Tensor]:
+    q, k, v = operands[:3]
+    found = results_of(apply(TOKEN_PASS, operands, form, "backward" if backward else "forward", rounded))
+
+    def by_heads(rows: Tensor, start: int, shape: Shape) -> Tensor:
+        batch, heads, time, width = shape
+        return layout.narrow(rows, 1, start, heads * width).reshape(batch, time, heads, width).swapaxes(1, 2)
+
+    if not backward:
+        return [by_heads(found[0], 0, (*q.shape[:3], v.shape[3])), reduce(Tensor.__add__, found[1])]
+    start = q.shape[1] * q.shape[3] * (len(found) == 1)
+    dk, dv = by_heads(found[-1], start, k.shape), by_heads(found[-1], start + k.shape[1] * k.shape[3], v.shape)
+    return [by_heads(found[0], 0, q.shape), dk, dv]
+
+
+def _lower(*arguments: Any, target: Target) -> list[Tensor]:
+    *operands, form = arguments
+    backward = "gradient" in form.named(operands)
+    if not target.tensor_flops:
+        return _for_shaders(operands, form, backward)
+    if max(x.shape[3] for x in operands[:3]) * (2 if target.rounds else 4) > _WIDEST_TILE:
+        return _spelled_out(*arguments)[:3] if backward else _spelled_forward(*arguments)
+    return _for_tensor_cores(operands, form, backward, target.rounds)
 
 
 def _scaled(node: Node, scale: Tensor) -> Node:
@@ -87,18 +112,35 @@ def _scaled(node: Node, scale: Tensor) -> Node:
     return make(ATTENTION, [(Tensor(q) * scale)._node, *others], node.attrs[0]._replace(scale=1.0))
 
 
-def _pass(node: Node) -> tuple[AttentionPass]:
-    (batch, heads, queries, width), (_, kv_heads, keys, value_width) = node.inputs[0].shape, node.inputs[2].shape
-    return (AttentionPass(node.attrs[1], batch, heads, kv_heads, queries, keys, width, value_width, node.attrs[0]),)
+def _pass(q: Any, k: Any, v: Any, form: Attention, part: str, rounded: bool = False) -> AttentionPass:
+    (batch, heads, queries, width), (_, kv_heads, keys, value_width) = q.shape, v.shape
+    return AttentionPass(part, batch, heads, kv_heads, queries, keys, width, value_width, form, rounded)
 
 
+def _token_reference(*arguments: Any) -> list[np.ndarray]:
+    *operands, form, part, rounded = arguments
+    found = _reference(*operands, form)
+    rows = [x.swapaxes(1, 2).reshape(len(x) * x.shape[2], -1) for x in found[: 1 if part == "forward" else 3]]
+    if part == "forward":
+        return [rows[0], np.stack([found[1], *[np.zeros_like(found[1])] * 2 * rounded])]
+    return [np.hstack(rows)] if len(rows[0]) == len(rows[1]) else [rows[0], np.hstack(rows[1:])]
+
+
+_WIDEST_TILE = 512  # bytes of a head's row. Tiles of wider ones do not fit in a multiprocessor's memory
+_KERNEL: dict[str, Any] = {
+    "archetype": "attention",
+    "writes_itself": True,
+    "flat": lambda node: (_pass(*node.inputs[:3], *node.attrs),),
+    "text": lambda operands, x: [f"attention_{x.part}", *operands],
+}
 _RESULTS = {"forward": slice(2), "queries": slice(1), "keys": slice(1, 3)}  # of each pass
 ATTENTION = with_results(
     "attention",
     _shapes,
     _reference,
     _gradients,
-    _passes("forward"),
+    _lower,
+    targeted=True,
     carries=batched,
     tunable=(lambda form: (form.scale, form._replace(scale=1.0)), _scaled),
 )
@@ -107,17 +149,18 @@ ATTENTION_GRAD = with_results(
     _shapes,
     _reference,
     None,
-    _passes("queries", "keys"),
+    _lower,
+    targeted=True,
     decomposition=lambda *x: _spelled_out(*x)[:3],
 )
 PASS = with_results(
     "attention_pass",
     lambda *arguments: _shapes(*arguments[:-1])[_RESULTS[arguments[-1]]],
     lambda *arguments: _reference(*arguments[:-1])[_RESULTS[arguments[-1]]],
-    archetype="attention",
-    writes_itself=True,
-    flat=_pass,
-    text=lambda operands, x: [f"attention_{x.part}", *operands],
+    **_KERNEL,
+)
+TOKEN_PASS = with_results(
+    "attention_token_pass", lambda *x: _pass(*x[:3], *x[-3:]).token_results, _token_reference, **_KERNEL
 )
 
 
@@ -186,20 +229,38 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
     return expand(x[:, :, None], (batch, own, heads // own, time, width)).reshape(batch, heads, time, width)
 
 
-def _spelled_out(*arguments: Any) -> list[Tensor]:
-    """The gradients of q, k, v and the bias, made of primitives. They give that last one and all second derivatives."""
-    form: Attention = arguments[-1]
-    given = form.named(arguments[:-1])
-    q, k, v, gradient, stats = (given[role] for role in ("q", "k", "v", "gradient", "stats"))
-    heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
-    all_k, all_v = _repeated(k, heads), _repeated(v, heads)
-    seen = unfilled = apply(BAND, (), (queries, keys), form.nearest, form.farthest)
-    scores = linalg.matmul(q, all_k.swapaxes(2, 3)) * form.scale
+def _scores(given: dict[str, Tensor], form: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores, where they count, and where they are not the fill."""
+    q, k = given["q"], given["k"]
+    seen = unfilled = apply(BAND, (), (q.shape[2], k.shape[2]), form.nearest, form.farthest)
+    scores = linalg.matmul(q, _repeated(k, q.shape[1]).swapaxes(2, 3)) * form.scale
     if form.biased:
         seen, scores = seen & (given["bias"] != -math.inf), scores + given["bias"]
     if form.fill is not None:
         unfilled = unfilled & (given["bias"] != math.inf) if form.biased else unfilled
         seen, scores = seen | ~unfilled, elementwise.where(unfilled, scores, form.fill)
+    return scores, seen, unfilled
+
+
+def _spelled_forward(*arguments: Any) -> list[Tensor]:
+    given = arguments[-1].named(arguments[:-1])
+    scores, seen, _ = _scores(given, arguments[-1])
+    scores = elementwise.where(seen, scores, -math.inf)
+    top = scores.max(-1, keepdims=True)
+    top = elementwise.where(top == -math.inf, 0.0, top)
+    total = elementwise.exp(scores - top).sum(-1, keepdims=True)
+    rest = elementwise.log(elementwise.where(total == 0, 1.0, total))
+    p = elementwise.exp(scores - top - rest) * given.get("keep", 1.0)
+    return [linalg.matmul(p, _repeated(given["v"], p.shape[1])), layout.stack([top, rest])]
+
+
+def _spelled_out(*arguments: Any) -> list[Tensor]:
+    """The gradients of q, k, v and the bias, made of primitives. They give that last one and all second derivatives."""
+    form: Attention = arguments[-1]
+    given = form.named(arguments[:-1])
+    q, k, v, gradient, stats = (given[role] for role in ("q", "k", "v", "gradient", "stats"))
+    all_k, all_v, keys = _repeated(k, q.shape[1]), _repeated(v, q.shape[1]), k.shape[2]
+    scores, seen, unfilled = _scores(given, form)
     p = elementwise.exp(elementwise.where(seen, scores - stats[0] - stats[1], -math.inf))
     keep = given.get("keep", 1.0)
     ds = p * (linalg.matmul(gradient, all_v.swapaxes(2, 3)) * keep - stats[2])

@@ -15,7 +15,7 @@ from ..ir import DType, Node, Op, Shape, Variable, make
 from ..ir.kernel import row_major
 from ..ir.node import CONST, IOTA, RESULT, STATE, user_line
 from ..ir.op import same
-from ..ir.types import BOOL, FLOAT32, as_array
+from ..ir.types import BFLOAT16, DTYPES, FLOAT32, INT32, as_array
 from .tensor import Tensor
 
 Operand = Any  # a Tensor, a number, or anything np.asarray accepts
@@ -48,7 +48,9 @@ def elementwise(name: str, reference: Any, derivative: Any = None, gives: DType 
     """By default it takes one float, and one instruction. Its operands have one shape."""
     traits.setdefault("takes", (FLOATS,))
     traits.setdefault("cost", 1)
-    return Op(name, lambda *x: (x[0].shape, gives or x[-1].dtype), reference, derivative, elementwise=True, **traits)
+    return Op(
+        name, lambda *x: (x[0].shape, gives or x[-1].dtype.computed), reference, derivative, elementwise=True, **traits
+    )
 
 
 def _unbroadcast(g: Tensor, y: Tensor, x: Tensor, shape: Shape) -> Tensor:
@@ -61,7 +63,7 @@ def _repeating(strides: list[int], node: Node) -> tuple[list[int], int]:
     return [0] * (len(node.shape) - len(source)) + [s if n > 1 else 0 for s, n in zip(strides, source)], 0
 
 
-FLOATS, NUMBERS = tuple(x for x in DType if x.is_float), tuple(x for x in DType if x is not BOOL)
+FLOATS, NUMBERS, ANY = (FLOAT32,), (INT32, FLOAT32), tuple(DTYPES.values())
 RESHAPE = view(
     "reshape",
     lambda x, shape: (shape, x.dtype),
@@ -81,10 +83,11 @@ BROADCAST = view(
 )
 CASTS = {
     to: elementwise(
-        f"to_{to}", to.convert, None, to, takes=(tuple(x for x in DType if x is not to),), homogeneous=to.is_float
+        f"to_{to}", to.convert, None, to, takes=(tuple(x for x in ANY if x is not to),), homogeneous=to.is_float
     )
-    for to in DType
+    for to in ANY
 }
+ROUND = elementwise("to_bfloat16", BFLOAT16.convert, None, BFLOAT16, takes=((),), cost=3)  # only a pass makes one
 # Its operand, stored, because it passes between two devices.
 HANDOVER = Op("handover", same, lambda x: x)
 

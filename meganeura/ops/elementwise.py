@@ -10,7 +10,7 @@ import numpy as np
 from ..ir import DType, Op
 from ..ir.types import BOOL, FLOAT32, INT32, promote
 from .arguments import argument_error, dtype_of, joint_shape, type_error
-from .core import FLOATS, NUMBERS, Operand, apply, cast, elementwise, expand, floats, full, tensor
+from .core import ANY, FLOATS, NUMBERS, Operand, apply, cast, elementwise, expand, floats, full, tensor
 from .identity import may_be_identity
 from .marks import narrowed, widened
 from .tensor import Tensor
@@ -90,7 +90,7 @@ WHERE = elementwise(
     "where",
     np.where,
     lambda g, y, c, a, b: (None, where(c, g, 0.0), where(c, 0.0, g)),
-    takes=((BOOL,), tuple(DType), tuple(DType)),
+    takes=((BOOL,), ANY, ANY),
     exact=True,
     homogeneous=True,
 )
@@ -133,7 +133,7 @@ def _gelu_tanh_gradient(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 # The composites.
 STOP_GRADIENT = elementwise(
-    "stop_gradient", lambda x: x, lowering=lambda x: x, takes=(tuple(DType),), stops_gradient=True, homogeneous=True
+    "stop_gradient", lambda x: x, lowering=lambda x: x, takes=(ANY,), stops_gradient=True, homogeneous=True
 )
 RELU = elementwise(
     "relu",

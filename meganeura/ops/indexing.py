@@ -12,7 +12,6 @@ from ..ir import Node, Op
 from ..ir.index import Index, unravel
 from ..ir.kernel import Needs, Table, Value
 from ..ir.node import user_line
-from ..ir.op import same
 from ..ir.types import FLOAT32, INT32, replaced
 from . import elementwise, layout
 from .arguments import argument_error, axis_of, broadcasts_to, integer, joint_shape, shape_error, type_error
@@ -78,7 +77,7 @@ GATHER = Op(
 )
 SCATTER: Op = Op(  # table, indices, values; "add" or "set"
     "scatter",
-    same,
+    lambda table, *_: (table.shape, table.dtype.computed),
     _scatter,
     _scatter_gradients,
     archetype="scatter",

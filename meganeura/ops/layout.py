@@ -247,7 +247,7 @@ def padded(x: Tensor, spans: Sequence[Span], value: float = 0) -> Tensor:
     """The elements stand `step` apart, and all else is `value`."""
     if all(span == (0, 0, 1) for span in spans):
         return x
-    return apply(PAD, [x], tuple(spans), np.dtype(x.dtype).type(value).item())
+    return apply(PAD, [x], tuple(spans), x.dtype.numpy.type(value).item())
 
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int, step: int = 1, value: float = 0) -> Tensor:

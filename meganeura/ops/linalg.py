@@ -42,7 +42,7 @@ def _text(operands: list[str], product: Product) -> list[str]:
 
 MATMUL = Op(  # whether each operand is read transposed
     "matmul",
-    lambda a, b, flip_a, flip_b: ((*a.shape[:-2], a.shape[flip_a - 2], b.shape[-1 - flip_b]), a.dtype),
+    lambda a, b, flip_a, flip_b: ((*a.shape[:-2], a.shape[flip_a - 2], b.shape[-1 - flip_b]), a.dtype.computed),
     lambda a, b, flip_a, flip_b: (a.mT if flip_a else a) @ (b.mT if flip_b else b),
     _gradients,
     archetype="matmul",

@@ -28,7 +28,7 @@ Axes = int | Iterable[int] | None
 
 
 def _reduced(x: Node, axis: int, *_: Any) -> Type:
-    return replaced(x.shape, axis, 1), x.dtype
+    return replaced(x.shape, axis, 1), x.dtype.computed
 
 
 def _reduce(x: np.ndarray, axis: int, kind: str) -> np.ndarray:

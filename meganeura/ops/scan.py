@@ -150,10 +150,23 @@ def _lower(*arguments: Any, target: Target) -> list[Tensor]:
 
 
 SCAN = with_results(
-    "scan", lambda *x: [x[0].shape, x[6].shape], _reference, _gradients, _lower, part="ssm_scan", carries=batched
+    "scan",
+    lambda *x: [x[0].shape, x[6].shape],
+    _reference,
+    _gradients,
+    _lower,
+    targeted=True,
+    part="ssm_scan",
+    carries=batched,
 )
 SCAN_GRAD = with_results(
-    "scan_grad", lambda *x: [y.shape for y in x[:-3]], _gradients_reference, _twice, _lower, part="ssm_scan"
+    "scan_grad",
+    lambda *x: [y.shape for y in x[:-3]],
+    _gradients_reference,
+    _twice,
+    _lower,
+    targeted=True,
+    part="ssm_scan",
 )
 PASS = with_results(
     "scan_pass",

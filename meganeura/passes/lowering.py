@@ -20,7 +20,7 @@ def lower(computation: Computation, target: Target, host: Target | None = None) 
             return several[node.inputs[0]][node.attrs[0]]._node
         if node.op.lowering is None:
             return node
-        where = {"target": host if node.op.part in computation.host_parts else target} if node.op.part else {}
+        where = {"target": host if node.op.part in computation.host_parts else target} if node.op.targeted else {}
         result = node.op.lowering(*map(Tensor, node.inputs), *node.attrs, **where)
         if node.op.results:
             several[node] = result

@@ -7,6 +7,7 @@ which GPU drivers limit. The cuts depend on shapes and the device alone, so resu
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from ..cost import split_product_seconds
@@ -46,7 +47,10 @@ def _reduce(x: Tensor, target: Target, axis: int, kind: str) -> Tensor:
 
 def _best_parts(node: Node, k: int, target: Target) -> int:
     seconds, longest = partial(split_product_seconds, node, k, target=target), target.max_product_terms
-    choices = [parts for parts in (2**i for i in range(1, 31)) if 128 * parts <= k <= longest * parts]
+    counts = {2**i for i in range(1, 31)}
+    if target.tensor_flops:  # whose few large tiles fill the device only at some counts
+        counts |= {parts for parts in range(3, 2 * target.cores) if k % (64 * parts) == 0}
+    choices = [parts for parts in sorted(counts) if 128 * parts <= k <= longest * parts]
     fitting = [parts for parts in choices if parts * node.nbytes <= target.max_bytes]
     best = min(fitting or choices[:1] or [1], key=seconds)
     return best if k > longest or (fitting and seconds(best) < 0.9 * seconds(1)) else 1
@@ -84,7 +88,7 @@ def _scatter(node: Node, target: Target) -> Node:
 def partition(computation: Computation, target: Target) -> Computation:
     def visit(node: Node) -> Node:
         if node.op is REDUCE:
-            return _reduce(Tensor(node.inputs[0]), target, *node.attrs)._node
+            return replace(_reduce(Tensor(node.inputs[0]), target, *node.attrs)._node, dtype=node.dtype)
         if node.op is MATMUL:
             return _matmul(node, target)
         return _scatter(node, target) if node.op is SCATTER else node

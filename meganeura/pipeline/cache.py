@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..disk import Record, build
 from ..ir import DType, Variable, toposort
 from ..runtime import CodeLaunch, Device, Executable, open_device
 from ..schedule import Phase, Plan, Region, TypedRegion
-from .disk import Record
 from .flat import flatten, unflatten
 from .stages import Stages
 
@@ -25,7 +25,7 @@ class Entry:
         self._tuned = settings.tuned
         ids: dict[Any, int] = {}
         lines: list[Any] = [device.identity, settings.rules, sorted(settings.on_cpu)]
-        lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune]
+        lines += [settings.optimize, settings.greedy, settings.memory_limit, settings.tune, settings.target.rounds]
         lines += [stages.reserved, stages.lasting]
         for node in toposort([*whole.inputs, *whole.roots]):
             ids[node] = len(ids)
@@ -33,10 +33,10 @@ class Entry:
             lines.append((node.op, [ids[child] for child in node.inputs], attrs))
         lines += [len(whole.inputs), {name: ids[node] for name, node in whole.outputs.items()}]
         lines += [[(self._describe(v), v in whole.on_cpu, ids[x]) for v, x in group.items()] for group in whole.updates]
-        self._record = Record("plans", lines)
+        self._record = Record("plans", (build(), lines))
 
     def _describe(self, variable: Variable) -> tuple[Any, ...]:
-        return self._numbers.setdefault(variable, len(self._numbers)), variable.kind, variable.shape, variable.dtype
+        return self._numbers.setdefault(variable, len(self._numbers)), variable.kind, variable.shape, variable.stored
 
     def _known(self, devices: Sequence[Any]) -> list[Any]:
         return [*_RECORDS, *DType, *devices, *(device.Code for device in devices), *self._numbers]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 
-from ..ir import Computation
+from ..ir import Computation, Variable
 from ..passes.resolve import Resolved
 from ..process import collector_paused, lock
 from ..runtime import Footprint, Interpreted, Interpreter, LoadedExecutable
@@ -23,11 +23,27 @@ class Compiled:
     """
 
     def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
-        self.stages = Stages(resolved, whole, settings, lasting)
-        self.executable: LoadedExecutable | Interpreted
+        self._given = resolved, whole, settings, lasting
+        self._executable: LoadedExecutable | Interpreted
+        self._widenings, self._narrow = Variable.widenings, list[Variable]()
+        self._build()
+
+    @property
+    def executable(self) -> LoadedExecutable | Interpreted:
+        """It is built again once a narrow weight that it reads has been widened."""
+        if self._widenings != (now := Variable.widenings):
+            if not all(x.stored.is_narrow for x in self._narrow):
+                self._build()
+            self._widenings = now
+        return self._executable
+
+    def _build(self) -> None:
+        self.stages, settings = Stages(*self._given), self._given[2]
         if isinstance(settings.device, Interpreter):
-            self.executable = Interpreted(settings.device, self.stages.differentiated)
+            self._executable = Interpreted(settings.device, self.stages.differentiated)
             return
+        settings.programs.pop(self, None)
+        vars(self).pop("_executable", None)
         with collector_paused():
             self.planned = Planned.of(self.stages)
             if settings.memory_limit is None:
@@ -39,7 +55,8 @@ class Compiled:
 
     def _load(self) -> None:
         settings = self.stages.settings
-        self.executable = LoadedExecutable(self.planned.executable, settings.workspace)
+        self._executable = LoadedExecutable(self.planned.executable, settings.workspace)
+        self._narrow = [x for _, x in self._executable.footprint.variables if x.stored.is_narrow]
         with lock:
             settings.programs[self] = None
             # A step's graphs take megabytes, which would add up over many shapes.

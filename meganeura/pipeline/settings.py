@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..egraph import read_rules
 from ..errors import UsageError
+from ..ir.types import BFLOAT16, FLOAT32, DType
 from ..ops.arguments import integer
 from ..passes.placement import asked_parts
 from ..runtime import Device, Workspace, open_device
 
 _MOST_THREADS = 1024
+PRECISIONS = FLOAT32, BFLOAT16
+
+
+def precision_of(name: Any) -> DType:
+    if not isinstance(name, str) or name not in PRECISIONS:
+        raise UsageError(f'precision must be "{FLOAT32}" or "{BFLOAT16}", not {name!r}')
+    return PRECISIONS[PRECISIONS.index(name)]
 
 
 class Settings:
@@ -28,11 +37,15 @@ class Settings:
         memory_limit: Any,
         tune: bool,
         threads: Any,
+        precision: Any = FLOAT32,
         adapter: int = 0,
     ) -> None:
+        self.precision = precision_of(precision)
         if threads is not None and (threads := integer("compile", "threads", threads, 1)) > _MOST_THREADS:
             raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}")
         parts, self.device = asked_parts(on_cpu), open_device(device, threads, adapter)
+        rounds = self.precision is BFLOAT16 and self.device.target.tensor_flops > 0
+        self.target = replace(self.device.target, rounds=rounds)
         self.on_cpu = parts if self.device.target.offloads else frozenset()
         self.seed = integer("compile", "seed", seed) % 2**63
         if isinstance(memory_limit, float) and memory_limit.is_integer():  # such as 2e9

@@ -14,6 +14,7 @@ from ..passes.autodiff import differentiate
 from ..passes.lowering import lower
 from ..passes.partition import partition
 from ..passes.placement import host_parts, place
+from ..passes.precision import with_stored_types
 from ..passes.resolve import Resolved
 from ..runtime import Interpreter, open_device
 from ..schedule import Schedule, host_kernels, schedule
@@ -48,13 +49,13 @@ class Stages:
     def differentiated(self) -> Computation:
         if not self.settings.optimize:
             return differentiate(self.whole)
-        target, rules = self.settings.device.target, self.settings.rules
+        target, rules = self.settings.target, self.settings.rules
         return differentiate(recognise(self.whole, self._own.roots, target, rules, self.effort))
 
     @cached_property
     def on_cpu(self) -> dict[str, str]:
         """The parts of a GPU program that run on the CPU, and why."""
-        return host_parts(self.differentiated, self.settings.device.target, self.settings.on_cpu)
+        return host_parts(self.differentiated, self.settings.target, self.settings.on_cpu)
 
     @cached_property
     def devices(self) -> list[Any]:
@@ -67,14 +68,14 @@ class Stages:
 
     @cached_property
     def simplified(self) -> Computation:
-        target = self.settings.device.target
+        target = self.settings.target
         lowered = lower(place(self.differentiated, self.on_cpu), target, self.devices[-1].target)
         return simplify(lowered, target, self.settings.rules, self.effort) if self.settings.optimize else lowered
 
     @cached_property
     def fused(self) -> KernelGraph:
-        target = self.settings.device.target
-        parted = partition(self.simplified, target)
+        target = self.settings.target
+        parted = partition(with_stored_types(self.simplified, target), target)
         return fuse(parted, target, self.effort, self.settings.greedy) if self.settings.optimize else unfused(parted)
 
     @cached_property

@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 
 from ..cost import work
+from ..disk import Record, build
 from ..ir import DType
 from ..ir.kernel import Kernel
 from ..runtime import CodeLaunch, Device
 from ..runtime.workspace import chunks_of
 from ..schedule import Launch, Plan
 from ..schedule.memory import Arena
-from .disk import Record
 
 _LEAST_SHARE = 0.005  # of the predicted time, for a kernel to be worth tuning
 _MOST_VARIANTS = 6
 _RUNS = 7
 _MARGIN = 0.97  # a variant must beat the default by more than the noise
 _TOLERANCE = 1e-3  # of the results' scale; variants sum in other orders
+_ROUNDED_TOLERANCE = 2**-6  # and then round some results the other way
 
 
 def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -> int:
@@ -38,21 +39,19 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     trial = device.load(Plan([CodeLaunch(code, slots) for code in codes], packs, arena.sizes, 0, {}, {}, {}))
     trial.bind([device.allocate(size) for size in chunks_of(trial.plan, device).values()])
     rng = np.random.default_rng(0)
-    noise = {
-        x: (rng.uniform(0.25, 1, 100_003) if x.is_float else rng.integers(0, 2, 100_003)).astype(x.storage)
-        for x in DType
-    }
+    noise = {x: x.pack(rng.uniform(0.25, 1, 100_003) if x.is_float else rng.integers(0, 2, 100_003)) for x in DType}
 
     def results(variant: int) -> np.ndarray:
         for (chunk, offset, nbytes), dtype in zip(slots, kernel.slots):
-            trial.chunks[chunk].write(offset, np.resize(noise[dtype], nbytes // 4).view(np.uint8))
+            trial.chunks[chunk].write(offset, np.resize(noise[dtype], nbytes // dtype.nbytes).view(np.uint8))
         trial.launch(packs[variant])
-        stored = [(slots[slot], kernel.slots[slot].storage) for _, slot in kernel.stores]
-        return np.concatenate([trial.chunks[at.chunk].read(*at[1:]).view(storage) for at, storage in stored])
+        stored = [(slots[slot], kernel.slots[slot]) for _, slot in kernel.stores]
+        return np.concatenate([x.unpack(trial.chunks[at.chunk].read(*at[1:]).view(x.storage)) for at, x in stored])
 
     expected, timer = results(0), trial.timer(packs)
     times = [statistics.median(seconds for _, seconds in runs) for runs in zip(*(timer() for _ in range(_RUNS)))]
-    bound = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    rounds = any(value.dtype.is_narrow and value.slot is None for value in kernel.values)
+    bound = (_ROUNDED_TOLERANCE if rounds else _TOLERANCE) * np.abs(expected[np.isfinite(expected)]).max(initial=0)
     faster = sorted((i for i, seconds in enumerate(times) if seconds < _MARGIN * times[0]), key=times.__getitem__)
     return next((i for i in faster if np.allclose(results(i), expected, 0, bound, equal_nan=True)), 0)
 
@@ -74,7 +73,7 @@ def codes_of(
         # A small kernel runs beside others, where its time alone says little.
         if seconds[kernel] >= least and seconds[kernel] > 2 * runs[kernel] * device.target.launch_seconds:
             key = hashlib.sha256(ascii((device.identity, kernel)).encode()).hexdigest()[:16]
-            record = Record("tuned", key)
+            record = Record("tuned", (build(), key))
             if (variant := chosen[key] if key in chosen else record.read()) is None:
                 record.write(variant := fastest_variant(device, kernel, [slot.nbytes for slot in launch.slots]))
             chosen[key] = variant

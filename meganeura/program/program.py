@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import UsageError
 from ..inspect.inspectable import Inspectable
 from ..ir import Computation
+from ..ir.types import FLOAT32
 from ..ops import Tensor
 from ..ops.elementwise import where
 from ..ops.layout import stack
@@ -117,17 +118,19 @@ def compile(
     memory_limit: int | None = None,
     tune: bool = False,
     threads: int | None = None,
+    precision: str = FLOAT32,
 ) -> Program:
     """Compiles a graph, or a function or module once for each set of shapes that it is called with.
 
     A graph's program takes its inputs by name and returns a dict. A function's takes arrays and returns arrays in the
-    structure that the function returned. `device` is "gpu", "cpu", "reference" (NumPy in float64) or "auto": a
-    hardware GPU if there is one, else the CPU. `optimize=False` skips every rewrite and fusion. `on_cpu=["ssm_scan"]`
-    runs the scans of a GPU program on the CPU. `training` turns dropout and batch statistics on, and `seed` sets the
-    random draws; by default it is that of `mn.seed`. `rules` are egglog files with rewrites of your own. To stay within
-    `memory_limit` bytes, values are computed again instead of kept. `tune` times the variants of each costly kernel
-    once, and keeps the fastest. `threads` is the number that the CPU's kernels use, by default one for each core that
-    the process may run on.
+    structure that the function returned. `device` is "cuda" (an NVIDIA card), "gpu" (any, through wgpu), "cpu",
+    "reference" (NumPy in float64) or "auto", the first of those that can run; "cuda:1" and "gpu:1" name one card.
+    `precision="bfloat16"` permits rounding the operands of products where that is faster. `optimize=False` skips every
+    rewrite and fusion. `on_cpu=["ssm_scan"]` runs the scans of a GPU program on the CPU. `training` turns dropout and
+    batch statistics on, and `seed` sets the random draws; by default it is that of `mn.seed`. `rules` are egglog files
+    with rewrites of your own. To stay within `memory_limit` bytes, values are computed again instead of kept. `tune`
+    times the variants of each costly kernel once, and keeps the fastest. `threads` is the number that the CPU's kernels
+    use, by default one for each core that the process may run on.
     """
     settings = Settings(
         device,
@@ -138,5 +141,6 @@ def compile(
         memory_limit=memory_limit,
         tune=tune,
         threads=threads,
+        precision=precision,
     )
     return Program(target, training, settings)

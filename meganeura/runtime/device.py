@@ -33,7 +33,8 @@ class Memory(ABC):
 
     def read_tensor(self, tensor: TypedRegion) -> np.ndarray:
         _, offset, nbytes = tensor.region
-        return tensor.within(self.read(offset, nbytes), offset).astype(tensor.dtype, copy=False)
+        held = tensor.within(self.read(offset, nbytes), offset)
+        return held if tensor.dtype.is_narrow else tensor.dtype.unpack(held)
 
 
 Timer = Callable[[], list[tuple[Sequence[int], float]]]
@@ -50,8 +51,8 @@ class _Replica(NamedTuple):
         return self.memory.read_tensor(self.tensor)
 
     def write(self, value: np.ndarray) -> None:
-        data = np.ascontiguousarray(value, self.tensor.dtype.storage)
-        self.memory.write(self.tensor.region.offset, data.reshape(-1).view(np.uint8))
+        data = np.ascontiguousarray(value, self.tensor.dtype.storage).reshape(-1).view(np.uint8)
+        self.memory.write(self.tensor.region.offset, np.pad(data, (0, 2)) if data.size % 4 else data)
 
 
 class Device(ABC, Generic[M]):
@@ -95,7 +96,7 @@ class Device(ABC, Generic[M]):
         # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
         for group in ([x for x in new if not x._blank], [x for x in new if x._blank]):
             arena = Arena(self.target)
-            tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.dtype) for x in group}
+            tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.stored) for x in group}
             chunks = [self.allocate(size) for size in arena.sizes]
             for variable, tensor in tensors.items():
                 variable.settle(self.space, _Replica(chunks[tensor.region.chunk], tensor))

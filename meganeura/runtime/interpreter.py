@@ -50,7 +50,10 @@ class Interpreted:
         given = dict(zip(computation.inputs, inputs))
 
         def leaf(node: Node) -> np.ndarray:
-            return given[node] if node.is_input else self._replica(node.attrs[0], writing=False).value
+            if (variable := node.variable) is None:
+                return given[node]
+            value = self._replica(variable, writing=False).value
+            return variable.stored.unpack(value) if variable.stored.is_narrow else value
 
         values = (np.array(value) for value in evaluate(computation.roots, leaf, self._device.precision))
         self._outputs = {name: next(values) for name in computation.outputs}

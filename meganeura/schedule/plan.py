@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -28,8 +29,8 @@ class TypedRegion(NamedTuple):
 
     def within(self, data: np.ndarray, start: int = 0) -> np.ndarray:
         """A typed view into bytes that are laid out like its chunk from `start` on."""
-        _, offset, nbytes = self.region
-        return data[offset - start :][:nbytes].view(self.dtype.storage).reshape(self.shape)
+        nbytes = math.prod(self.shape) * self.dtype.nbytes
+        return data[self.region.offset - start :][:nbytes].view(self.dtype.storage).reshape(self.shape)
 
 
 class Plan(NamedTuple, Generic[L]):

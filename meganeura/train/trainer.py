@@ -17,6 +17,7 @@ from ..errors import Error, TrainingError, UsageError
 from ..inspect.inspectable import Inspectable
 from ..ir import Variable, originating
 from ..ir.node import user_line
+from ..ir.types import FLOAT32
 from ..nn import Module
 from ..ops.arguments import integer
 from ..ops.state import Parameter, load_values
@@ -78,11 +79,11 @@ class Trainer(Inspectable):
 
     With `distributed`, each rank under `mpiexec` gives `step` its own batch, and all take one step on them all.
     On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit`,
-    `tune` and `threads` are as in `compile`. Without a `seed` it takes that of `mn.seed`, and each further trainer of
-    the model another.
+    `tune`, `threads` and `precision` are as in `compile`. Without a `seed` it takes that of `mn.seed`, and each further
+    trainer of the model another.
     """
 
-    loss, device, optimize, on_cpu, params, clip_norm, seed, rules = (_Fixed() for _ in range(8))
+    loss, device, optimize, on_cpu, params, clip_norm, seed, rules, precision = (_Fixed() for _ in range(9))
     memory_limit, tune, threads, lr_scale, ema, max_skipped, debug_nans, distributed = (_Fixed() for _ in range(8))
 
     def __init__(
@@ -101,6 +102,7 @@ class Trainer(Inspectable):
         memory_limit: int | None = None,
         tune: bool = False,
         threads: int | None = None,
+        precision: str = FLOAT32,
         lr_scale: Mapping[Any, float] | None = None,
         ema: float | None = None,
         max_skipped: int | None = 20,
@@ -122,6 +124,7 @@ class Trainer(Inspectable):
             memory_limit=memory_limit,
             tune=tune,
             threads=threads,
+            precision=precision,
             adapter=ranks.local_rank,
         )
         self._recipe = Recipe(clip_norm, lr_scale, ema, "optimizer" in self._settings.on_cpu)
@@ -379,6 +382,8 @@ class Trainer(Inspectable):
             if not isinstance(objection, Warning):
                 raise objection.with_traceback(None)
             warnings.warn(objection, stacklevel=2)
+        for parameter in parameters:
+            parameter.widen()
         if isinstance(self.model, Module) and self._ran is None:
             # The loss may have its own.
             own = parameters if variant.prediction is None else reached_parameters(variant.prediction)

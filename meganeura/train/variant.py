@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..disk import build
 from ..ir import Computation, Node, toposort
 from ..ops.marks import IF_TRAINING
 from ..passes.resolve import Feed, Resolved
-from ..pipeline.disk import build
 from ..tracing.calls import Arguments, blank
 from ..tracing.traces import Recorded
 from .doubling import Figures, roles_of

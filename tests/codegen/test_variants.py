@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.pipeline import disk, tuning
+from meganeura import disk
+from meganeura.pipeline import tuning
 from meganeura.runtime import Cpu, open_device
 from meganeura.runtime.cpu.backend import _CpuLauncher
 from tests.support import against_reference, assert_close

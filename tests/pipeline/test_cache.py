@@ -10,7 +10,7 @@ import pytest
 import meganeura as mn
 from meganeura import nn
 from meganeura.egraph import engine
-from meganeura.pipeline import disk
+from meganeura import disk
 from meganeura.runtime.cpu import Cpu, find_compiler
 from tests.support import assert_close, assert_same_bits, run_python
 

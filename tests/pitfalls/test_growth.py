@@ -9,7 +9,7 @@ import pytest
 
 import meganeura as mn
 from meganeura import nn
-from meganeura.pipeline import disk
+from meganeura import disk
 from meganeura.runtime.cpu.backend import Cpu
 from meganeura.runtime.wgpu.backend import Gpu
 from tests.support import assert_close, assert_same_bits

@@ -19,7 +19,7 @@ from ...process import physical_bytes
 from ...schedule import Plan
 from ..device import CodeLaunch, Device, Launcher
 from .context import Context, GpuMemory
-from .driver import best_adapters, guarded
+from .driver import adapters, best_adapters, guarded
 from .launcher import GpuLauncher
 
 # The limits that the kernels can use more of, at the values that WebGPU guarantees.
@@ -34,7 +34,7 @@ DEFAULT_LIMITS = {
 
 
 class Gpu(Device[GpuMemory]):
-    """One of the best adapters, with all that it offers or with the given `limits`."""
+    """An adapter, with all that it offers or with the given `limits`."""
 
     Code = WgslKernel
 
@@ -45,7 +45,7 @@ class Gpu(Device[GpuMemory]):
                 "no GPU adapter was found. Install the Vulkan, Metal or Direct3D 12 driver of your GPU (on Debian, "
                 'mesa-vulkan-drivers also has a software one), or use device="cpu"'
             )
-        adapter = best_adapters()[number]
+        adapter = adapters()[number]
         features = [] if limits else sorted({"timestamp-query"} & adapter.features)
         limits = limits or {name: adapter.limits[name] for name in DEFAULT_LIMITS}
         self.device = adapter.request_device_sync(required_features=features, required_limits=limits)
@@ -104,7 +104,16 @@ class Gpu(Device[GpuMemory]):
 
 def shared_gpu(number: int = 0) -> Gpu:
     """The process's one device on an adapter. The numbers go round the best adapters."""
-    return _opened(number % max(1, len(best_adapters())))
+    return _opened(adapters().index(best[number % len(best)]) if (best := best_adapters()) else 0)
+
+
+def numbered_gpu(number: int) -> Gpu:
+    """By its place among all the adapters."""
+    if number >= max(1, len(adapters())):
+        raise DeviceError(
+            f"there is no adapter gpu:{number}; `meganeura devices` lists the {len(adapters())} that there are"
+        )
+    return _opened(number)
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UsageError
-from ...pipeline.disk import build
+from ...disk import build
 from .. import checkpoint, state
 from ..checkpoint import Saved
 from ..sources.batches import Batches

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import meganeura as mn
-from meganeura.pipeline import disk
+from meganeura import disk
 from meganeura.runtime.cpu.backend import _CpuLauncher
 from meganeura.train import Trainer, watch
 from tests.support import finish, start_python

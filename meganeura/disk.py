@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import eviction
-from ..resources import cache_dir, egglog_version, resource
+from . import eviction
+from .resources import cache_dir, egglog_version, resource
 
 _FORMAT = 1
 
@@ -25,7 +25,7 @@ _FORMAT = 1
 def build() -> str:
     """Stands for the version. Unlike a version number, it also changes with each edit of a checkout."""
     digest = hashlib.sha256(egglog_version().encode())
-    sources = [Path(__file__).parent.parent.rglob("*.py"), *(resource(x).rglob("*.*") for x in ("rewrites", "kernels"))]
+    sources = [Path(__file__).parent.rglob("*.py"), *(resource(x).rglob("*.*") for x in ("rewrites", "kernels"))]
     for path in (path for paths in sources for path in sorted(paths)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -33,7 +33,7 @@ def build() -> str:
 
 class Record:
     def __init__(self, folder: str, key: Any) -> None:
-        self._path = cache_dir() / folder / hashlib.sha256(ascii((_FORMAT, build(), key)).encode()).hexdigest()[:32]
+        self._path = cache_dir() / folder / hashlib.sha256(ascii((_FORMAT, key)).encode()).hexdigest()[:32]
 
     def _digest(self, content: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()

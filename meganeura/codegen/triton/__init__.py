@@ -1,0 +1,1 @@
+"""Kernels in Triton, for NVIDIA's cards. Nothing here imports Triton."""

@@ -1,0 +1,227 @@
+"""How each archetype's work is cut into programs, which are Triton's workgroups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...cost import Tile, is_rounded, tile_seconds
+from ...ir import Target
+from ...ir.scan import BLOCK
+from ...ops.layout import CONCAT
+from .. import Context, Tiling, ceil_div
+from ..archetypes import attention_roles
+from .writer import TritonWriter
+
+_LONGEST_HELD = 8192  # elements of a row that stay in registers
+_LEAST_COPIED = 2**29  # products in a kernel for descriptors to be worth their fetch
+
+
+def _power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _clamped(n: int, least: int, most: int) -> int:
+    return max(least, min(n, most))
+
+
+def _run(writer: TritonWriter) -> int:
+    """Elements for each thread in one access. Two types that both fill 16 bytes would need two layouts."""
+    kernel = writer.kernel
+    return 4 if any(kernel.slots[slot].nbytes == 4 and kernel.values[x].size > 4096 for x, slot in kernel.stores) else 8
+
+
+def _map(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    size = writer.kernel.size
+    each = _run(writer) if size >= 1024 * target.cores else 4 if size >= 256 * target.cores else 1
+    for warps, runs in (4, 1), (8, 1), (4, 2), (8, 2):
+        block = 32 * warps * each * runs
+        yield {"programs": ceil_div(size, block), "warps": warps, "block": block}
+
+
+def _rows(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    rows, length = c["rows"], c["length"]
+    if length > _LONGEST_HELD:
+        for block, warps in (8192, 16), (16384, 32), (8192, 32), (4096, 16), (4096, 8):
+            yield {"programs": rows, "warps": warps, "together": 1, "block": block}
+        return
+    block = _power_of_two(length)
+    busy = rows * block >= 4096 * target.cores
+    for each, least_warps in [(16, 2), (8, 2), (16, 4), (32, 4), (8, 4)] if busy else [(4, 2), (8, 2), (4, 4)]:
+        warps = _clamped(block // (32 * each), least_warps, 16)
+        together = _clamped(32 * warps * each // block, 1, _power_of_two(rows))
+        yield {"programs": ceil_div(rows, together), "warps": warps, "together": together, "block": block}
+
+
+def _columns(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    results, length = c["outer"] * c["inner"], c["length"]
+
+    def way(block: int, depth: int, warps: int) -> Context:
+        return {"programs": ceil_div(results, block), "warps": warps, "block": block, "depth": depth}
+
+    if length <= 16 and results >= 128 * target.cores:  # as a map: each thread has its own results
+        yield way(128 * _run(writer), 1, 4)
+    block = _clamped(_power_of_two(results // (4 * target.cores)), 16 if results < 32 * target.cores else 32, 128)
+    block = min(block, _power_of_two(results))
+    for scale, elements, warps in (1, 2048, 8), (1, 1024, 4), (2, 2048, 8), (1, 4096, 8), (2, 4096, 8):
+        depth = min(_power_of_two(length), elements // (block * scale))
+        yield way(block * scale, depth, _clamped(block * scale * depth // 128, 1, warps))
+
+
+def _stretches(writer: TritonWriter, c: Context) -> list[tuple[int, int]]:
+    """The start and length of each part of the sum. Where both operands are concats, each part has its own tensors."""
+    p, values = c["p"], writer.kernel.values
+    found, pending = [], [(0, p.k, c["left"], c["right"])]
+    while pending:
+        start, k, left, right = pending.pop()
+        a, b = values[left], values[right]
+        cuts = set()
+        for x, extent, k_is_last in (a, p.m, not p.flip_a), (b, p.n, p.flip_b):
+            unit = 1 if k_is_last else extent
+            joined = x.op is CONCAT and sum(x.attrs[1:]) == k * unit and x.attrs[1] % unit == 0
+            cuts.add(x.attrs[1] // unit if joined else 0)
+        if len(cuts) == 1 and (cut := cuts.pop()):
+            pending += [(start + cut, k - cut, a.args[1], b.args[1]), (start, cut, a.args[0], b.args[0])]
+        else:
+            found.append((start, k))
+    return found
+
+
+def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    p, values, stretches = c["p"], writer.kernel.values, _stretches(writer, c)
+    rounded = is_rounded(values[c["left"]], values[c["right"]])
+    large = rounded and target.descriptors and p.batch * p.m * p.n * p.k >= _LEAST_COPIED
+    # An operand that is rounded on the way arrives as float32.
+    loads = [4 if not rounded or values[x].op.elementwise else 2 for x in (c["left"], c["right"])]
+
+    def way(tile: Tile, persistent: bool, shared: float, width: int) -> Context:
+        rows, columns = tile.rows, tile.columns
+        tiles = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns)
+        depth = (128 if rows * columns <= 64 * 64 and p.k % 128 == 0 else 64) if rounded else 32
+        depth = _clamped(_power_of_two(max(k for _, k in stretches)), 16, depth)
+        width = min(width, columns)
+        spare = shared - (4 * rows * width if persistent else 0) - (0 if rounded else 6 * depth * (rows + columns))
+        stages = _clamped(int(spare // (depth * (rows * loads[0] + columns * loads[1]))), 1, 5 if rounded else 3)
+        return {
+            "programs": min(tiles, target.cores) if persistent else tiles,
+            "warps": 8
+            if rows * columns >= (128 * 256 if rounded and not persistent else 128 * 128)
+            else _clamped(rows * columns // 512, 1, 4),
+            "stages": stages,
+            "tile": tile,
+            "tiles": tiles,
+            "stretches": [(start, k, _clamped(_power_of_two(k), 16, depth)) for start, k in stretches],
+            "left_at": lambda b, start: lambda m, k: c["left_index"](b, m, k + start),
+            "right_at": lambda b, start: lambda k, n: c["right_index"](b, k + start, n),
+            "result_at": lambda b: lambda m, n: (b * p.m + m) * p.n + n,
+            "persistent": persistent,
+            "copied": large,
+            "width": width,
+            "dot": "dot" if rounded else "plain_dot" if p.k <= 16 else "split_dot",
+        }
+
+    whole, half = target.shared_bytes - 2048, target.shared_bytes / 2 - 2048
+    for tile in list(tile_seconds(p, rounded, target))[:4]:
+        tiles = p.batch * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.columns)
+        if large and len(stretches) == 1 and tiles > target.cores and tile.rows * tile.columns >= 128 * 128:
+            yield way(tile, True, whole, 64)
+        # Two programs on a multiprocessor hide each other's epilogues.
+        shares = rounded and tile.rows * tile.columns <= 128 * 128 and tiles > target.cores
+        yield way(tile, False, half if shares else whole, 64 if tile.rows >= 128 else 128)
+
+
+def _scatter(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    t = c["t"]
+    block = min(_power_of_two(t.width), 256)
+    strips = t.batch * ceil_div(t.width, block)
+    owned = min(t.rows, 4096, ceil_div(t.rows * strips, 16 * target.cores))
+    sizes = {"block": block, "owned": owned, "owners": ceil_div(t.rows, owned), "window": 16}
+    searched = _clamped(_power_of_two(t.picks), 16, 1024)
+    yield sizes | {"programs": strips * sizes["owners"], "warps": 4, "searched": searched}
+
+
+class _Blocks(NamedTuple):
+    """Of attention's scores: a program's own positions, and the others that it meets at a time."""
+
+    own: int
+    other: int
+    warps: int
+    stages: int
+
+
+# For heads of up to 64 elements in bfloat16, the best first.
+_FORWARD = [
+    _Blocks(128, 64, 8, 3),
+    _Blocks(128, 128, 8, 3),
+    _Blocks(64, 64, 4, 3),
+    _Blocks(128, 64, 4, 3),
+    _Blocks(64, 128, 4, 2),
+]
+_BACKWARD = [
+    _Blocks(64, 64, 4, 3),
+    _Blocks(128, 64, 8, 3),
+    _Blocks(128, 32, 4, 4),
+    _Blocks(64, 32, 4, 3),
+    _Blocks(64, 128, 4, 2),
+]
+_WIDE = [
+    _Blocks(64, 64, 4, 2),
+    _Blocks(64, 32, 4, 2),
+    _Blocks(32, 32, 4, 2),
+    _Blocks(32, 16, 4, 1),
+    _Blocks(16, 16, 2, 1),
+]
+
+
+def _attention(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    f = c["f"]
+    roles = [attention_roles(writer, part) for part in (["forward"] if f.part == "forward" else ["keys", "queries"])]
+    near, far = (max(16, _power_of_two(x)) for x in (f.width, f.value_width))
+    products = f.batch * f.heads * f.queries * f.keys * (near + far)
+
+    def shared_bytes(b: _Blocks) -> int:
+        """A float32 tile is held as it is loaded, and as three parts."""
+        own, other = b.own * (near + far * (f.part != "forward")), b.other * (near + far)
+        scored = 4 * b.own * b.other * (f.form.biased + f.form.dropped) * b.stages
+        return scored + (2 * (own + other * b.stages) if f.rounded else 10 * own + (4 * b.stages + 12) * other) + 8192
+
+    plain = f.rounded and max(near, far) <= 64
+    ways = [*(_FORWARD if f.part == "forward" else _BACKWARD)] if plain else _WIDE[f.part != "forward" :]
+    if plain and f.batch * f.heads * ceil_div(f.queries, 128) < target.cores:
+        ways.sort(key=lambda b: b.own)
+    for b in [b for b in ways if shared_bytes(b) <= target.shared_bytes] or _WIDE[-1:]:
+        sized = []
+        for role in roles:
+            own, other = (_clamped(_power_of_two(role[x]), 16, n) for x, n in (("own", b.own), ("other", b.other)))
+            programs = f.batch * role["own_heads"] * ceil_div(role["own"], own)
+            sized.append(role | {"own_block": own, "other_block": other, "programs": programs})
+        yield {
+            "roles": sized,
+            "programs": sum(role["programs"] for role in sized),
+            "warps": min(b.warps, max(role["own_block"] for role in sized) // 8),
+            "stages": b.stages,
+            "near": near,
+            "far": far,
+            "copied": target.descriptors and products >= 4 * _LEAST_COPIED,
+            "dot": "dot" if f.rounded else "split_dot",
+        }
+
+
+def _scan(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    f = c["f"]
+    if f.part.endswith("carry"):
+        yield {"programs": f.batch * f.width * f.blocks, "warps": 2, "block": BLOCK, "stages": 4}
+    else:  # within one warp, the sums over channels need no barrier
+        yield {"programs": f.batch * f.chunks * f.blocks, "warps": 1 if f.part == "gradients" else 2, "block": BLOCK}
+
+
+TILINGS: dict[str, Tiling] = {
+    "map": _map,
+    "rows": _rows,
+    "columns": _columns,
+    "matmul": _matmul,
+    "scatter": _scatter,
+    "attention": _attention,
+    "scan": _scan,
+}

@@ -1,0 +1,104 @@
+"""Triton kernels as cubins, from the cache or from compilers that run side by side."""
+
+from __future__ import annotations
+
+import atexit
+import base64
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...codegen.triton.emit import TritonKernel, module
+from ...disk import Record
+from ...errors import CompileError
+from ...process import usable_cores
+from ...resources import installed_version
+
+_WORKER = Path(__file__).with_name("worker.py")
+_MOST_WORKERS = 32
+_idle: list[_Worker] = []  # one is kept, because it takes a second to start
+
+
+class Cubin(NamedTuple):
+    image: bytes
+    shared_bytes: int
+    threads: int
+    parameters: int  # Triton adds some after the kernel's own
+    boxes: Sequence[Sequence[int]]  # for each descriptor: its swizzle, and the rows and columns of one copy
+
+
+class _Worker:
+    def __init__(self) -> None:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        path = os.pathsep.join(x or os.getcwd() for x in sys.path)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", _WORKER], env=os.environ | {"PYTHONPATH": path}, **pipes
+        )
+
+    def __call__(self, job: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            print(json.dumps(job), file=self._process.stdin, flush=True)
+            return json.loads(self._process.stdout.readline())
+        except (OSError, ValueError):
+            raise CompileError(f"Triton's compiler ended with status {self._process.wait()}") from None
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.communicate()
+
+
+@atexit.register
+def _keep_idle(count: int = 0) -> None:
+    while len(_idle) > count:
+        _idle.pop().close()
+
+
+def _compile(job: dict[str, Any], record: Record) -> dict[str, Any]:
+    try:
+        worker = _idle.pop()
+    except IndexError:
+        worker = _Worker()
+    answer = worker(job)
+    _idle.append(worker)
+    if "error" in answer:
+        raise CompileError(f"Triton {installed_version('triton')} cannot compile a kernel: {answer['error']}")
+    record.write(answer)
+    return answer
+
+
+def cubins(codes: Sequence[TritonKernel], capability: int, shared_bytes: int) -> list[Cubin]:
+    """`capability` is 90 for 9.0. A kernel that needs more than `shared_bytes` gets fewer stages."""
+    card = {"capability": capability, "shared_bytes": shared_bytes}
+    jobs = [
+        {
+            "source": module(x),
+            "types": x.types,
+            "blocks": [d[-2:] for d in x.descriptors],
+            "warps": x.warps,
+            "stages": x.stages,
+        }
+        | card
+        for x in codes
+    ]
+    compiler = installed_version("triton"), _WORKER.read_text(encoding="utf-8")
+    records = [Record("cubins", (compiler, job)) for job in jobs]
+    answers = [record.read() for record in records]
+    if missing := sorted((i for i, x in enumerate(answers) if x is None), key=lambda i: -codes[i].stages):
+        pool = ThreadPoolExecutor(min(len(usable_cores()), _MOST_WORKERS, -(-len(missing) // 2)))
+        try:
+            for i, answer in zip(missing, pool.map(lambda i: _compile(jobs[i], records[i]), missing)):
+                answers[i] = answer
+        finally:
+            pool.shutdown(cancel_futures=True)
+            _keep_idle(1)
+    return [Cubin(base64.b64decode(x.pop("cubin")), **x) for x in answers]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)

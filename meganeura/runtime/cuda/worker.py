@@ -1,0 +1,72 @@
+"""A process that compiles Triton: a job on each line of its input, and an answer on each line of its output.
+
+It is run as a script and imports nothing of meganeura. Much of Triton's compiler is Python, which threads would not
+speed up.
+"""
+
+import base64
+import json
+import os
+import re
+import runpy
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_POINTERS = {"float32": "*fp32", "int32": "*i32", "bfloat16": "*bf16", "float16": "*fp16"}
+
+
+def _compiled(job: dict[str, Any], path: Path) -> dict[str, Any]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    path.write_text(job["source"], encoding="utf-8")  # Triton reads a function's text from its file
+    kernel = runpy.run_path(str(path))["kernel"]
+    types = [
+        *map(_POINTERS.get, job["types"]),
+        *(f"tensordesc<bf16[{rows},{columns}]>" for rows, columns in job["blocks"]),
+    ]
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(job["types"]))}
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types)), attrs=aligned)
+    # Without contraction an expression has the same value in every kernel that computes it.
+    options = {"num_warps": job["warps"], "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    for stages in range(job["stages"], 0, -1):
+        result = triton.compile(source, GPUTarget("cuda", job["capability"], 32), options | {"num_stages": stages})
+        if result.metadata.shared <= job["shared_bytes"]:
+            break
+    facts = result.metadata
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise RuntimeError("the kernel asks for scratch memory")
+    return {
+        "cubin": base64.b64encode(result.asm["cubin"]).decode(),
+        "shared_bytes": facts.shared,
+        "threads": 32 * facts.num_warps,
+        "parameters": len(re.findall(r"\.param .*kernel_param_\d+", result.asm["ptx"].partition("{")[0])),
+        "boxes": [[x["swizzle"], *x["block_size"]] for x in facts.tensordesc_meta or ()],
+    }
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program, which then ends this
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that its folder is removed
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the compiler prints is no answer
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_INTERPRET="0")
+        for number, line in enumerate(sys.stdin):
+            try:
+                answer = _compiled(json.loads(line), Path(folder, f"kernel{number}.py"))
+            except Exception as error:
+                causes = [x for x in (error, error.__cause__) if x]
+                answer = {"error": "\n".join(f"{type(x).__name__}: {x}"[-1500:] for x in causes)}
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        os._exit(0)  # unloading Triton takes a while
