@@ -81,7 +81,7 @@ def _card(number: int) -> Card:
     device = checked(cu.cuDeviceGet(number))
 
     def fact(name: str) -> int:
-        return checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        return checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
     name = checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
     capability = 10 * fact("COMPUTE_CAPABILITY_MAJOR") + fact("COMPUTE_CAPABILITY_MINOR")
