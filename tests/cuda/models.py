@@ -29,7 +29,13 @@ def _cnn():
     return nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(256, 10))
 
 
-_RESNET = {"embedding_size": 16, "hidden_sizes": [64], "depths": [1], "num_labels": 10, "downsample_in_first_stage": True}
+_RESNET = {
+    "embedding_size": 16,
+    "hidden_sizes": [64],
+    "depths": [1],
+    "num_labels": 10,
+    "downsample_in_first_stage": True,
+}
 MODELS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 10)), _images(20, 24)),
     "cnn": (_cnn, _images(3, 1, 8, 8)),

@@ -44,7 +44,7 @@ def _compiled(job: dict[str, Any], path: Path) -> dict[str, Any]:
         "cubin": base64.b64encode(result.asm["cubin"]).decode(),
         "shared_bytes": facts.shared,
         "threads": 32 * facts.num_warps,
-        "parameters": len(re.findall(r"\.param .*kernel_param_\d+", result.asm["ptx"].partition("{")[0])),
+        "parameters": len(set(re.findall(r"kernel_param_\d+", result.asm["ptx"]))),
         "boxes": [[x["swizzle"], *x["block_size"]] for x in facts.tensordesc_meta or ()],
     }
 
