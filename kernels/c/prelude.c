@@ -67,6 +67,27 @@ INLINE vi isfinite_f32(vf x) { return ((vi)x & 0x7fffffff) < 0x7f800000; }
 INLINE vi to_int32_bool(vi x) { return x & 1; }
 INLINE vf to_float32_bool(vi x) { return (vf)(x & 0x3f800000); }
 INLINE vf to_float32_i32(vi x) { return __builtin_convertvector(x, vf); }
+// A 16-bit float is loaded and stored as its bits.
+typedef unsigned short halves __attribute__((vector_size(2 * W), aligned(2)));
+{% for t, widened in math.WIDENED.items() %}
+INLINE vf to_float32_{{ t }}(vi x) { return {{ widened }}; }
+INLINE vi gather_{{ t }}(const unsigned short *p, vi at, int n) {
+  return (vi){ {%- for lane in range(W) %}{{ lane }} < n ? p[at[{{ lane }}]] : 0, {% endfor -%} };
+}
+INLINE vi load_{{ t }}(const unsigned short *p, int n) {
+  return n == W ? __builtin_convertvector(*(const halves *)p, vi) : gather_{{ t }}(p, LANES, n);
+}
+{% endfor %}
+INLINE void store_bf16(unsigned short *p, vf x, int n) {
+  const halves bits = __builtin_convertvector((vu)x >> 16, halves);
+  if (n == W) *(halves *)p = bits;
+  else UNROLL for (int lane = 0; lane < W - 1; lane++) if (lane < n) p[lane] = bits[lane];
+}
+INLINE vf to_bfloat16_f32(vf x) {
+  const vi nearest = (vi)((vu)x + 0x7fff + ((vu)x >> 16 & 1));
+  const vi bits = where_i32(x != x, splat_int(0x7fc00000), where_i32(abs_f32(x) > 3.39e38f, (vi)x, nearest));
+  return (vf)(bits & ~0xffff);
+}
 INLINE vi to_int32_f32(vf x) {
   const vi fits = abs_f32(x) < 2147483648.0f;
   const vi limit = ((x > 0) & 0x7fffffff) | ((x < 0) & ~0x7fffffff);

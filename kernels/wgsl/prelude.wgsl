@@ -37,6 +37,9 @@ fn to_int32_bool(x: bool) -> i32 { return i32(x); }
 fn to_float32_bool(x: bool) -> f32 { return select(0.0, 1.0, x); }
 fn to_float32_i32(x: i32) -> f32 { return f32(x); }
 fn to_int32_f32(x: f32) -> i32 { return select(select(i32(x), 0x7fffffff, x >= 2147483648.0), 0, isnan_f32(x)); }
+{% for t, widened in math.WIDENED.items() %}
+fn to_float32_{{ t }}(x: i32) -> f32 { return {{ widened }}; }
+{% endfor %}
 fn hash_round(value: u32) -> u32 {
   let x = (value ^ (value >> 16u)) * 0x85EBCA6Bu;
   let y = (x ^ (x >> 13u)) * 0xC2B2AE35u;

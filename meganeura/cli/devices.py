@@ -1,4 +1,4 @@
-"""List the GPU adapters and the C compiler that were found, and what "auto" picks."""
+"""List the NVIDIA cards, the GPU adapters and the C compiler that were found, and what "auto" picks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shlex
 from ..errors import Error
 from ..process import usable_cores
 from ..resources import cache_dir
-from ..runtime import find_compiler
+from ..runtime import cuda, find_compiler
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software, never picked by auto"}
 _EXTRAS = {
@@ -37,13 +37,25 @@ def _cpu() -> tuple[str, str]:
     return f"{len(usable_cores())} cores, {compiler.vector_width} floats a vector, compiled by {command}", "cpu"
 
 
+def _cards() -> tuple[list[tuple[str, str]], str | None]:
+    """Their rows, and the one that runs."""
+    try:
+        cards = cuda.cards()
+    except Error as error:
+        return [("cuda", str(error) if cuda.has_card() else "no NVIDIA card was found")], None
+    usable = [x for x in cards if x.capability >= cuda.LEAST_CAPABILITY]
+    about = {x: f"{x.nbytes / 2**30:.0f} GiB, compute capability {x.capability / 10}" for x in cards}
+    rows = [(f"cuda:{x.number}", f"{x.name} ({about[x]}{', too old' * (x not in usable)})") for x in cards]
+    return rows, f"cuda ({usable[0].name})" if usable else None
+
+
 def run(arguments: argparse.Namespace) -> None:
     from ..runtime import wgpu as gpu  # importing wgpu loads the graphics drivers
 
-    infos = [adapter.info for adapter in gpu.adapters()]
-    rows = [
-        ("gpu", f"{x['device']} ({x['backend_type']}, {_KINDS.get(x['adapter_type'], 'unknown kind')})") for x in infos
-    ]
+    (rows, card), infos = _cards(), [adapter.info for adapter in gpu.adapters()]
+    for number, x in enumerate(infos):
+        kind = _KINDS.get(x["adapter_type"], "unknown kind")
+        rows.append((f"gpu:{number}", f"{x['device']} ({x['backend_type']}, {kind})"))
     if not gpu.has_hardware():
         rows.append(
             ("gpu", "no hardware adapter was found. If there is a GPU, install its Vulkan, Metal or Direct3D 12 driver")
@@ -51,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     found, runs = _cpu()
     rows += [
         ("cpu", found),
-        ("auto", f"gpu ({infos[0]['device']})" if gpu.has_hardware() else runs),
+        ("auto", card or (f"gpu ({infos[0]['device']})" if gpu.has_hardware() else runs)),
         ("cache", str(cache_dir())),
     ]
     for extra, (use, *modules) in _EXTRAS.items():

@@ -19,9 +19,11 @@ from ..errors import Error, UsageError, nearest
 from ..inspect.dump import FORMATS, STAGES
 from ..inspect.inspectable import Inspectable
 from ..ops import Tensor, losses
+from ..pipeline.settings import PRECISIONS
 from ..program import compile
 from ..tracing.graph import Graph
 from ..train import Trainer
+from .settings import DEVICES
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "mse_loss", "l1_loss")
 
@@ -41,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", choices=STAGES, default="fused")
     parser.add_argument("--format", choices=FORMATS, help="by default from the output's suffix, or else text")
     parser.add_argument("--no-optimize", action="store_true", help="skip every rewrite and fusion")
-    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--device", default="auto", help=DEVICES)
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="in place of the standard output")
 
 
@@ -76,7 +79,10 @@ def _find(path: str, name: str) -> Any:
 
 
 def _compiled(model: Any, arguments: argparse.Namespace) -> Inspectable:
-    arrays, options = arguments.input, {"device": arguments.device, "optimize": not arguments.no_optimize}
+    arrays, options = (
+        arguments.input,
+        {"device": arguments.device, "precision": arguments.precision, "optimize": not arguments.no_optimize},
+    )
     if isinstance(graph := getattr(model, "model", None) if isinstance(model, Trainer) else model, Graph):
         arrays = [np.zeros(node.shape, node.dtype) for node in graph._inputs.values()] + arrays
     elif not arrays and callable(graph) and inspect.signature(getattr(graph, "forward", graph)).parameters:

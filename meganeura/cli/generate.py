@@ -11,8 +11,10 @@ from .. import models, nn
 from ..errors import UsageError
 from ..models.language import LanguageModel
 from ..nn import adapter_files
+from ..pipeline.settings import PRECISIONS
 from ..train.fit.folder import find_checkpoint, put_weights
 from .language import KEY, build_model, pretrained, vocabulary_of
+from .settings import DEVICES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, help="draw only among the likeliest that reach this probability")
     parser.add_argument("--adapter", metavar="FOLDER", help="LoRA weights to add to a pretrained model")
     parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
-    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--device", default="auto", help=DEVICES)
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
 
 
 def _load(name: str, adapter: str | None) -> tuple[LanguageModel, Any]:
@@ -65,7 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
     if vocabulary is None and not all(word.isdecimal() for word in text.split()):
         raise UsageError("the model was trained on shards without a tokenizer, so the prompt must be token ids")
     prompt = list(map(int, text.split() if vocabulary is None else vocabulary.encode(text))) or [end or 0]
-    given = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed", "device")}
+    given = {
+        name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed", "device", "precision")
+    }
     drawing = {name: x for name, x in given.items() if x is not None}
     drawing.setdefault("temperature", model._generation.temperature(0.8))
     ids = model.stream(prompt, arguments.tokens, stop={*model.end_ids, *([] if end is None else [end])}, **drawing)

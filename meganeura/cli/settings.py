@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..data.text import decoded
 from ..errors import UsageError, nearest
+from ..pipeline.settings import PRECISIONS
 
 
 class Setting(NamedTuple):
@@ -20,6 +21,7 @@ class Setting(NamedTuple):
     least: float | None = None
 
 
+DEVICES = "auto, cuda, gpu or cpu; cuda:1 and gpu:1 name one card"
 SETTINGS = {
     "data": Setting(list, None, "text files, or token shards (.npy or .bin) and folders of them"),
     "encoding": Setting(str, "utf-8", "of the text files, such as utf-16 or cp1252"),
@@ -54,7 +56,8 @@ SETTINGS = {
     "checkpoint_every": Setting(int, None, "in steps; by default every ten minutes", least=1),
     "watch_every": Setting(int, 100, "steps between statistics of each parameter; 0 for none", least=0),
     "seed": Setting(int, 0, "of weights, batches and dropout", least=0),
-    "device": Setting(str, "auto", "where to train", ("auto", "cpu", "gpu")),
+    "device": Setting(str, "auto", DEVICES),
+    "precision": Setting(str, "float32", "bfloat16 permits rounding where that is faster", PRECISIONS),
     "threads": Setting(int, None, "for the CPU; by default one for each core", least=1),
     "memory_limit": Setting(float, None, "in bytes; values are computed again to stay within it", least=1),
     "distributed": Setting(bool, False, "train together with the other ranks under mpiexec"),

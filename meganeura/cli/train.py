@@ -25,7 +25,16 @@ from .settings import SETTINGS, add_flags, given_settings
 _SHAPE = ("model", "width", "layers", "heads")
 _IDENTITY = (*_SHAPE, "from", "lora", "tokenizer", "context", "characters", "validation_batches")
 _OF_ONE_START = ("run_dir", "resume", "device", "threads", "distributed", "debug_nans")
-_PASSED_ON = (*_OF_ONE_START, "batch_size", "accumulate", "steps", "checkpoint_every", "seed", "memory_limit")
+_PASSED_ON = (
+    *_OF_ONE_START,
+    "batch_size",
+    "accumulate",
+    "steps",
+    "checkpoint_every",
+    "seed",
+    "memory_limit",
+    "precision",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

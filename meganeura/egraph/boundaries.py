@@ -55,7 +55,7 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
 
 
 def _unrounded(graph: FlatGraph) -> set[Node]:
-    """The products that are only rounded, perhaps after a bias. Their rounding is half as large, so it is what is stored."""
+    """The products that are only rounded, perhaps after a bias. Storing the rounded value is always cheaper."""
     readers = Counter([*graph.roots, *(child for node in graph.nodes for child in graph.inputs[node])])
 
     def is_computed(node: Node) -> bool:
@@ -73,7 +73,7 @@ def _unrounded(graph: FlatGraph) -> set[Node]:
     return found
 
 
-def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]:
+def storable(graph: FlatGraph, target: Target, required: set[Node], in_place: set[Node]) -> set[Node]:
     """The tensors worth offering a place in memory. With all of them stored, every kernel is within the limits.
 
     Any other tensor is read by one kernel alone, and each element once, so computing it there is never worse.
@@ -83,7 +83,7 @@ def storable(graph: FlatGraph, target: Target, required: set[Node]) -> set[Node]
         if node.op.indexes or node.op.writes_itself or node.op is MATMUL:
             places.update(graph.inputs[node])
     places |= _shared(graph, places | required | set(graph.roots))
-    places -= (scores := _of_scores(graph)) | _unrounded(graph)
+    places -= (scores := _of_scores(graph)) | _unrounded(graph) | in_place
     places = {node for node in places if not (node.op.view or node.op.generated)} - _joined_variables(graph)
     places.update(required, graph.roots, (graph.inputs[node][0] for node in graph.nodes if node.op is GATHER))
     places.update(node for node in graph.nodes if node.op.given)

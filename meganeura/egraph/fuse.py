@@ -21,7 +21,7 @@ from .boundaries import junctions, pinned, storable, widely_read
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
 from .kernels import FlatGraph, KernelGraph
-from .operands import repacked
+from .operands import operand_places
 
 _COMPUTED = ("Generate", "Apply1", "Apply2", "Apply3", "Apply4", "Gather", "Structured")
 # The rule that computes a tensor in a kernel, by the table that holds the tensor.
@@ -43,12 +43,13 @@ class _Fusion:
         self.views, self.geometries = Numbering(), Numbering()
         self.tables: dict[Node, str] = {}
         self.places: set[Node] = set()
+        self.copied, self.in_place = operand_places(graph, target)
 
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
         alone = pinned(graph)
-        fixed = alone | widely_read(graph) | graph.relays() | repacked(graph, self.target)
-        self.places = places = storable(graph, self.target, fixed)
+        fixed = alone | widely_read(graph) | graph.relays() | self.copied
+        self.places = places = storable(graph, self.target, fixed, self.in_place)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         sums = junctions(graph)
         awaits: dict[Node, int] = {}
@@ -163,6 +164,8 @@ class _Fusion:
         @cache
         def computing(t: int, count: int) -> int:
             op, attrs = graph.forms[nodes[t]]
+            if nodes[t] in self.in_place:
+                return 0
             return compute_cost(op, attrs, nodes[t].size if op.archetype else count, target)
 
         @cache

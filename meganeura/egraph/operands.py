@@ -1,10 +1,11 @@
-"""The operands that tensor cores cannot read where they lie. Each is stored first, in the order of its elements."""
+"""How tensor cores get their operands: where those lie, or from a copy in the order of their elements."""
 
 from __future__ import annotations
 
 from ..ir import Node, Target
+from ..ir.attention import MATRICES
 from ..ir.index import Index
-from ..ir.kernel import Value
+from ..ir.kernel import MOST_STRETCHES, Value
 from ..ops.layout import CONCAT
 from ..ops.linalg import MATMUL
 from .kernels import FlatGraph
@@ -38,18 +39,17 @@ def _is_readable(graph: FlatGraph, node: Node, rows: int, columns: int) -> bool:
     return _has_runs(graph, node, batch + Index.var("line", rows) * columns + runs(columns))
 
 
-def _stretches(graph: FlatGraph, product: Node) -> list[tuple[Node, tuple[int, ...]]]:
-    """Its operands with their shapes. Where both are joined along the sum at one place, the parts of both."""
-    pending, found = [product.inputs], []
-    axes = [len(product.shape) - 1 - product.attrs[0], len(product.shape) - 2 + product.attrs[1]]
+def _stretches(operand: Node, axis: int) -> tuple[list[Node], list[Node]]:
+    """The concats along the axis that the operand is made of, and their parts."""
+    pending, joints, parts = [operand], [], []
     while pending:
-        pair = pending.pop()
-        cuts = {x.inputs[0].shape[axis] if x.op is CONCAT and x.attrs[0] == axis else 0 for x, axis in zip(pair, axes)}
-        if len(cuts) == 1 and 0 not in cuts:
-            pending += zip(*(x.inputs for x in pair))
+        if (node := pending.pop()).op is CONCAT and node.attrs[0] == axis:
+            joints.append(node)
+            pending += node.inputs
         else:
-            found += [(graph.source(x), x.shape) for x in pair]
-    return found
+            parts.append(node)
+    fits = len(parts) <= MOST_STRETCHES and not any(x.shape[axis] % _RUN for x in parts)
+    return (joints, parts) if fits else ([], [operand])
 
 
 def _stored_size(graph: FlatGraph, node: Node) -> int:
@@ -58,21 +58,26 @@ def _stored_size(graph: FlatGraph, node: Node) -> int:
     return node.size
 
 
-def repacked(graph: FlatGraph, target: Target) -> set[Node]:
-    """Never a convolution's windows or a broadcast, which are far larger than what they show."""
-    operands, found = list[tuple[Node, tuple[int, ...]]](), set[Node]()
+def operand_places(graph: FlatGraph, target: Target) -> tuple[set[Node], set[Node]]:
+    """The operands that are copied first, and the concats along a sum, whose parts are read one after the other.
+
+    A convolution's windows and a broadcast are never copied, for they are far larger than what they show.
+    """
+    matrices, copied, in_place = list[Node](), set[Node](), set[Node]()
     for node in graph.nodes if target.tensor_flops else ():
         if node.op is MATMUL:
-            operands += _stretches(graph, node)
+            axes = len(node.shape) - 1 - node.attrs[0], len(node.shape) - 2 + node.attrs[1]
+            for joints, parts in map(_stretches, node.inputs, axes):
+                in_place.update(joints)
+                matrices += parts
         elif node.op.archetype == "attention":
             given = node.attrs[0].named(node.inputs)
-            operands += [(graph.source(given[x]), given[x].shape) for x in ("q", "k", "v", "gradient") if x in given]
-            found.update(graph.source(given[x]) for x in ["stats"] if x in given)  # each block reads them again
-    for node, shape in operands:
-        if (
-            node.op.indexes
-            and node.size <= 2 * _stored_size(graph, node)
-            and not _is_readable(graph, node, *shape[-2:])
-        ):
-            found.add(node)
-    return {node for node in found if not node.op.given}
+            matrices += [given[role] for role in MATRICES if role in given]
+            if "stats" in given:  # each block reads them again
+                copied.add(graph.source(given["stats"]))
+    for matrix in matrices:
+        node = graph.source(matrix)
+        small = node.op.indexes and node.size <= 2 * _stored_size(graph, node)
+        if small and not _is_readable(graph, node, *matrix.shape[-2:]):
+            copied.add(node)
+    return {node for node in copied if not node.op.given}, in_place - copied

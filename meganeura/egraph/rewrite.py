@@ -62,7 +62,7 @@ class _Prices:
             moving = self._time(nbytes=(2 if self._target.rounds else 4) * words)
             return self._time(launches=1) + max(arithmetic, moving) + moving // 8 + copying + self._excess(size * parts)
         if name == "Concat":
-            return 1 + self._time(instructions=4 * size) + self._excess(size)
+            return 1 + self._time(instructions=size if self._target.tensor_flops else 4 * size) + self._excess(size)
         # Recognition counts no memory, or on a GPU a log would beat the two negations around a softplus.
         unstored = name in _POINTWISE and (self._composites_free or not self._products.isdisjoint(children))
         weight = OPS[term[1]].cost if name in _POINTWISE[:2] and term[1] in OPS else 1

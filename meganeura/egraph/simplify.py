@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import Computation, Node, Target, rebuild, toposort
+from ..ir.kernel import MOST_STRETCHES
 from ..ops.core import alias
 from ..ops.marks import BOUNDARY, GRAD
 from ..passes.lowering import lower
@@ -77,6 +78,8 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
     with effort.timed():
         encoding = Encoding(toposort(computation.roots))
         encoding.add_levels()
+        if target.tensor_flops:
+            encoding.facts["given-stretches"].append((MOST_STRETCHES,))
         egraph = _loaded("simplify", encoding, users, effort)
         egraph.saturate(_round("tidy", "simplify"), with_users=True)
         egraph.run("(run written)")

@@ -20,6 +20,7 @@ class Report:
     on_cpu: dict[str, str]  # the parts of a GPU program that run on the CPU, and why
     transfers: int  # tensors that pass between the two in one call
     transfer_bytes: int
+    rounded: dict[str, int]  # how many products, passes of attention and stored tensors are in bfloat16
     optimize_seconds: float  # egglog and extraction
     rules_fired: dict[str, int]  # matches of each rule
     stopped: dict[str, str]  # why the rules of each stage stopped: "saturated", or the limit that they met
@@ -39,6 +40,7 @@ class Report:
             ("different kernels", f"{self.kernels:,}"),
             ("peak memory", f"{self.peak_bytes / 2**20:,.2f} MiB"),
             *(split if self.on_cpu else ()),
+            *((f"{what} in bfloat16", f"{count:,}") for what, count in self.rounded.items()),
             ("optimized in", f"{self.optimize_seconds:.2f} s{', by an earlier run' * self.cached}"),
             *((f"  {stage}", reason) for stage, reason in self.stopped.items()),
             ("rule matches", f"{sum(self.rules_fired.values()):,}"),

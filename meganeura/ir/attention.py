@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from .types import Shape
 
 T = TypeVar("T")
+MATRICES = ("q", "k", "v", "gradient")  # the operands that are multiplied
 SCORED = ("bias", "keep")  # the operands that are as large as the scores
 
 

@@ -81,6 +81,9 @@ def neutral(kind: str, dtype: DType) -> float:
     return {"sum": 0, "max": low, "min": high}[kind]
 
 
+MOST_STRETCHES = 8  # of a product's sum that each have operands of their own, and so a loop
+
+
 class Product(NamedTuple):
     batch: int
     m: int

@@ -24,7 +24,7 @@ _SMALLEST = 256  # of the caches' capacities, each of which is four times the on
 class Decoder:
     """The memory of one sequence, and the programs that fill it."""
 
-    def __init__(self, model: Any, capacity: int, device: str) -> None:
+    def __init__(self, model: Any, capacity: int, device: str, precision: str) -> None:
         self._chunk = min(_CHUNK, capacity)
         self._memory = memory = model._new_memory(-(-capacity // self._chunk) * self._chunk)
         weak: Any = weakref.proxy(model)  # or `_idle` would keep it for ever
@@ -33,7 +33,7 @@ class Decoder:
             x = weak._hidden(ids, Past(memory, positions, count))
             return weak._logits(x if count is None else pick(x, count[None] - 1, 1))[0, 0]
 
-        self.program = compile(logits, device)
+        self.program = compile(logits, device, precision=precision)
 
     def reset(self) -> None:
         """Also for keys and values, because a NaN among them would get past the mask."""
@@ -56,12 +56,13 @@ class Decoder:
         return self.program(*(np.array(x, np.int32) for x in arguments))
 
 
-# Of each model: what it was made of when they were traced, and its decoders by device and capacity. They are not its
+_Decoders = dict[tuple[str, str, int], Decoder]  # by device, precision and capacity
+# Of each model: what it was made of when they were traced, and its decoders. They are not its
 # attributes, so that it is saved and copied without them.
-_idle: weakref.WeakKeyDictionary[Any, tuple[Hashable, dict[tuple[str, int], Decoder]]] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[Any, tuple[Hashable, _Decoders]] = weakref.WeakKeyDictionary()
 
 
-def _decoders(model: Any) -> dict[tuple[str, int], Decoder]:
+def _decoders(model: Any) -> _Decoders:
     parts = tuple(state._variable for state in model._named_state().values())
     if model not in _idle or _idle[model][0] != parts:
         _idle[model] = parts, {}
@@ -76,7 +77,7 @@ def _capacity(context: int | None, length: int) -> int:
 
 
 def continuation(
-    model: Any, ids: list[int], count: int, draw: Draw, stops: Container[int], device: str
+    model: Any, ids: list[int], count: int, draw: Draw, stops: Container[int], device: str, precision: str
 ) -> Iterator[int]:
     end = len(ids) + count
     context = model._reach(end - 1)
@@ -84,7 +85,7 @@ def continuation(
         # A large count is often only a limit, and attention over a large cache is slow.
         capacity = _capacity(context, min(end, len(ids) + _SMALLEST) - 1)
         idle = _decoders(model)
-        decoder = idle.pop((device, capacity), None) or Decoder(model, capacity, device)
+        decoder = idle.pop((device, precision, capacity), None) or Decoder(model, capacity, device, precision)
         try:
             decoder.reset()
             logits = decoder.read(ids[-context:] if context else ids)
@@ -100,4 +101,4 @@ def continuation(
             else:
                 return
         finally:
-            idle[device, capacity] = decoder
+            idle[device, precision, capacity] = decoder

@@ -12,12 +12,13 @@ import numpy as np
 from .. import nn
 from ..errors import UsageError
 from ..ir.node import user_line
-from ..ir.types import INT32, as_array, as_numeric
+from ..ir.types import FLOAT32, INT32, as_array, as_numeric
 from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.arguments import integer, integers, shape_error
 from ..ops.core import Operand, tensor
 from ..ops.marks import Bounds
+from ..pipeline.settings import precision_of
 from ..runtime import open_device
 from .decoding import continuation
 from .generation import Generation
@@ -80,6 +81,7 @@ class LanguageModel(Savable, ABC):
         top_p: float | EllipsisType | None = ...,
         seed: int = 0,
         device: str = "auto",
+        precision: str = FLOAT32,
         stop: int | Iterable[int] | None = None,
     ) -> np.ndarray:
         """Up to `count` token ids that continue the prompt. An id in `stop` ends them, and is not among them.
@@ -89,7 +91,15 @@ class LanguageModel(Savable, ABC):
         model's generation_config.json says, or else 1, None and None. That file's penalties and bans apply too.
         """
         ids = self.stream(
-            prompt_ids, count, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, device=device, stop=stop
+            prompt_ids,
+            count,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            device=device,
+            precision=precision,
+            stop=stop,
         )
         return np.fromiter(ids, np.int32)
 
@@ -103,6 +113,7 @@ class LanguageModel(Savable, ABC):
         top_p: float | EllipsisType | None = ...,
         seed: int = 0,
         device: str = "auto",
+        precision: str = FLOAT32,
         stop: int | Iterable[int] | None = None,
     ) -> Iterator[int]:
         """The ids of `generate`, each as soon as it is drawn."""
@@ -120,7 +131,7 @@ class LanguageModel(Savable, ABC):
         )
         open_device(device)  # so that a wrong one is an error now, not at the first token
         draw = self._generation.drawing(len(prompt), temperature, top_k, top_p, seed)
-        return continuation(self, prompt.tolist(), count, draw, stops, device)
+        return continuation(self, prompt.tolist(), count, draw, stops, device, precision_of(precision))
 
     def grow(self, positions: int | Iterable[int], freeze: int | Iterable[int] = ()) -> list[nn.Module]:
         """Inserts a new block before each of `positions`, freezes the blocks at `freeze`, and returns the new blocks.

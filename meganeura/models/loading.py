@@ -11,8 +11,8 @@ import numpy as np
 from ..errors import UsageError
 from ..formats import files
 from ..formats.config import Config
-from ..ir import Variable
-from ..ir.types import as_array
+from ..ir import DType, Variable
+from ..ir.types import BFLOAT16, FLOAT16, FLOAT32, as_array
 from ..nn import adapter_files, init
 from . import generation
 from .gpt2 import GPT2
@@ -52,7 +52,7 @@ def _build(config: Config) -> Savable:
     return model
 
 
-def _fill(model: Savable, source: Source, fresh: tuple[str, ...]) -> None:
+def _fill(model: Savable, source: Source, fresh: tuple[str, ...], held: DType) -> None:
     """Loads all but the weights whose names start with one of `fresh`, one at a time, once all are known to fit."""
     wanted = {name: x._variable for name, x in model._named_state().items() if not name.startswith(fresh)}
     found = {name: x for name, x in source.tensors().items() if not name.endswith(model._derived)}
@@ -69,8 +69,12 @@ def _fill(model: Savable, source: Source, fresh: tuple[str, ...]) -> None:
     for name, variable in wanted.items():
         if name in stored:
             value = as_array(stored[name].read(), repr(name), variable.dtype)
+            if narrow := held.is_narrow and variable.kind == "parameter":
+                if np.isinf(rounded := held.convert(value)).sum() > np.isinf(value).sum():
+                    raise UsageError(f'{source.name}: {name!r} has values too large for {held}; use dtype="bfloat16"')
+                value = rounded
             if loaded.setdefault(variable, name) == name:
-                variable.write(value)
+                variable.write(value, held if narrow else None)
             elif not np.array_equal(value, variable.read(), equal_nan=True):
                 raise UsageError(
                     f"{source.name}: {name!r} and {loaded[variable]!r} are tied but differ; "
@@ -103,11 +107,14 @@ def _read_generation(model: LanguageModel, folder: Path, settings: dict[str, Any
 
 
 def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
-    """The model in a folder, or of that name on the Hugging Face Hub, in float32 and with transformers' weight names.
+    """The model in a folder, or of that name on the Hugging Face Hub, with transformers' weight names.
 
     A language model (llama, mistral, qwen2, qwen3, gpt2, mamba) maps (batch, time) token ids to logits, and a resnet
     (batch, channels, height, width) images. `settings` replace entries of config.json and of
     generation_config.json, such as `attn_pdrop=0`. `num_labels` gives a resnet a new, untrained head.
+
+    With `dtype="bfloat16"` or `"float16"` the weights are rounded to that type and held in it, in half the memory. One
+    that is trained, or given a value that does not fit, becomes float32.
     """
     source = Source(name_or_folder)
     folder = source.fetch([CONFIG, adapter_files.CONFIG, *_COMPANIONS])
@@ -123,15 +130,25 @@ def from_pretrained(name_or_folder: files.Folder, /, **settings: Any) -> Any:
         settings = json.loads(json.dumps(settings, default=np.generic.item))
     except TypeError:
         raise UsageError(f"from_pretrained: settings must be values that JSON can hold, not {settings}") from None
-    for key in ("dtype", "torch_dtype"):  # in the file they only say how the weights are stored
-        Config(settings, "from_pretrained").choice(key, ["float32"])
+    # In the file these keys only say how the weights are stored.
+    types = FLOAT32, BFLOAT16, FLOAT16
+    held = {
+        Config(settings, "from_pretrained").choice(key, types) for key in ("dtype", "torch_dtype") if key in settings
+    }
+    if len(held) > 1:
+        raise UsageError("from_pretrained: dtype and torch_dtype differ; pass only dtype")
     values = files.read_json(folder / CONFIG)
     relabelled = {"id2label", "label2id"} if settings.get("num_labels") is not None else set()
     values = {key: value for key, value in values.items() if key not in relabelled | settings.keys()}
     model = _build(config := Config(values | settings, f"the config of {source.name}"))
     if relabelled and not isinstance(model, ResNet):
         raise UsageError(f"from_pretrained: num_labels is for a resnet, but {source.name} is a language model")
-    _fill(model, source, model._new_head() if relabelled and isinstance(model, ResNet) else ())
+    _fill(
+        model,
+        source,
+        model._new_head() if relabelled and isinstance(model, ResNet) else (),
+        min(held, default=FLOAT32),
+    )
     model._extended = bool(relabelled)
     # transformers refuses a null or an integer where it expects a float, so the caller's settings are kept as read.
     values |= {key: value for key, value in settings.items() if value is not None}

@@ -16,6 +16,7 @@ from ..ir.kernel import neutral
 from ..ops import Tensor, layout
 from ..ops.core import apply, full
 from ..ops.indexing import SCATTER
+from ..ops.layout import CONCAT
 from ..ops.linalg import MATMUL
 from ..ops.reductions import REDUCE
 
@@ -61,7 +62,11 @@ def _matmul(node: Node, target: Target) -> Node:
     flip_a, flip_b = node.attrs
     axis_a, axis_b = a.ndim - 1 - flip_a, b.ndim - 2 + flip_b
     k = a.shape[axis_a]
-    if (parts := _best_parts(node, k, target)) == 1:
+    # Tensor cores take a concat along the sum in stretches, unless that is hidden under the views of parts.
+    joined = target.tensor_flops and any(
+        x.op is CONCAT and x.attrs[0] == i for x, i in zip(node.inputs, (axis_a, axis_b))
+    )
+    if (joined and k <= target.max_product_terms) or (parts := _best_parts(node, k, target)) == 1:
         return node
     length, batch = _part_length(k, min(target.max_product_terms, -(-k // parts // 16) * 16)), a.ndim - 2
     a = layout.moveaxis(_in_parts(a, axis_a, length), axis_a, batch)

@@ -19,6 +19,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..ir import Computation, Node, Target, toposort
+from ..ir.attention import MATRICES
 from ..ir.op import Op
 from ..ir.types import BFLOAT16, BOOL, FLOAT32, INT32
 from ..ops.attention import TOKEN_PASS
@@ -29,7 +30,6 @@ from ..ops.linalg import MATMUL
 from ..ops.reductions import REDUCE, is_sum
 
 _LEAST_TERMS, _LEAST_COLUMNS = 8, 16  # of a product, and of a result, for rounding to save anything
-_MATRICES = "q", "k", "v", "gradient"
 
 
 class _Kind(IntEnum):
@@ -89,7 +89,7 @@ def _matrices(product: Node) -> list[int]:
     """Their positions among its operands."""
     if product.op is MATMUL:
         return [0, 1]
-    return [i for i, role in enumerate(product.attrs[0].operands[: len(product.inputs)]) if role in _MATRICES]
+    return [i for i, role in enumerate(product.attrs[0].operands[: len(product.inputs)]) if role in MATRICES]
 
 
 def _source(node: Node) -> Node:

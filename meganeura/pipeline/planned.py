@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..cost import is_rounded
 from ..errors import UsageError
 from ..ir import toposort
+from ..ir.kernel import Kernel
 from ..runtime import Executable, Footprint
 from .cache import Entry
 from .stages import Stages
+
+_MULTIPLYING = {"matmul": "products", "attention": "attention passes"}
+
+
+def _rounded(kernel: Kernel) -> Iterator[str]:
+    for anchor in (kernel.values[i] for i in kernel.anchors if kernel.archetype in _MULTIPLYING):
+        if is_rounded(*(kernel.values[i] for i in anchor.args[:2])):
+            yield _MULTIPLYING[kernel.archetype]
+    yield from ("stored tensors" for _, slot in kernel.stores if kernel.slots[slot].is_narrow)
 
 
 def figures_of(stages: Stages) -> dict[str, Any]:
@@ -23,6 +35,7 @@ def figures_of(stages: Stages) -> dict[str, Any]:
         "on_cpu": dict(stages.on_cpu),
         "transfers": len(moved),
         "transfer_bytes": sum(moved),
+        "rounded": dict(Counter(what for plan in plans for x in plan.launches for what in _rounded(x.kernel))),
         "optimize_seconds": stages.effort.seconds,
         "rules_fired": dict(sorted(stages.effort.rules_fired.items())),
         "stopped": dict(stages.effort.stopped),

@@ -61,8 +61,8 @@ def open_device(name: str | Device[Any], threads: int | None = None, adapter: in
         raise UsageError(f'device must be a name such as "cpu", not {type(name).__name__}')
     if not re.fullmatch("auto|cpu|reference|(cuda|gpu)(:[0-9]{1,4})?", name):
         raise UsageError(
-            f'unknown device {name!r}: the devices are "auto", "cuda", "gpu", "cpu" and "reference", and one of several '
-            'cards is "cuda:1" or "gpu:1"'
+            f'unknown device {name!r}: the devices are "auto", "cuda", "gpu", "cpu" and "reference", and one of '
+            'several cards is "cuda:1" or "gpu:1"'
         )
     kind, _, number = name.partition(":")
     if kind == "reference":

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import nn
+from meganeura import disk, nn
 from meganeura.egraph import engine
-from meganeura import disk
 from meganeura.runtime.cpu import Cpu, find_compiler
 from tests.support import assert_close, assert_same_bits, run_python
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.egraph import engine
 from meganeura import disk
+from meganeura.egraph import engine
 from tests.egraph.random_graphs import random_graph
 from tests.schedule.test_memory_limit import smallest
 from tests.support import assert_close, assert_same_bits

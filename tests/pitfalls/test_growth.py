@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import nn
-from meganeura import disk
+from meganeura import disk, nn
 from meganeura.runtime.cpu.backend import Cpu
 from meganeura.runtime.wgpu.backend import Gpu
 from tests.support import assert_close, assert_same_bits

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...ir import DType
 from ...ir.index import Atom, Index
 from ...ir.kernel import Kernel
+from ...ir.types import FLOAT32
 from .. import Address, Writer
 
 
@@ -41,6 +42,8 @@ class CWriter(Writer):
         if len(pieces := self.pieces(value, index) or []) != 1:
             return None
         found = pieces[0].address
+        if self.kernel.slots[found.slot].is_narrow:
+            return None
         return found if found.index.stride_in(row) is not None and found.index.stride_in(column) == 1 else None
 
     def point(self, pointer: str, address: Address) -> str:
@@ -75,7 +78,7 @@ class CWriter(Writer):
 
     def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
         dtype = self.kernel.slots[slot].stored
-        suffix, splat = dtype.suffix, "splat" if dtype.is_float else "splat_int"
+        suffix, splat = dtype.suffix, "splat" if dtype is FLOAT32 else "splat_int"
         stride = index.stride_in("lane")
         if stride not in (0, 1) or (row and row[1].stride_in("lane") != 0):
             return f"gather_{suffix}(b{slot}, {self.index_value(index)}{f' + {row[0]} * {row[2]}' if row else ''}, n)"

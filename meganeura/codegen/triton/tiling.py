@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...cost import Tile, is_rounded, tile_seconds
 from ...ir import Target
+from ...ir.kernel import MOST_STRETCHES
 from ...ir.scan import BLOCK
 from ...ops.layout import CONCAT
 from .. import Context, Tiling, ceil_div
@@ -70,22 +72,16 @@ def _columns(writer: TritonWriter, c: Context, target: Target) -> Iterator[Conte
 
 
 def _stretches(writer: TritonWriter, c: Context) -> list[tuple[int, int]]:
-    """The start and length of each part of the sum. Where both operands are concats, each part has its own tensors."""
-    p, values = c["p"], writer.kernel.values
-    found, pending = [], [(0, p.k, c["left"], c["right"])]
+    """The start and length of each part of the sum. Where an operand is a concat, each part has its own tensors."""
+    p, cuts = c["p"], {0, c["p"].k}
+    pending = [(c["left"], 0, p.k, p.m if p.flip_a else 1), (c["right"], 0, p.k, 1 if p.flip_b else p.n)]
     while pending:
-        start, k, left, right = pending.pop()
-        a, b = values[left], values[right]
-        cuts = set()
-        for x, extent, k_is_last in (a, p.m, not p.flip_a), (b, p.n, p.flip_b):
-            unit = 1 if k_is_last else extent
-            joined = x.op is CONCAT and sum(x.attrs[1:]) == k * unit and x.attrs[1] % unit == 0
-            cuts.add(x.attrs[1] // unit if joined else 0)
-        if len(cuts) == 1 and (cut := cuts.pop()):
-            pending += [(start + cut, k - cut, a.args[1], b.args[1]), (start, cut, a.args[0], b.args[0])]
-        else:
-            found.append((start, k))
-    return found
+        position, start, length, unit = pending.pop()  # `unit` is the distance between two terms
+        x = writer.kernel.values[position]
+        if x.op is CONCAT and sum(x.attrs[1:]) == length * unit and x.attrs[1] % unit == 0:
+            cuts.add(start + (first := x.attrs[1] // unit))
+            pending += [(x.args[0], start, first, unit), (x.args[1], start + first, length - first, unit)]
+    return [(a, b - a) for a, b in pairwise(sorted(cuts))] if len(cuts) <= 2 * MOST_STRETCHES else [(0, p.k)]
 
 
 def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
@@ -124,7 +120,12 @@ def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Contex
     whole, half = target.shared_bytes - 2048, target.shared_bytes / 2 - 2048
     for tile in list(tile_seconds(p, rounded, target))[:4]:
         tiles = p.batch * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.columns)
-        if large and len(stretches) == 1 and tiles > target.cores and tile.rows * tile.columns >= 128 * 128:
+        if (
+            large
+            and sum(k > 64 for _, k in stretches) == 1
+            and tiles > target.cores
+            and tile.rows * tile.columns >= 128 * 128
+        ):
             yield way(tile, True, whole, 64)
         # Two programs on a multiprocessor hide each other's epilogues.
         shares = rounded and tile.rows * tile.columns <= 128 * 128 and tiles > target.cores

@@ -77,8 +77,8 @@ class TritonWriter(Writer):
         self._remembers = False
 
     def axis(self, name: str, extent: int, block: int, tile: str, place: str = "", span: int = 0) -> Axis:
-        """Block number `tile` of an axis. `place` is the subscript that gives it its dimension of a tile, and `span` the
-        length of a larger block that it is a part of.
+        """Block number `tile` of an axis. `place` is the subscript that gives it its dimension of a tile, and `span`
+        the length of a larger block that it is a part of.
 
         Its last digits are a variable of their own. That keeps them out of divisions, so Triton sees their runs.
         """

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...ir import Target
 from ...ir.kernel import Kernel
+from ...ir.types import INT32
 from .. import render, round_up, tiled
 from .tiling import THREADS, TILINGS
 from .writer import WgslWriter
@@ -43,8 +44,7 @@ def emit(kernel: Kernel, target: Target, variant: int = 0) -> WgslKernel | None:
         return None
     context.setdefault("threads", THREADS)
     code, shared = _pooled(render(f"wgsl/{context['template']}.wgsl", context))
-    types = tuple(
-        "vec4<f32>" if slot in writer.wide else dtype.stored.suffix for slot, dtype in enumerate(kernel.slots)
-    )
+    words = [(INT32 if dtype.is_narrow else dtype.stored).suffix for dtype in kernel.slots]
+    types = tuple("vec4<f32>" if slot in writer.wide else word for slot, word in enumerate(words))
     sizes = context["groups"], context["threads"], tuple(shared.items()), context.get("longest_loop", 0)
     return WgslKernel(code, types, *sizes)

@@ -22,7 +22,9 @@ class WgslWriter(Writer):
         lane = Index.var("lane", 4)
         if not self.kernel.values[value].dtype.is_float or not (pieces := self.pieces(value, first + lane * step)):
             return None
-        for tests, (_, at) in pieces:
+        for tests, (slot, at) in pieces:
+            if self.kernel.slots[slot].is_narrow:
+                return None
             if at % 4 != lane or any(x.stride_in("lane") != 0 for x in (at // 4, *tests)):
                 return None
         return [Piece(tests, Address(slot, at // 4)) for tests, (slot, at) in pieces]
@@ -85,6 +87,13 @@ class WgslWriter(Writer):
         return f"splat_int({self.index(index)})"
 
     def load(self, slot: int, index: Index, row: tuple[str, Index, int] | None = None) -> str:
+        if self.kernel.slots[slot].is_narrow:  # two to a word
+            if not row:
+                word, half = self.index(index // 2), self.index(index % 2)
+            else:
+                at = self.define("i32", f"{self.index(index)} + {row[0]} * {row[2]}")
+                word, half = f"{at} >> 1u", f"{at} & 1"
+            return f"(({self.define('i32', f'load{slot}({word})')} >> u32(16 * ({half}))) & 0xffff)"
         in_step = self._lane is not None and index.terms and index % 4 == Index(self._lane)
         if in_step and self.kernel.slots[slot].is_float and (not row or row[2] % 4 == 0):
             self.wide.add(slot)

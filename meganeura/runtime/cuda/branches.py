@@ -9,7 +9,7 @@ Span = tuple[int, int, bool]  # an address, a length, and whether it is written
 
 
 def _dependencies(launches: Sequence[Iterable[Span]]) -> list[set[int]]:
-    """The earlier launches that each must follow: the last to write what it touches, and those that read what it writes."""
+    """What each must follow: the last launch to write what it touches, and those that read what it writes."""
     spans = [list(launch) for launch in launches]
     cuts = sorted({x for launch in spans for start, length, _ in launch for x in (start, start + length)})
     writers, readers = [-1] * len(cuts), [list[int]() for _ in cuts]
@@ -31,7 +31,7 @@ def _dependencies(launches: Sequence[Iterable[Span]]) -> list[set[int]]:
 def branches(launches: Sequence[Iterable[Span]], count: int) -> list[tuple[int, list[int]]]:
     """For each launch its branch, and the launches on other branches that it waits for.
 
-    A launch goes behind the latest that it needs, if that ends a branch; or else onto the branch that has rested longest.
+    A launch goes behind the latest that it needs, if that ends a branch; else onto the branch that is idle longest.
     """
     ends, found = [-1] * count, list[tuple[int, list[int]]]()
     known: list[list[int]] = []  # for each launch, the last on each branch that is done when it is

@@ -102,8 +102,8 @@ class Context:
             if (answer := cu.cuMemAlloc(nbytes))[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 free, _ = checked(cu.cuMemGetInfo())
                 raise DeviceError(
-                    f"{self.card.name} has {free:,} bytes free, and {nbytes:,} more are needed; use a smaller batch with "
-                    'accumulate, set memory_limit, or use precision="bfloat16"'
+                    f"{self.card.name} has {free:,} bytes free, and {nbytes:,} more are needed; use a smaller batch "
+                    'with accumulate, set memory_limit, or use precision="bfloat16"'
                 )
             memory = Held(self, int(checked(answer)), "cuMemFree")
             checked(cu.cuMemsetD8Async(memory.handle, 0, nbytes, self._stream))

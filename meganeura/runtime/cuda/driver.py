@@ -16,8 +16,8 @@ INSTALL = 'pip install "meganeura[cuda]"'
 _DRIVER = Unforkable("the CUDA driver", DeviceError)
 _TOO_OLD = "NVIDIA's driver is too old for this Triton or cuda-bindings; update the driver"
 _FAULT = (
-    "a kernel failed on the card ({}), which has lost the values that it held. Restart and resume the run from its last "
-    "checkpoint; if it happens again, the card or meganeura has a fault"
+    "a kernel failed on the card ({}), which has lost the values that it held. Restart and resume the run from its "
+    "last checkpoint; if it happens again, the card or meganeura has a fault"
 )
 _ADVICE = {
     "OUT_OF_MEMORY": "the card is out of memory; use a smaller batch with accumulate, or set memory_limit",

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import UsageError
 from ...disk import build
+from ...errors import UsageError
 from .. import checkpoint, state
 from ..checkpoint import Saved
 from ..sources.batches import Batches
