@@ -23,17 +23,13 @@ class Tile(NamedTuple):
 
 # Measured on an H100. Split float32 operands take three times the registers, so their tiles are smaller.
 _ROUNDED_TILES = [
-    *(Tile(128, 256, 1.0), Tile(256, 128, 0.97), Tile(128, 128, 0.88), Tile(128, 64, 0.62), Tile(64, 128, 0.62)),
-    *(Tile(64, 64, 0.45), Tile(64, 32, 0.28), Tile(32, 64, 0.22), Tile(64, 16, 0.16), Tile(16, 64, 0.14)),
-    *(Tile(32, 32, 0.15), Tile(16, 16, 0.05)),
+    *(Tile(128, 256, 1.0), Tile(256, 128, 0.94), Tile(128, 128, 0.92), Tile(64, 128, 0.62), Tile(128, 64, 0.6)),
+    *(Tile(64, 64, 0.45), Tile(64, 32, 0.28), Tile(32, 64, 0.22), Tile(64, 16, 0.13), Tile(16, 64, 0.12)),
+    *(Tile(32, 32, 0.14), Tile(16, 16, 0.04)),
 ]
 _SPLIT_TILES = [
-    Tile(128, 128, 1.0),
-    Tile(128, 64, 0.85),
-    Tile(64, 64, 0.7),
-    Tile(64, 32, 0.45),
-    Tile(32, 32, 0.3),
-    Tile(16, 16, 0.1),
+    *(Tile(64, 64, 1.0), Tile(128, 128, 0.97), Tile(128, 64, 0.95), Tile(64, 32, 0.8)),
+    *(Tile(32, 32, 0.4), Tile(16, 16, 0.12)),
 ]
 _TILE_OVERHEAD = 128  # starting and storing a tile take as long as so many more terms
 

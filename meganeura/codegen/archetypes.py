@@ -60,7 +60,7 @@ def _reductions(writer: Writer) -> Context:
     shape = (
         {"rows": outer, "rounds": rounds, "sizes": sizes}
         if inner == 1
-        else {"outer": outer, "inner": inner, "r": rounds[0][0]}
+        else {"outer": outer, "inner": inner, "rounds": rounds, "r": rounds[0][0]}
     )
     return {**shape, "length": length, "terms": terms, "known": {position: r.name for position, r in reducers.items()}}
 

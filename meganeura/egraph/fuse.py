@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ _RULES = {
     },
     **{f"{side}-reduce": f"fuse-{side}-reduction" for side in ("row", "column")},
 }
+_MOST_JOINT = 4  # reductions that are offered each other's kernels
 IndexMap = tuple[Any, ...]  # a term of fusion.egg: its constructor, then its arguments
 
 
@@ -40,7 +42,7 @@ class _Fusion:
     def __init__(self, graph: FlatGraph, target: Target) -> None:
         self.graph, self.target = graph, target
         self.ids = {node: t for t, node in enumerate(graph.nodes)}
-        self.views, self.geometries = Numbering(), Numbering()
+        self.views, self.geometries, self.columns = Numbering(), Numbering(), Numbering()
         self.tables: dict[Node, str] = {}
         self.places: set[Node] = set()
         self.copied, self.in_place = operand_places(graph, target)
@@ -52,13 +54,18 @@ class _Fusion:
         self.places = places = storable(graph, self.target, fixed, self.in_place)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         sums = junctions(graph)
-        awaits: dict[Node, int] = {}
+        awaits, groups = dict[Node, int](), Counter[tuple[int, int]]()
         for node, t in self.ids.items():
             table, *row = self._row(node)
             self.tables[node] = table
             facts[table].append((t, *row))
             own_loops = table in ("matmul", "structured", "column-reduce")
             awaits[node] = t if own_loops else max(map(awaits.__getitem__, graph.inputs[node]), default=-1)
+            if table == "column-reduce" and self.target.joint_columns:
+                group = row[0], awaits[graph.inputs[node][0]]
+                groups[group] += 1
+                if groups[group] <= _MOST_JOINT:
+                    facts["column-group"].append((t, *group))
             if node in places:
                 facts["awaits"].append((t, awaits[node]))
                 facts["reach"].append((t, 0 if node in sums else 4))
@@ -91,7 +98,11 @@ class _Fusion:
             return op, inputs[0], self.views[op, attrs], inputs[1]
         if op is REDUCE:
             _, outer, length, inner = attrs[0]
-            return ("column-reduce", *inputs) if inner > 1 else ("row-reduce", self.geometries[outer, length], *inputs)
+            return (
+                ("column-reduce", self.columns[outer, length, inner], *inputs)
+                if inner > 1
+                else ("row-reduce", self.geometries[outer, length], *inputs)
+            )
         if op.writes_itself:
             return "structured", len(inputs)
         return (op if op is MATMUL else f"pointwise{len(inputs)}", *inputs)
@@ -101,15 +112,18 @@ class _Fusion:
         operand = self.graph.inputs[anchor][position]
         if anchor.op.archetype == "attention":
             return operand.size if anchor.attrs[0].operands[position] in (*SCORED, "stats") else 0
-        return operand.size if anchor.op is REDUCE or (anchor.op is SCATTER and position != 1) else 0
+        return operand.size if anchor.op is SCATTER and position != 1 else 0
 
     def _counter(self, maps: Sequence[IndexMap]) -> Callable[[int, int], int]:
         """How many times kernel k evaluates a value under map number m."""
         nodes, views, geometries = self.graph.nodes, list(self.views), list[Any](self.geometries)
+        columns = list[Any](self.columns)
 
         def elements(k: int, m: IndexMap) -> int:
             if m[0] == "Each":
                 return geometries[m[1]][0] * geometries[m[1]][1]
+            if m[0] == "Down":
+                return math.prod(columns[m[1]])
             if m[0] == "Out":
                 return nodes[k].size
             anchor = nodes[m[1]]
@@ -176,7 +190,7 @@ class _Fusion:
         for t, node in enumerate(nodes):
             op, attrs = graph.forms[node]
             if (op.archetype and not op.writes_itself) or node in graph.writes:  # a group of updates is a map kernel
-                loops[t] = attrs[0][1:] if op is REDUCE and attrs[0].inner == 1 else t
+                loops[t] = attrs[0][1:] if op is REDUCE and (attrs[0].inner == 1 or target.joint_columns) else t
 
         for t, key in egraph.rows("Given"):
             classes[position[key]].append(Option(0, (), (nodes[t], "Given")))
@@ -218,12 +232,21 @@ class _Fusion:
         if any(copies[node] > 1 and node in self.places and node not in fused.writes for node in fused.members):
             rules.add("recompute")
         if len(fused.writes) > 1 and not any(node.op is TOGETHER for node in fused.members):
-            rules.add("store-alongside" if len({x.size for x in fused.writes}) == 1 else "store-with-statistic")
+            sums = fused.kernel.archetype == "columns" and sum(x.op is REDUCE for x in fused.writes) > 1
+            rules.add(
+                "store-with-column"
+                if sums
+                else "store-alongside"
+                if len({x.size for x in fused.writes}) == 1
+                else "store-with-statistic"
+            )
         return replace(fused, rules=tuple(sorted(rules)))
 
 
 def _index_maps(egraph: EGraph) -> dict[Hashable, IndexMap]:
-    maps = {key: (name, *rest) for name in ("Out", "Each", "Operand", "Factor") for *rest, key in egraph.rows(name)}
+    maps = {
+        key: (name, *rest) for name in ("Out", "Each", "Down", "Operand", "Factor") for *rest, key in egraph.rows(name)
+    }
     pending = egraph.rows("Via")
     while pending:
         maps |= {key: ("Via", maps[outer], view) for outer, view, key in pending if outer in maps}

@@ -18,6 +18,8 @@ def _has_runs(graph: FlatGraph, node: Node, index: Index) -> bool:
     while node.op.indexes and len(graph.inputs[node]) == 1:
         op, attrs = graph.forms[node]
         assert op.needs
+        if not node.op.view and index % _RUN != Index.var("lane", _RUN):  # padding may be stored
+            return False
         [(_, index)], tests = op.needs(Value(op, (0,), attrs, node.dtype, node.size), index)
         if any(test.stride_in("lane") != 0 for test in tests):
             return False

@@ -123,7 +123,7 @@ class Kernel:
 
     @property
     def anchors(self) -> list[int]:
-        """The values that set the kernel's loops. Only reductions over the same rows come more than once."""
+        """The values that set the kernel's loops. Only reductions over the same axes come more than once."""
         return [i for i, value in enumerate(self.values) if value.op.archetype]
 
     def loads_in_step(self, through_reductions: bool = False) -> list[int]:

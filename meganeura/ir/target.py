@@ -30,6 +30,7 @@ class Target:
     # Capabilities.
     parallel_scan: bool = False  # it has the threads to run a scan's chunks of time side by side
     offloads: bool = False  # it can hand parts of a program to the host's CPU
+    joint_columns: bool = False  # a kernel may hold several reductions over the same columns
     descriptors: bool = False  # it has an engine that copies whole tiles, which descriptors direct
     early_launch: bool = False  # a kernel may start while the one before it ends
     rounds: bool = False  # it has tensor cores, and the user permits bfloat16

@@ -11,7 +11,7 @@ import numpy as np
 from ..ops import Tensor, norms
 from ..ops.arguments import integer, integers, shape_error
 from ..ops.conv import channels_first, channels_last
-from ..ops.core import Operand, floats
+from ..ops.core import Operand, apply, expand, floats, full
 from ..ops.elementwise import rsqrt
 from ..ops.marks import if_gathering
 from ..ops.state import Buffer, Parameter
@@ -86,9 +86,8 @@ class _BatchNorm(Module):
             shapes = " or ".join(f"(batch, {self.running_mean.size}{axes})" for axes in self._further_axes.values())
             raise shape_error(type(self).__name__, f"needs {shapes}", x)
         x = channels_last(x)
-        count, mean = x.size // x.shape[-1], x.mean(range(x.ndim - 1))
-        centered, choose = x - mean, partial(if_gathering, self.running_mean, count)
-        variance = (centered * centered).mean(range(x.ndim - 1))
+        count, (mean, _, variance) = x.size // x.shape[-1], norms.batch_moments(x)
+        choose = partial(if_gathering, self.running_mean, count)
         # A layer that is applied twice in one call takes in both batches, in turn.
         batches = self.num_batches_tracked._pending(x)
         self.num_batches_tracked._assign(choose(batches + 1, batches), x)
@@ -97,8 +96,9 @@ class _BatchNorm(Module):
             old = buffer._pending(x)
             buffer._assign(choose(old + (seen - old) * momentum, old), x)
 
-        scale = rsqrt(choose(variance, self.running_var) + self.eps)
-        y = choose(centered, x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
+        gain = full(mean.shape, 1) if self.weight is None else self.weight
+        by_batch = apply(norms.BATCH_NORM, [x, gain, expand(floats(self.eps), mean.shape)])
+        y = choose(by_batch, (x - self.running_mean) * (rsqrt(self.running_var + self.eps) * gain))
         return channels_first(y if self.bias is None else y + self.bias)
 
 

@@ -42,6 +42,36 @@ NORMALIZE = Op(  # over the last axis; eps, and whether to subtract the mean
 )
 
 
+def batch_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of each channel, with channels last: the mean, the deviations from it, and the variance."""
+    mean = x.mean(range(x.ndim - 1))
+    centered = x - mean
+    return mean, centered, (centered * centered).mean(range(x.ndim - 1))
+
+
+def _batch_reference(x: np.ndarray, gain: np.ndarray, eps: np.ndarray) -> np.ndarray:
+    axes = tuple(range(x.ndim - 1))
+    return (x - x.mean(axes)) * (gain / np.sqrt(x.var(axes) + eps))
+
+
+def _lower_batch_norm(x: Tensor, gain: Tensor, eps: Tensor) -> Tensor:
+    _, centered, variance = batch_moments(x)
+    return centered * (rsqrt(variance + eps) * gain)
+
+
+def _batch_gradients(g: Tensor, y: Tensor, x: Tensor, gain: Tensor, eps: Tensor) -> tuple[Tensor, ...]:
+    """Two sums over the batch, which can share a pass. Op by op there would be a third, which waits for them."""
+    _, centered, variance = batch_moments(x)
+    scale, count, axes = rsqrt(variance + eps), x.size // gain.size, range(x.ndim - 1)
+    of_gain = (g * centered).sum(axes) * scale
+    of_x = (g - g.sum(axes) / count - centered * (of_gain * scale / count)) * (scale * gain)
+    return of_x, of_gain, of_gain * gain * scale * scale * -0.5
+
+
+# Over all axes but the last. The gain and eps have an element for each channel.
+BATCH_NORM = Op("batch_norm", same, _batch_reference, _batch_gradients, _lower_batch_norm)
+
+
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias

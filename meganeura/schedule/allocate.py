@@ -26,7 +26,7 @@ class _Access(NamedTuple):
 
 
 def _overwritable(kernel: Kernel) -> frozenset[int]:
-    return kernel.in_step if kernel.archetype in ("map", "matmul", "columns", "scatter") else frozenset()
+    return kernel.in_step if kernel.archetype not in ("attention", "scan") else frozenset()
 
 
 def _launch(fused: Fused, where: Mapping[Node, Location]) -> Launch:
@@ -87,7 +87,7 @@ def _place(steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, L
             # Only the one remaining reader of a tensor may overwrite it.
             spare = [x for slot, x in enumerate(reads) if slot in overwritable and unread[x] == 1 and x not in lasting]
             for node in (x for x in writes if x not in where):
-                if old := next((x for x in spare if x.dtype == node.dtype), None):
+                if old := next((x for x in spare if (x.dtype, x.size) == (node.dtype, node.size)), None):
                     spare.remove(old)
                     lasting.add(old)
                 where[node] = where[old] if old else arena.take(node.nbytes)

@@ -99,7 +99,7 @@ def _library():
         return call
 
     libdevice = types.SimpleNamespace(**{name: wrapped(x) for name, x in _FUNCTIONS.items()})
-    return {"libdevice": libdevice, "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
+    return {"libdevice": libdevice, "gdc_wait": lambda: None}
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...cost import Tile, is_rounded, tile_seconds
 from ...ir import Target
+from ...ir.index import Index
 from ...ir.kernel import MOST_STRETCHES
 from ...ir.scan import BLOCK
 from ...ops.layout import CONCAT
@@ -50,7 +51,9 @@ def _rows(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]
         return
     block = _power_of_two(length)
     busy = rows * block >= 4096 * target.cores
-    for each, least_warps in [(16, 2), (8, 2), (16, 4), (32, 4), (8, 4)] if busy else [(4, 2), (8, 2), (4, 4)]:
+    for each, least_warps in (
+        [(16, 2 if block > 512 else 4), (8, 4), (32, 4), (16, 2)] if busy else [(4, 2), (8, 2), (4, 4)]
+    ):
         warps = _clamped(block // (32 * each), least_warps, 16)
         together = _clamped(32 * warps * each // block, 1, _power_of_two(rows))
         yield {"programs": ceil_div(rows, together), "warps": warps, "together": together, "block": block}
@@ -66,7 +69,7 @@ def _columns(writer: TritonWriter, c: Context, target: Target) -> Iterator[Conte
         yield way(128 * _run(writer), 1, 4)
     block = _clamped(_power_of_two(results // (4 * target.cores)), 16 if results < 32 * target.cores else 32, 128)
     block = min(block, _power_of_two(results))
-    for scale, elements, warps in (1, 2048, 8), (1, 1024, 4), (2, 2048, 8), (1, 4096, 8), (2, 4096, 8):
+    for scale, elements, warps in (1, 4096, 8), (1, 2048, 8), (1, 1024, 4), (2, 4096, 8):
         depth = min(_power_of_two(length), elements // (block * scale))
         yield way(block * scale, depth, _clamped(block * scale * depth // 128, 1, warps))
 
@@ -84,27 +87,40 @@ def _stretches(writer: TritonWriter, c: Context) -> list[tuple[int, int]]:
     return [(a, b - a) for a, b in pairwise(sorted(cuts))] if len(cuts) <= 2 * MOST_STRETCHES else [(0, p.k)]
 
 
-def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
-    p, values, stretches = c["p"], writer.kernel.values, _stretches(writer, c)
-    rounded = is_rounded(values[c["left"]], values[c["right"]])
-    large = rounded and target.descriptors and p.batch * p.m * p.n * p.k >= _LEAST_COPIED
-    # An operand that is rounded on the way arrives as float32.
-    loads = [4 if not rounded or values[x].op.elementwise else 2 for x in (c["left"], c["right"])]
+def _is_copied(writer: TritonWriter, c: Context) -> bool:
+    """Whether descriptors can bring both operands."""
+    p = c["p"]
+    b, m, n, k = (Index.var(name, extent) for name, extent in zip("bmnk", p))
+    for side, rows, columns in ("left", m, k), ("right", k, n):
+        slot, at, tests = writer.in_memory(c[side], c[f"{side}_index"](b, rows, columns))
+        if slot is None or tests or None in map(at.stride_in, "mnk"):
+            return False
+    return True
 
-    def way(tile: Tile, persistent: bool, shared: float, width: int) -> Context:
+
+def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
+    p, kernel, stretches = c["p"], writer.kernel, _stretches(writer, c)
+    operands = kernel.values[c["left"]], kernel.values[c["right"]]
+    rounded = is_rounded(*operands)
+    large = rounded and target.descriptors and p.batch * p.m * p.n * p.k >= _LEAST_COPIED
+    loads = [2 if rounded and not x.op.elementwise else 4 for x in operands]  # one rounded on the way comes as float32
+    # Where the epilogue's memory is the limit, two programs on a multiprocessor hide each other's waits.
+    moved = sum(kernel.values[i].size == kernel.size for i in kernel.loads_in_step()) + len(kernel.stores)
+    streams = p.k <= 128 * (moved - 1) + 64
+
+    def way(tile: Tile, tiles: int, persistent: bool) -> Context:
         rows, columns = tile.rows, tile.columns
-        tiles = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns)
-        depth = (128 if rows * columns <= 64 * 64 and p.k % 128 == 0 else 64) if rounded else 32
+        area, width = rows * columns, min(columns, 64 if rows >= 128 else 128)
+        depth = (128 if area <= 64 * 64 and p.k % 128 == 0 else 64) if rounded else 32
         depth = _clamped(_power_of_two(max(k for _, k in stretches)), 16, depth)
-        width = min(width, columns)
-        spare = shared - (4 * rows * width if persistent else 0) - (0 if rounded else 6 * depth * (rows + columns))
-        stages = _clamped(int(spare // (depth * (rows * loads[0] + columns * loads[1]))), 1, 5 if rounded else 3)
+        shares = rounded and area <= 128 * 128 and tiles > target.cores and not persistent
+        spare = target.shared_bytes // (1 + shares) - 2048 - 4 * rows * width * persistent
+        spare -= 0 if rounded else 6 * depth * (rows + columns)  # the parts
+        eight = area > 128 * 128 or (area == 128 * 128 and (persistent or not rounded))
         return {
             "programs": min(tiles, target.cores) if persistent else tiles,
-            "warps": 8
-            if rows * columns >= (128 * 256 if rounded and not persistent else 128 * 128)
-            else _clamped(rows * columns // 512, 1, 4),
-            "stages": stages,
+            "warps": 8 if eight else 4 if rows >= 64 else _clamped(area // 256, 1, 4),
+            "stages": _clamped(spare // (depth * (rows * loads[0] + columns * loads[1])), 1, 5 if rounded else 3),
             "tile": tile,
             "tiles": tiles,
             "stretches": [(start, k, _clamped(_power_of_two(k), 16, depth)) for start, k in stretches],
@@ -117,19 +133,13 @@ def _matmul(writer: TritonWriter, c: Context, target: Target) -> Iterator[Contex
             "dot": "dot" if rounded else "plain_dot" if p.k <= 16 else "split_dot",
         }
 
-    whole, half = target.shared_bytes - 2048, target.shared_bytes / 2 - 2048
-    for tile in list(tile_seconds(p, rounded, target))[:4]:
+    # Triton overlaps a persistent program's tiles only if each is one loop of copies.
+    persists = large and len(stretches) == 1 and not streams and _is_copied(writer, c)
+    for tile in [x for x in tile_seconds(p, rounded, target) if not streams or x.rows * x.columns <= 128 * 128][:4]:
         tiles = p.batch * ceil_div(p.m, tile.rows) * ceil_div(p.n, tile.columns)
-        if (
-            large
-            and sum(k > 64 for _, k in stretches) == 1
-            and tiles > target.cores
-            and tile.rows * tile.columns >= 128 * 128
-        ):
-            yield way(tile, True, whole, 64)
-        # Two programs on a multiprocessor hide each other's epilogues.
-        shares = rounded and tile.rows * tile.columns <= 128 * 128 and tiles > target.cores
-        yield way(tile, False, half if shares else whole, 64 if tile.rows >= 128 else 128)
+        if persists and tiles > target.cores and tile.rows * tile.columns >= 128 * 128:
+            yield way(tile, tiles, True)
+        yield way(tile, tiles, False)
 
 
 def _scatter(writer: TritonWriter, c: Context, target: Target) -> Iterator[Context]:
@@ -152,20 +162,8 @@ class _Blocks(NamedTuple):
 
 
 # For heads of up to 64 elements in bfloat16, the best first.
-_FORWARD = [
-    _Blocks(128, 64, 8, 3),
-    _Blocks(128, 128, 8, 3),
-    _Blocks(64, 64, 4, 3),
-    _Blocks(128, 64, 4, 3),
-    _Blocks(64, 128, 4, 2),
-]
-_BACKWARD = [
-    _Blocks(64, 64, 4, 3),
-    _Blocks(128, 64, 8, 3),
-    _Blocks(128, 32, 4, 4),
-    _Blocks(64, 32, 4, 3),
-    _Blocks(64, 128, 4, 2),
-]
+_FORWARD = [_Blocks(64, 64, 4, 3), _Blocks(64, 128, 4, 2), _Blocks(128, 64, 8, 3), _Blocks(64, 64, 4, 2)]
+_BACKWARD = [_Blocks(64, 32, 4, 3), _Blocks(64, 64, 4, 3), _Blocks(64, 32, 4, 4), _Blocks(128, 32, 4, 4)]
 _WIDE = [
     _Blocks(64, 64, 4, 2),
     _Blocks(64, 32, 4, 2),
@@ -189,8 +187,8 @@ def _attention(writer: TritonWriter, c: Context, target: Target) -> Iterator[Con
 
     plain = f.rounded and max(near, far) <= 64
     ways = [*(_FORWARD if f.part == "forward" else _BACKWARD)] if plain else _WIDE[f.part != "forward" :]
-    if plain and f.batch * f.heads * ceil_div(f.queries, 128) < target.cores:
-        ways.sort(key=lambda b: b.own)
+    if plain and f.part != "forward" and f.heads > f.kv_heads:  # few programs own keys, so their registers are spare
+        ways.sort(key=lambda b: -b.other)
     for b in [b for b in ways if shared_bytes(b) <= target.shared_bytes] or _WIDE[-1:]:
         sized = []
         for role in roles:

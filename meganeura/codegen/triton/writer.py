@@ -180,7 +180,12 @@ class TritonWriter(Writer):
     ) -> str:
         """`store` over those axes."""
         self._tile, self._by_descriptor = axes, None
-        return self.store(index, known, size)
+        block, stores = self.store(index, known, size), self.stores(size)
+        overwrites = not {slot for _, slot in stores}.isdisjoint(value.slot for value in self.kernel.values)
+        if overwrites and len(stores) > 1 and self.kernel.anchors:
+            # Several threads may each load an element of a small tile, and all must before one overwrites it.
+            return block.replace("tl.store(", "tl.debug_barrier()\ntl.store(", 1)
+        return block
 
     def store_matrix(self, indexer: Indexer, rows: Axis, columns: Axis, known: Known, copied: bool) -> str:
         """The same, by descriptor if it is to be `copied` and can be."""
@@ -205,10 +210,10 @@ class TritonWriter(Writer):
         """
         self.begin()
         axes, index, dtype = (rows, columns), indexer(rows.index, columns.index), self.kernel.values[value].dtype
-        slot, at, tests = self._in_memory(value, index)
+        slot, at, tests = self.in_memory(value, index)
         if slot is not None and self.kernel.slots[slot] is dtype and (dtype is BFLOAT16 or not dtype.is_narrow):
             if copied and not tests:
-                box = self._box(slot, lambda r, c: self._in_memory(value, indexer(r, c))[1], rows, columns)
+                box = self._box(slot, lambda r, c: self.in_memory(value, indexer(r, c))[1], rows, columns)
                 if box:
                     return self.end([f"{target} = {box.name}.load({box.corner}){'.T' * box.transposed}"])
             masks = [*(axis.mask for axis in axes), *(f"({self.index_value(test)} >= 0)" for test in tests)]
@@ -219,7 +224,7 @@ class TritonWriter(Writer):
             )
         return self.end([f"{target} = {tile}"])
 
-    def _in_memory(self, value: int, index: Index) -> tuple[int | None, Index, list[Index]]:
+    def in_memory(self, value: int, index: Index) -> tuple[int | None, Index, list[Index]]:
         """Through views, padding with zeros, and concats whose part is certain: the slot, the index and the tests."""
         tests: list[Index] = []
         while (source := self.kernel.values[value]).op.needs:

@@ -27,8 +27,8 @@ def target_of(card: Card) -> Target:
         launch_seconds=1.5e-6,
         bytes_per_second=2.7e12 * share,
         ops_per_second=2.5e13 * share,
-        matmul_flops=7e13 * share,
-        tensor_flops=7.4e14 * share,
+        matmul_flops=6.6e13 * share,
+        tensor_flops=8e14 * share,
         small_seconds=2e-5,
         parallel_results=2**22,
         cores=card.multiprocessors,
@@ -41,6 +41,7 @@ def target_of(card: Card) -> Target:
         parallel_scan=True,
         offloads=True,
         descriptors=card.capability >= 90,
+        joint_columns=True,
         early_launch=card.capability >= 90,
     )
 

@@ -18,7 +18,7 @@ from .branches import Span
 from .compiler import Cubin, cubins
 from .driver import Card, api, checked
 
-BRANCHES = 4  # streams that a graph is recorded on
+BRANCHES = 8  # streams that a graph is recorded on
 _STAGINGS = 4  # uploads that may be on their way, and so calls that the host may be ahead
 _OWN_STREAM = 2**18  # bytes from which an upload runs beside the kernels of the call before
 

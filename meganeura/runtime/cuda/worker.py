@@ -55,7 +55,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the compiler prints is no answer
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_INTERPRET="0")
+        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1")
         for number, line in enumerate(sys.stdin):
             try:
                 answer = _compiled(json.loads(line), Path(folder, f"kernel{number}.py"))
