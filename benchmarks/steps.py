@@ -1,11 +1,13 @@
 """Times a training step of each workload beside its peers: python -m benchmarks.steps --device cpu
 
 A step takes a batch from host memory and does the forward pass, the mean cross-entropy, the backward pass and an AdamW
-update, in strict float32. Each side has a process of its own, with empty caches. All start from the same weights and
-must give the same first losses. A figure is the median of five runs of many steps; the sides take turns.
+update. PyTorch's float32 is strict, and its bfloat16 is autocast. Each side has a process of its own, with empty
+caches. All start from the same weights and must give the same first losses. A figure is the median of five runs of many
+steps; the sides take turns.
 """
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,18 +21,19 @@ OURS = "meganeura"
 PEERS = {"eager": "PyTorch eager", "compile": "torch.compile", "jax": "JAX"}
 # By default: each peer that can be the fastest. Compiling the two deep models for a CPU takes many minutes.
 DEFAULT_PEERS = {
-    "gpu": dict.fromkeys(WORKLOADS, ("eager", "compile")),
+    **dict.fromkeys(["cuda", "gpu"], dict.fromkeys(WORKLOADS, ("eager", "compile"))),
     "cpu": dict.fromkeys(WORKLOADS, ("eager", "compile"))
     | {"mlp": tuple(PEERS), "mamba": ("eager", "jax"), "smollm2": ("eager",)},
 }
+TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-2}  # of the first five losses
 _side = {}  # in a side's own process
 
 
-def start(name, side, device):
+def start(name, side, device, precision):
     """The seconds to the first loss, the first losses, and what else the side knows of itself."""
     workload = WORKLOADS[name]
     if side == OURS:
-        trainer = workload.trainer(device)
+        trainer = workload.trainer(device, precision)
         step = trainer.step
     elif side == "jax":
         from .jax_peers import JaxStep
@@ -39,9 +42,12 @@ def start(name, side, device):
     else:
         from .torch_peers import TorchStep
 
-        step = TorchStep(name, workload.model().state_dict(), device, side == "compile")
+        step = TorchStep(name, workload.model(precision).state_dict(), device, side == "compile", precision)
     _side.update(step=step, batches=workload.batches())
-    figures = {"first": timed(1), "losses": [float(step(*batch)) for batch in _side["batches"][1:5]]}
+    begun = time.perf_counter()
+    losses = [float(step(*_side["batches"][0]))]
+    figures = {"first": time.perf_counter() - begun, "losses": losses}
+    losses += [float(step(*batch)) for batch in _side["batches"][1:5]]
     if side != OURS:
         return figures | {"peak": step.peak_bytes, "version": step.version}
     report = trainer.report
@@ -52,23 +58,23 @@ def timed(count):
     return seconds_a_step(_side["step"], _side["batches"], count)
 
 
-def started(name, side, device, after=None):
+def started(name, side, args, after=None):
     process = Process(after)
-    return process, process.call(start, name, side, device)
+    return process, process.call(start, name, side, args.device, args.precision)
 
 
-def measure(name, sides, device, seconds):
+def measure(name, sides, args):
     """`sides` holds each side's process and first figures."""
     figures = {side: found for side, (_, found) in sides.items()}
     for side, found in figures.items():
         np.testing.assert_allclose(
-            found["losses"], figures[OURS]["losses"], rtol=1e-3, err_msg=f"{name}: {side} differs"
+            found["losses"], figures[OURS]["losses"], rtol=TOLERANCES[args.precision], err_msg=f"{name}: {side} differs"
         )
-    for side, median in medians({side: partial(x.call, timed) for side, (x, _) in sides.items()}, seconds).items():
+    for side, median in medians({side: partial(x.call, timed) for side, (x, _) in sides.items()}, args.seconds).items():
         figures[side]["seconds"] = median
     for process, _ in sides.values():
         process.close()
-    process, again = started(name, OURS, device, after=sides[OURS][0])
+    process, again = started(name, OURS, args, after=sides[OURS][0])
     process.close()
     figures[OURS]["cached"] = again["first"]
     return figures
@@ -99,6 +105,7 @@ def print_tables(results):
 
 def main():
     parser = parser_for(__doc__)
+    parser.add_argument("--precision", choices=TOLERANCES, default="float32")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: those that can be the fastest")
     parser.add_argument(
         "--jobs", type=int, default=1, help="peers that compile at once, on a machine with cores to spare"
@@ -111,13 +118,13 @@ def main():
 
     results = {}
     for group in [names] if args.jobs > 1 else [[name] for name in names]:
-        sides = {name: {OURS: started(name, OURS, args.device)} for name in group}
+        sides = {name: {OURS: started(name, OURS, args)} for name in group}
         pairs = [(name, peer) for peer in reversed(PEERS) for name in reversed(group) if peer in peers[name]]
         with ThreadPoolExecutor(args.jobs) as pool:
-            for (name, peer), side in zip(pairs, pool.map(lambda pair: started(*pair, args.device), pairs)):
+            for (name, peer), side in zip(pairs, pool.map(lambda pair: started(*pair, args), pairs)):
                 sides[name][peer] = side
         for name in group:
-            results[name] = measure(name, sides[name], args.device, args.seconds)
+            results[name] = measure(name, sides[name], args)
             if args.json:
                 args.json.write_text(json.dumps(results))
     print_tables(results)

@@ -107,15 +107,18 @@ class Process:
 
 def parser_for(description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "gpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each of five runs")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
     return parser
 
 
 def workloads_of(args, default=WORKLOADS):
-    """`gpt-m` takes seconds a step on a small CPU, so there it runs only if asked for."""
-    return args.workloads or [name for name in default if args.device == "gpu" or name != "gpt-m"]
+    """Unless they are asked for, the large ones run only on CUDA, and `gpt-m` not on a CPU, where it takes seconds."""
+    left_out = [name for name, x in WORKLOADS.items() if x.large and args.device != "cuda"] + ["gpt-m"] * (
+        args.device == "cpu"
+    )
+    return args.workloads or [name for name in default if name not in left_out]
 
 
 def run_parts(parts, description):

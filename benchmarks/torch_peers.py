@@ -90,6 +90,53 @@ class TorchMamba(torch.nn.Module):
         return F.linear(self.backbone.norm_f(x), self.lm_head.weight)
 
 
+class Logits(torch.nn.Module):
+    """A model of transformers, which gives only its logits."""
+
+    def __init__(self, inner, **arguments):
+        super().__init__()
+        self.inner, self.arguments = inner, arguments
+
+    def forward(self, x):
+        return self.inner(x, **self.arguments).logits
+
+
+def resnet(weights):
+    import transformers
+
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**workloads.RESNET50))
+    model.load_state_dict(weights)
+    return Logits(model.train())
+
+
+def adapted_llama(weights, dtype):
+    import peft
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**workloads.LLAMA_1B))
+    model.load_state_dict({key: x.to(dtype) for key, x in weights.items() if ".lora." not in key}, assign=True)
+    model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=workloads.RANK, lora_alpha=workloads.RANK, target_modules="all-linear")
+    )
+    names = {
+        key: "base_model.model." + key.replace(".lora.", ".lora_") + ".weight" for key in weights if ".lora." in key
+    }
+    assert not peft.set_peft_model_state_dict(model, {new: weights[key] for key, new in names.items()}).unexpected_keys
+    return Logits(model, use_cache=False)
+
+
+def build(name, weights, dtype):
+    weights = {key: torch.from_numpy(value) for key, value in weights.items()}
+    if name not in MODELS:
+        return resnet(weights) if name == "resnet50" else adapted_llama(weights, dtype)
+    model = MODELS[name]()
+    model.load_state_dict(weights)
+    return model
+
+
 MODELS = {
     "mlp": partial(workloads.mlp, torch.nn),
     "cnn": partial(workloads.cnn, torch.nn),
@@ -102,15 +149,16 @@ MODELS = {
 class TorchStep:
     """An AdamW step from these weights. Compiled on a GPU, the whole of it becomes one CUDA graph after a few calls."""
 
-    def __init__(self, name, weights, device, compiled):
+    def __init__(self, name, weights, device, compiled, precision="float32"):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        self.device, self.captures = "cuda" if device == "gpu" else "cpu", compiled and device == "gpu"
-        self.model = model = MODELS[name]()
-        model.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
-        model.to(self.device)
-        decays = {key: x.ndim > 1 and "A_log" not in key for key, x in model.named_parameters()}
+        self.device, self.dtype = "cpu" if device == "cpu" else "cuda", getattr(torch, precision)
+        self.captures = compiled and self.device == "cuda"
+        self.model = model = build(name, weights, self.dtype).to(self.device)
+        if self.device == "cuda" and precision != "float32":
+            model.to(memory_format=torch.channels_last)
+        decays = {key: x.ndim > 1 and "A_log" not in key for key, x in model.named_parameters() if x.requires_grad}
         decayed, exempt = (
-            [x for key, x in model.named_parameters() if decays[key] == wanted] for wanted in (True, False)
+            [x for key, x in model.named_parameters() if decays.get(key) == wanted] for wanted in (True, False)
         )
         groups = [{"params": decayed}, {"params": exempt, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(groups, fused=True, capturable=self.captures)
@@ -119,7 +167,8 @@ class TorchStep:
         self.version = f"PyTorch {torch.__version__}"
 
     def _loss(self, x, y):
-        return F.cross_entropy(self.model(x).flatten(0, -2), y.flatten())
+        with torch.autocast(self.device, self.dtype, enabled=self.dtype != torch.float32):
+            return F.cross_entropy(self.model(x).flatten(0, -2), y.flatten())
 
     def _update(self, x, y):
         loss = self.loss_of(x, y)

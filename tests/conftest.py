@@ -12,11 +12,11 @@ import meganeura as mn
 from meganeura.runtime.cuda import backend, has_card
 from tests import optional
 from tests.cuda import interpreter
+from tests.support import GPU
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail whatever would be skipped")
-    parser.addoption("--devices", default="cpu,gpu", help="for the tests that run on each, such as cpu,gpu,cuda")
     parser.addoption("--compile", action="store_true", help="also compile the kernels that Triton's interpreter runs")
 
 
@@ -100,15 +100,9 @@ def rng():
     return np.random.default_rng(0)
 
 
-def pytest_generate_tests(metafunc):
-    given = (str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
-    if "device" in metafunc.fixturenames and not any("device" in names for names in given):
-        metafunc.parametrize("device", metafunc.config.getoption("--devices").split(","), indirect=True)
-
-
-@pytest.fixture
+@pytest.fixture(params=["cpu", GPU])
 def device(request):
-    """Each of `--devices`. A machine with no adapter fails the GPU's tests; it does not skip them."""
+    """The CPU and a GPU. A machine with no adapter fails the GPU's tests; it does not skip them."""
     return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import meganeura as mn
 
 ROOT = Path(__file__).parent.parent
+GPU = os.environ.get("MEGANEURA_TEST_GPU", "gpu")  # "cuda" gives the tests of any GPU to an NVIDIA card
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -37,9 +37,7 @@ def _reducer(writer: Writer, position: int) -> Reducer:
     value = writer.kernel.values[position]
     kind, suffix = value.attrs[0].kind, value.dtype.computed.suffix
     start = writer.literal(neutral(kind, value.dtype), value.dtype)
-    return Reducer(
-        f"{kind}{position}", value.args[0], writer.type_of(value.dtype.computed), suffix, f"{kind}_{suffix}", start
-    )
+    return Reducer(f"{kind}{position}", value.args[0], writer.type_of(value.dtype), suffix, f"{kind}_{suffix}", start)
 
 
 def _reductions(writer: Writer) -> Context:

@@ -191,7 +191,7 @@ class Writer(ABC):
             expression = f" {op.symbol} ".join(operands) if len(args) > 1 else op.symbol + operands[0]
         else:
             expression = f"{op}_{values[args[-1]].dtype.computed.suffix}({', '.join(operands)})"
-        return self.define(self.type_of(dtype.computed), expression)
+        return self.define(self.type_of(dtype), expression)
 
 
 def _needs(value: Value, index: Index) -> Needs:

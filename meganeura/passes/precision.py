@@ -113,6 +113,8 @@ class _Rounding:
                 self._readers[x].append(node)
         self.everywhere, self.copied = set[Node](), set[Node]()
         self._add_results([*self.products, *filter(_is_extreme, order)])
+        for node in filter(self._joins_results, order):
+            self.everywhere.add(node)
         self._add_operands(node.inputs[i] for node, places in self.products.items() for i in places)
 
     def _only_reader(self, node: Node) -> Node | None:
@@ -150,9 +152,9 @@ class _Rounding:
                 self.everywhere.add(node)
             self.copied.add(node)
 
-    def joins_branches(self, node: Node, operands: Sequence[Node]) -> bool:
+    def _joins_results(self, node: Node) -> bool:
         """Whether it is a sum of two rounded results that nothing else reads, and so no residual stream."""
-        return node.op is ADD and all(map(_is_rounded, operands)) and all(map(self._only_reader, node.inputs))
+        return node.op is ADD and all(x in self.everywhere and self._only_reader(x) for x in node.inputs)
 
 
 def _is_rounded(node: Node) -> bool:
@@ -195,7 +197,7 @@ def _rounded(order: Sequence[Node], new: dict[Node, Node]) -> None:
         if node.op is TOKEN_PASS or (keeps and node.dtype.is_float and operands and all(map(_is_rounded, operands))):
             node = replace(node, dtype=BFLOAT16)
         new[old] = node
-        if old in plan.everywhere or plan.joins_branches(old, inputs) or _is_masked_by_rounded(node):
+        if old in plan.everywhere or _is_masked_by_rounded(node):
             new[old] = narrowed(old)
         elif old in plan.copied or (old.op.view and old.inputs[0] in copies):
             narrowed(old)

@@ -44,7 +44,7 @@ def _patched():
 
     builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast, load, store = builder.cast_impl, builder.create_masked_load, builder.create_masked_store
-    reduce = interpreter.ReduceOps.apply_impl
+    reduce, binary = interpreter.ReduceOps.apply_impl, builder.binary_op
 
     def widened(x):
         return BFLOAT16.unpack(x.data) if x.dtype.scalar == tl.bfloat16 else x.data
@@ -54,6 +54,10 @@ def _patched():
             values = np.asarray(x.data, np.float32)  # unlike `pack`, the instruction overflows
             return Handle(BFLOAT16.pack(np.where(abs(values) >= 3.3961775e38, values * np.inf, values)), to.scalar)
         return Handle(widened(x), to.scalar) if x.dtype.scalar == tl.bfloat16 else cast(self, x, to)
+
+    def binary_op(self, *operands):
+        result = binary(self, *operands)  # a comparison's result keeps its operands' type
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def check(pointers, mask, writing):
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
@@ -78,7 +82,7 @@ def _patched():
     builder.create_fma = lambda self, a, b, c: Handle(
         (a.data * b.data.astype(float) + c.data).astype("f"), c.dtype.scalar
     )
-    interpreter.ReduceOps.apply_impl = apply_impl
+    interpreter.ReduceOps.apply_impl, builder.binary_op = apply_impl, binary_op
     # It would patch the language anew at each call of a helper, which takes milliseconds.
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
     options = interpreter.interpreter_builder.options

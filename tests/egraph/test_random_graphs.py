@@ -1,5 +1,6 @@
 import pytest
 
+from meganeura.runtime.cuda import has_card
 from tests.egraph.random_graphs import random_graph
 from tests.egraph.rewriting import TARGETS, TOLERANCE, Rewriting
 from tests.support import against_reference
@@ -27,3 +28,9 @@ def test_cpu(seed):
 @pytest.mark.parametrize("seed", seeds(1, 200))
 def test_gpu(seed):
     against_reference(*random_graph(1000 + seed), "gpu", optimize=seed % 5 > 0, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 2000 if has_card() else 100))
+def test_cuda(seed, cuda):
+    """Of 4 to 12 values, since Triton takes a tenth of a second for each kernel."""
+    against_reference(*random_graph(3000 + seed, 4 + seed % 9), cuda, optimize=seed % 5 > 0, tolerance=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import meganeura as mn
 from meganeura import nn
 from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
-from tests.support import assert_same_bits
+from tests.support import GPU, assert_same_bits
 
 X = np.random.default_rng(0).normal(size=(6, 4))
 
@@ -48,7 +48,7 @@ def test_attention_counts_the_scores_that_it_sees(causal, scores):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"device": "cpu"}, {"device": "gpu"}, {"device": "gpu", "on_cpu": "optimizer"}], ids=str
+    "arguments", [{"device": "cpu"}, {"device": GPU}, {"device": GPU, "on_cpu": "optimizer"}], ids=str
 )
 @pytest.mark.slow_cases("gpu")
 def test_profiling_changes_no_bit_of_training(arguments):

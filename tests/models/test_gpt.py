@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import meganeura as mn
 from meganeura.models import GPT
+from tests.support import GPU
 
 
 def torch_logits(weights, ids, layers, heads, approximate):
@@ -25,7 +26,7 @@ def torch_logits(weights, ids, layers, heads, approximate):
 
 
 @pytest.mark.parametrize(
-    ("device", "bias", "approximate"), [("cpu", True, "tanh"), ("gpu", False, "none"), ("reference", True, "none")]
+    ("device", "bias", "approximate"), [("cpu", True, "tanh"), (GPU, False, "none"), ("reference", True, "none")]
 )
 @pytest.mark.slow_cases("gpu")
 def test_logits_and_gradients_equal_pytorch(device, bias, approximate, rng):

@@ -5,7 +5,7 @@ import transformers
 
 import meganeura as mn
 from meganeura import nn
-from tests.support import assert_close, plan_of
+from tests.support import GPU, assert_close, plan_of
 
 IDS, LABELS = np.random.default_rng(0).integers(0, 11, (2, 2, 19))
 
@@ -50,7 +50,7 @@ def test_initial_values_are_distributed_like_those_of_transformers():
     assert exempt == {"norm.weight", "weight", "mixer.A_log", "mixer.D", "mixer.conv1d.bias", "mixer.dt_proj.bias"}
 
 
-@pytest.mark.parametrize(("d_conv", "where"), [(4, "cpu"), (4, "gpu"), (1, "reference")])
+@pytest.mark.parametrize(("d_conv", "where"), [(4, "cpu"), (4, GPU), (1, "reference")])
 @pytest.mark.slow_cases("gpu")
 def test_a_state_continues_the_sequence(d_conv, where):
     model = mn.models.MambaLM(11, 8, 2, 3, d_conv)

@@ -9,6 +9,7 @@ import meganeura as mn
 from meganeura import nn
 from tests.ops.harness import FLOAT32, FLOAT64, assert_agree, floats, ints, normal, to_torch
 from tests.ops.network_cases import attended, rotated
+from tests.support import GPU
 
 
 def twins(build, build_twin, rng):
@@ -107,7 +108,7 @@ def test_every_parameter_of_a_network_gets_its_gradient(build, draw, device, opt
     check(*twins(build, build, rng), [draw(rng)], rng, device, optimize, training=True)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu", GPU])
 def test_batch_norm_trains_then_evaluates(device, rng):
     def build(nn):
         return nn.BatchNorm2d(4, 1e-3, 0.25)

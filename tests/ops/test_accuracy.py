@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import meganeura as mn
+from tests.support import GPU
 
 SIZES = np.concatenate([np.geomspace(1e-37, 1e37, 2001), np.linspace(0, 100, 4001), 1 + np.linspace(-1e-3, 1e-3, 101)])
 SWEEP = np.concatenate([SIZES, -SIZES, np.geomspace(1e-7, 1, 200) - 1]).astype(np.float32)
@@ -50,7 +51,7 @@ def assert_each_close(actual, expected, given, rtol, atol=SMALLEST):
     assert not shown, f"{len(wrong)} wrong, such as " + "; ".join(shown)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu", GPU])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_is_accurate(name, device):
     function, oracle, rtol = FUNCTIONS[name]
@@ -106,7 +107,7 @@ def test_integers_are_exact_to_their_limits(device):
             np.testing.assert_array_equal(actual, function(a, b), function.__name__, strict=True)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu", GPU])
 def test_floats_become_integers_by_truncating_and_saturating(device):
     x = np.float32([1.9, -1.9, -0.0, np.nan, np.inf, -np.inf, 3e9, -3e9])
     whole, truth = mn.compile(lambda x: (x.astype("int32"), x.astype("bool")), device)(x)

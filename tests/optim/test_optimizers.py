@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 SCHEDULE = mn.warmup_cosine(0.1, 2, 6, 0.01)
 # The optimizer's name, its settings, and clip_norm.
@@ -31,7 +32,7 @@ def moments(trainer, folder):
     return load_file(folder / "state")
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", GPU, "reference"])
 @pytest.mark.parametrize("case", CASES)
 def test_steps_equal_pytorch(case, device, rng):
     name, settings, clip_norm = CASES[case]

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 import meganeura as mn
 from meganeura import nn
 from tests.ops.harness import Case, assert_agree, run, run_oracle
+from tests.support import GPU
 
 INF, NAN = np.inf, np.nan
 everywhere = pytest.mark.parametrize(
-    ("device", "optimize"), [("reference", False), ("cpu", True), ("cpu", False), ("gpu", True), ("gpu", False)]
+    ("device", "optimize"), [("reference", False), ("cpu", True), ("cpu", False), (GPU, True), (GPU, False)]
 )
 
 
@@ -62,7 +63,7 @@ def test_no_rewrite_hides_a_nan(optimize):
 
 
 def test_no_rule_hides_a_nan_on_a_gpu_either(optimize):
-    (program := mn.compile(lambda x: (x * 0, x / x, x - x), "gpu", optimize))([1.0, 2.0])
+    (program := mn.compile(lambda x: (x * 0, x / x, x - x), GPU, optimize))([1.0, 2.0])
     assert all(f"{op}(" in program.dump() for op in ("mul", "div", "sub"))
 
 

@@ -11,7 +11,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.codegen import Writer
 from tests.interop.onnx.building import loaded, parse
-from tests.support import against_reference, archetypes
+from tests.support import GPU, against_reference, archetypes
 
 LINKS = {
     "swapped": lambda m, x: x.swapaxes(1, 2).reshape(x.shape),
@@ -148,7 +148,7 @@ def test_int64_is_exact_or_an_error(name, device):
         program(large)
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", GPU, "reference"])
 def test_every_way_to_int64_is_checked(device):
     graph = mn.Graph()
     graph.output("y", graph.input("x", (), np.int64) ** 2)
@@ -229,11 +229,11 @@ def test_remainders_and_quotients_have_numpys_bits(device, rng):
 
 
 def test_remainders_and_quotients_by_constants():
-    program = mn.compile(lambda x: mn.stack([x[0] % 3, x[1] % 3, x[2] // 0.1, 1.0 // x[3]]), "gpu")
+    program = mn.compile(lambda x: mn.stack([x[0] % 3, x[1] % 3, x[2] // 0.1, 1.0 // x[3]]), GPU)
     assert program([1e8, -1e-9, 1.0, 0.1]).tolist() == [1, 3, 9, 9]
 
 
-@pytest.mark.parametrize("device", ["gpu"])  # the C library's were right already
+@pytest.mark.parametrize("device", [GPU])  # the C library's were right already
 def test_sines_of_any_angle(device, rng, tmp_path):
     nearly_multiples = [*np.arange(20000) * np.pi / 2, 16367173 * 2.0**72]
     x = np.float32([*SPECIAL, *nearly_multiples, *any_floats(rng, 20000), *rng.uniform(-2e4, 2e4, 20000)])

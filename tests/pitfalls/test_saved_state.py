@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 
 class Counters(nn.Module):
@@ -202,7 +203,7 @@ class Plain:
     ("device", "seed"),
     [
         *(("reference", seed) for seed in range(8)),
-        *(pytest.param(device, seed, marks=pytest.mark.slow) for device in ("cpu", "gpu") for seed in range(2)),
+        *(pytest.param(device, seed, marks=pytest.mark.slow) for device in ("cpu", GPU) for seed in range(2)),
         *(pytest.param("reference", seed, marks=pytest.mark.slow) for seed in range(8, 60)),
     ],
 )

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 
 def test_assignment_takes_effect_when_the_call_ends(device, optimize):
@@ -40,7 +41,7 @@ def test_buffer_of_a_graph_moves_between_devices():
     count = g.buffer("count", 0)
     count.assign(count + 1)
     g.output("before", count)
-    programs = [mn.compile(g, device) for device in ("cpu", "gpu", "reference")]
+    programs = [mn.compile(g, device) for device in ("cpu", GPU, "reference")]
     assert [program()["before"] for program in programs * 2] == list(range(6))
     g.load_state_dict({"count": 40})
     assert programs[1]()["before"] == 40

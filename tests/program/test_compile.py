@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -74,8 +75,8 @@ def test_keyword_arguments():
 
 def test_current_parameters_are_seen_on_every_device():
     layer = nn.Linear(3, 2)
-    programs = [mn.compile(layer, device) for device in ("cpu", "gpu", "reference")]
-    trainers = [mn.Trainer(layer, mn.mse_loss, mn.SGD(0.01), device) for device in ("cpu", "gpu", "reference")]
+    programs = [mn.compile(layer, device) for device in ("cpu", GPU, "reference")]
+    trainers = [mn.Trainer(layer, mn.mse_loss, mn.SGD(0.01), device) for device in ("cpu", GPU, "reference")]
     w, b = (value.astype(np.float64) for value in layer.state_dict().values())
     for turn, trainer in enumerate([*trainers, trainers[1], trainers[0], trainers[0]]):
         if turn == 4:

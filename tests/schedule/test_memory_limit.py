@@ -11,7 +11,7 @@ from meganeura.runtime.cpu.backend import CPU_TARGET
 from meganeura.schedule import schedule
 from tests.egraph.random_graphs import random_graph
 from tests.schedule.invariants import check_schedule, planned
-from tests.support import archetypes, assert_same_bits, schedule_of
+from tests.support import GPU, archetypes, assert_same_bits, schedule_of
 
 
 class Deep(nn.Module):
@@ -60,7 +60,7 @@ def smallest(compile_within):
     return int(re.search(r"found takes ([\d,]+),", str(error.value))[1].replace(",", ""))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.slow)])
 def test_products_and_dropout_are_computed_again_to_the_same_bits(device):
     free, limited = within(0.75, lambda: Deep(dropout=0.2), BATCH, device=device)
     assert archetypes(limited).count("matmul") > archetypes(free).count("matmul")
@@ -84,11 +84,11 @@ def test_a_transformer_in_half_its_arena():
 @pytest.mark.slow
 def test_with_parts_on_the_cpu(on_cpu):
     if on_cpu == "optimizer":
-        _, limited = within(0.8, Deep, BATCH, device="gpu", on_cpu=on_cpu)
+        _, limited = within(0.8, Deep, BATCH, device=GPU, on_cpu=on_cpu)
     else:
         ids = np.random.default_rng(0).integers(0, 11, (2, 4, 32))
         _, limited = within(
-            0.8, lambda: mn.models.MambaLM(11, 8, 4, 3), ids, mn.cross_entropy, device="gpu", on_cpu=on_cpu
+            0.8, lambda: mn.models.MambaLM(11, 8, 4, 3), ids, mn.cross_entropy, device=GPU, on_cpu=on_cpu
         )
     assert set(limited.report.on_cpu) == {on_cpu}
 

@@ -10,7 +10,7 @@ from meganeura.pipeline import stages
 from meganeura.runtime import Interpreter
 from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
 from tests.schedule.invariants import check_schedule
-from tests.support import assert_close, schedule_of
+from tests.support import GPU, assert_close, schedule_of
 
 BATCHES = np.random.default_rng(0).integers(0, 11, (20, 2, 2, 19))
 PLACEMENTS = [(), ("ssm_scan",), ("optimizer",), ("ssm_scan", "optimizer")]
@@ -30,7 +30,7 @@ def expected():
 
 @pytest.fixture(scope="module")
 def runs():
-    return {on_cpu: train("gpu", on_cpu) for on_cpu in PLACEMENTS}
+    return {on_cpu: train(GPU, on_cpu) for on_cpu in PLACEMENTS}
 
 
 @pytest.mark.parametrize("on_cpu", PLACEMENTS)
@@ -42,7 +42,7 @@ def test_every_placement_gives_the_same_curve(on_cpu, runs, expected):
     check_schedule(schedule_of(trainer))
     # Another program, wholly on the GPU, sees the weights wherever they were updated.
     logits, exact = (
-        mn.compile(trainer.model, "gpu")(BATCHES[0, 0]),
+        mn.compile(trainer.model, GPU)(BATCHES[0, 0]),
         mn.compile(expected[0].model, "reference")(BATCHES[0, 0]),
     )
     assert_close(logits, exact, 1e-3)
@@ -56,7 +56,7 @@ def test_the_batch_is_not_copied_to_a_side_that_never_reads_it(runs):
 
 @pytest.mark.slow
 def test_without_rewrites(expected):
-    assert_close(train("gpu", PLACEMENTS[3], optimize=False)[1], expected[1], 1e-5)
+    assert_close(train(GPU, PLACEMENTS[3], optimize=False)[1], expected[1], 1e-5)
 
 
 @pytest.mark.slow
@@ -85,7 +85,7 @@ def test_moments_take_no_room_on_the_gpu(runs):
 
 def test_the_guard_and_checkpoints_with_the_optimizer_on_the_cpu(tmp_path):
     layer, x = nn.Linear(3, 3), np.eye(3)
-    trainer = mn.Trainer(layer, mn.mse_loss, device="gpu", on_cpu="optimizer")
+    trainer = mn.Trainer(layer, mn.mse_loss, device=GPU, on_cpu="optimizer")
     before = layer.weight.numpy()
     trainer.step(x * np.nan, x)
     assert trainer.skipped == 1 and (layer.weight.numpy() == before).all()
@@ -105,7 +105,7 @@ def test_a_state_that_the_cpu_writes_and_the_gpu_reads(rng):
         return y, h, h * 2 + state
 
     results = []
-    for program in (mn.compile(function, "gpu", on_cpu=["ssm_scan"]), mn.compile(function, "reference")):
+    for program in (mn.compile(function, GPU, on_cpu=["ssm_scan"]), mn.compile(function, "reference")):
         state._variable.write(np.zeros((2, 3, 3), np.float32))
         results.append(np.concatenate([result.ravel() for _ in range(3) for result in program(x)]))
     assert_close(*results)
@@ -134,7 +134,7 @@ def test_other_devices_accept_on_cpu_and_a_wrong_part_is_an_error(monkeypatch):
     assert not trainer.report.on_cpu
     with pytest.raises(mn.Error, match="not 'scan'"):
         mn.compile(abs, on_cpu=["scan"])
-    trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device="gpu", on_cpu=["optimizer"])
+    trainer = mn.Trainer(nn.Linear(1, 1), mn.mse_loss, device=GPU, on_cpu=["optimizer"])
     monkeypatch.setattr(stages, "open_device", lambda name, threads: Interpreter("cpu (NumPy)", "float32"))
     with pytest.raises(mn.Error, match=r"optimizer .* need a C compiler"):
         trainer.step([[1.0]], [[1.0]])

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 BATCHES = np.random.default_rng(0).standard_normal((6, 4, 3))
 
@@ -60,7 +61,7 @@ def test_continues_with_the_same_bits(device, tmp_path):
 
 
 def test_continues_on_the_other_device(device, tmp_path):
-    first, second = trainer_of(Model(), device), trainer_of(Model(), {"cpu": "gpu", "gpu": "cpu"}[device])
+    first, second = trainer_of(Model(), device), trainer_of(Model(), {"cpu": GPU, GPU: "cpu"}[device])
     run(first, BATCHES[:3])
     first.save(tmp_path / "first")
     second.load(tmp_path / "first")

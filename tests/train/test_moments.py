@@ -10,7 +10,7 @@ from meganeura import nn
 from meganeura import runtime as backends
 from meganeura.ir import Variable
 from meganeura.ops.state import State
-from tests.support import assert_close, assert_same_bits
+from tests.support import GPU, assert_close, assert_same_bits
 
 X = np.random.default_rng(0).normal(size=(4, 4))
 
@@ -29,7 +29,7 @@ def test_zeros_are_not_uploaded(device, monkeypatch):
     assert variable.read().tolist() == [[1, 1]] * 3
 
 
-@pytest.mark.parametrize("order", [("cpu", "gpu"), ("gpu", "cpu")])
+@pytest.mark.parametrize("order", [("cpu", GPU), (GPU, "cpu")])
 @pytest.mark.parametrize("housed_first", [False, True])
 def test_a_second_device_sees_what_the_first_wrote(order, housed_first):
     variable = Variable.zeros((3,))
@@ -60,7 +60,7 @@ def test_a_value_that_is_written_before_there_is_a_place_is_uploaded(device):
     assert variable.read() == 6
 
 
-@pytest.mark.parametrize("order", [("cpu", "cpu"), ("cpu", "gpu"), ("gpu", "reference"), ("reference", "cpu")])
+@pytest.mark.parametrize("order", [("cpu", "cpu"), ("cpu", GPU), (GPU, "reference"), ("reference", "cpu")])
 def test_moments_go_through_a_checkpoint_to_another_device(order, tmp_path):
     first, second = (mn.Trainer(nn.Linear(4, 4), mn.mse_loss, mn.AdamW(0.1), device) for device in order)
     for _ in range(2):

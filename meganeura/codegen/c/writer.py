@@ -51,7 +51,7 @@ class CWriter(Writer):
         return self.end([f"{pointer} = b{address.slot} + ({self.index(address.index)});"])
 
     def type_of(self, dtype: DType) -> str:
-        return dtype.spelling["c"]
+        return dtype.computed.spelling["c"]
 
     def declaration(self, type_name: str, name: str, expression: str) -> str:
         return f"const {type_name} {name} = {expression};"

@@ -68,7 +68,7 @@ class WgslWriter(Writer):
         return self.end(statements)
 
     def type_of(self, dtype: DType) -> str:
-        return dtype.suffix
+        return dtype.computed.suffix
 
     def declaration(self, type_name: str, name: str, expression: str) -> str:
         return f"let {name}: {type_name} = {expression};"

@@ -20,7 +20,7 @@ from meganeura.interop.onnx import load_onnx
 from meganeura.interop.onnx.files import TYPES, type_name
 from meganeura.interop.onnx.operators import OPERATORS, OPSETS, find
 from meganeura.interop.onnx.schemas import value_of
-from tests.support import ROOT
+from tests.support import GPU, ROOT
 
 PAGE = (ROOT / "docs/onnx.md").read_text(encoding="utf-8")
 # The page's table of attributes that are refused.
@@ -138,7 +138,7 @@ def check(case, device, path, folded):
         ("reference", False),
         pytest.param("reference", True, marks=pytest.mark.slow),
         pytest.param("cpu", False, marks=pytest.mark.slow),
-        pytest.param("gpu", False, marks=pytest.mark.slow),
+        pytest.param(GPU, False, marks=pytest.mark.slow),
     ],
 )
 def test_node_cases(cases, device, folded, tmp_path):

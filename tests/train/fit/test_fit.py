@@ -9,6 +9,7 @@ from numpy.testing import assert_equal
 
 import meganeura as mn
 from meganeura import nn
+from tests.support import GPU
 
 X, Y = np.arange(20.0).reshape(10, 2) / 10, np.arange(10) % 2
 
@@ -136,7 +137,7 @@ def test_validation_weighs_batches_by_their_examples():
     assert history.validation[0]["accuracy"] == pytest.approx(0.7529, abs=5e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", GPU, "reference"])
 def test_validation_equals_the_whole_set_at_once(device, rng):
     logits, labels = rng.standard_normal((10, 3, 4)), rng.integers(4, size=(10, 3))
     labels[:3, 1:] = labels[8:] = -100

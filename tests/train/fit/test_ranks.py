@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 from meganeura.runtime.wgpu import backend, driver
 from tests import optional
-from tests.support import finish, run_python, start_python
+from tests.support import GPU, finish, run_python, start_python
 from tests.train.fit.job import assert_alike, events, figures, without_state
 
 
@@ -26,6 +26,7 @@ EQUAL = """
 import sys, numpy as np, meganeura as mn
 from mpi4py import MPI
 from tests.train.fit.job import without_state as run
+from tests.support import GPU
 rank = MPI.COMM_WORLD.rank
 settings = {"device": sys.argv[2], "accumulate": int(sys.argv[3]), "distributed": True}
 history = run(sys.argv[1], seed=rank, batch_size=4, **settings)
@@ -35,7 +36,7 @@ np.savez(f"{sys.argv[1]}.{rank}.npz", loss=history.loss, **history.trainer.model
 
 @pytest.mark.parametrize(
     ("device", "ranks", "accumulate"),
-    [("cpu", 2, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("gpu", 2, 1), ("cpu", 3, 2)])],
+    [("cpu", 2, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(GPU, 2, 1), ("cpu", 3, 2)])],
 )
 def test_ranks_equal_one_process_with_the_larger_batch(device, ranks, accumulate, tmp_path):
     """The ranks start from different weights and seeds, and the last batch leaves one with no example."""

@@ -15,7 +15,7 @@ import meganeura as mn
 from meganeura import disk
 from meganeura.runtime.cpu.backend import _CpuLauncher
 from meganeura.train import Trainer, watch
-from tests.support import finish, start_python
+from tests.support import GPU, finish, start_python
 from tests.train.fit.job import Model, X, Y, assert_alike, contents, events, figures, train
 
 
@@ -37,7 +37,7 @@ def failing_at(step, error=ZeroDivisionError):
 
 @pytest.mark.parametrize(
     ("device", "kills"),
-    [("cpu", 8), *(pytest.param(device, 48, marks=pytest.mark.slow) for device in ("cpu", "gpu"))],
+    [("cpu", 8), *(pytest.param(device, 48, marks=pytest.mark.slow) for device in ("cpu", GPU))],
 )
 def test_kills_at_random_moments_and_in_every_write(device, kills, tmp_path):
     settings = {"device": device, "steps": 25 * kills, "checkpoint_every": 3, "watch_every": 7, "ema": 0.9}
@@ -203,7 +203,7 @@ def test_a_failure_in_the_second_epoch(data, settings, tmp_path):
 
 def test_a_run_goes_on_on_the_other_device(device, tmp_path):
     train(tmp_path, device=device, steps=7)
-    resumed = train(tmp_path, device={"cpu": "gpu", "gpu": "cpu"}[device], resume=True)
+    resumed = train(tmp_path, device={"cpu": GPU, GPU: "cpu"}[device], resume=True)
     assert_allclose(resumed.loss, train(None).loss, rtol=1e-4)
 
 

@@ -1,0 +1,95 @@
+"""The kernels compile for every architecture, within its shared memory. No card is needed."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import meganeura as mn
+from meganeura.errors import CompileError
+from meganeura.pipeline.compiled import Compiled
+from meganeura.runtime.cuda import Cuda, compiler
+from meganeura.runtime.cuda.driver import Card
+from tests import optional
+from tests.cuda.interpreter import SHARED_BYTES, assert_compiles
+from tests.cuda.models import MODELS, loss_and_gradients
+from tests.support import run_python
+
+optional.needs("triton")
+
+
+class Planned(Exception):
+    pass
+
+
+@pytest.fixture
+def codes_for(monkeypatch):
+    def stop(compiled):
+        raise Planned(compiled.planned.executable.plans[0])
+
+    def codes(capability, function, arrays, precision):
+        card = Card(0, f"sm_{capability}", capability, 132, SHARED_BYTES[capability], 2**35)
+        with pytest.raises(Planned) as planned:
+            mn.compile(function, Cuda(SimpleNamespace(card=card)), training=True, precision=precision)(*arrays)
+        return list(dict.fromkeys(launch.code for launch in planned.value.args[0].launches))
+
+    monkeypatch.setattr(Compiled, "_load", stop)
+    return codes
+
+
+def block(q, w):
+    """Large enough for the largest tiles, descriptors and persistent programs."""
+    x = mn.attention(q, q, q, causal=True).swapaxes(1, 2).reshape(-1, len(w))
+    y = x + mn.gelu(mn.layer_norm(x) @ w) @ w.T
+    return mn.grad((y * y).sum(), [q, w])
+
+
+def zeros(*shapes):
+    return [np.broadcast_to(np.float32(0), shape) for shape in shapes]
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize(
+    ("precision", "width"), [("bfloat16", 64), ("float32", 64), ("bfloat16", 256), ("float32", 128)]
+)
+@pytest.mark.slow_cases("256", "128", "100", "float32-64-80", "float32-64-90", "float32-64-120")
+def test_a_large_block(capability, precision, width, codes_for):
+    codes = codes_for(capability, block, zeros((8, 1024 // width, 1024, width), (1024, 4096)), precision)
+    assert any(code.descriptors for code in codes) == (capability >= 90 and precision == "bfloat16")
+    assert_compiles(codes, capability)
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow_cases(
+    "mlp", "gpt", "llama", "lora", "resnet", "100", "cnn-89", "cnn-90", "mamba-80", "mamba-89", "mamba-120"
+)
+def test_a_model(name, capability, codes_for):
+    build, batch = MODELS[name]
+    assert_compiles(codes_for(capability, loss_and_gradients(build()), batch, "bfloat16"), capability)
+
+
+def test_cubins_are_cached(codes_for, monkeypatch):
+    codes = codes_for(80, lambda x: x + 1, zeros(5), "float32")
+    first = compiler.cubins(codes, 80, 2**16)
+    monkeypatch.delattr(compiler, "_compile")
+    assert compiler.cubins(codes, 80, 2**16) == first and first[0].image.startswith(b"\x7fELF")
+
+
+def test_a_failure_of_the_compiler_is_an_error_and_the_next_kernel_compiles(codes_for):
+    [code] = codes_for(80, lambda x: x + 1.25, zeros(5), "float32")
+    with pytest.raises(CompileError, match=r"(?s)Triton .* cannot compile a kernel.*no_such_name"):
+        compiler.cubins([code._replace(source=code.source.replace("tl.load", "no_such_name"))], 80, 2**16)
+    assert compiler.cubins([code], 80, 2**16)[0].parameters >= 2
+
+
+def test_the_compiler_never_imports_pytorch(codes_for, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(compiler, "_idle", [])
+    monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path))
+    assert_compiles(codes_for(90, mn.matmul, zeros((64, 64), (64, 64)), "bfloat16"), 90)
+    compiler._keep_idle()
+    assert not (tmp_path / "imported").exists()
+    assert run_python("-c", "import sys, meganeura.runtime; print({'torch', 'triton'} & set(sys.modules))") == "set()\n"
