@@ -6,7 +6,7 @@ from unittest import mock
 
 from meganeura.ir.op import OPS
 from meganeura.ops.core import elementwise
-from tests.ops.missing import missing_for_archetypes, missing_for_ops
+from tests.ops.missing import PRELUDES, missing_for_archetypes, missing_for_ops
 from tests.support import ROOT, run_python
 
 PAGE = ROOT / "docs" / "extending.md"
@@ -26,7 +26,7 @@ def test_a_half_added_op_is_told_what_it_lacks():
         assert missing_for_ops() == [
             "new has no reference",
             "new has no derivative",
-            *(f"new has no new_f32 in kernels/math.jinja or kernels/{x}" for x in ("c/prelude.c", "wgsl/prelude.wgsl")),
+            *(f"new has no new_f32 in kernels/{x}" for x in PRELUDES),
         ]
 
 

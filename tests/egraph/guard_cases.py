@@ -163,13 +163,14 @@ GUARDS = {
     ("note-hold", "(< n 4)"): Miss(products, None, _SQUARES[:6]),
     ("merge-right-siblings", "(> n 1)"): Miss(products, "merge-right-siblings", _SQUARES[:2]),
     ("merge-left-siblings", "(> n 1)"): Miss(products, "merge-left-siblings", _SQUARES[:2]),
-    ("merge-sum", "(<= (+ i j) 4)"): Miss(summed, None, _SQUARES),
+    ("merge-sum", "(<= (+ i j) n)"): Miss(summed, None, _SQUARES),
     ("regroup-sum", "(< i 4)"): Miss(
         lambda r, a, b, *rest: r + summed(*rest) + a @ b, "regroup-sum", [(4, 4), *_SQUARES]
     ),
     ("regroup-sum", "(< earlier l)"): Miss(
         lambda r, a, b, c, d: tanh(r @ r) + a @ b + c @ d, "regroup-sum", _SQUARES[:5]
     ),
+    ("store-with-column", "(< k t)"): Miss(lambda x: [x.sum(0), exp(x).sum(0)], None, _SQUARES[:1]),
     ("load", "(< t k)"): Miss(lambda x, y: [m := x @ y, m + m @ y], None, _SQUARES[:2]),
     ("recompute", "(> b 0)"): Miss(stages, None, _SQUARES[:1]),
     ("store-alongside", "(<= (awaits t) k)"): Miss(lambda x: [a := x @ x, a + a @ x], None, _SQUARES[:1]),
@@ -248,6 +249,10 @@ PATTERNS = {
     "a scan's gate under two gradients": Miss(_twice, "gate-into-scan", _SCANNED),
     "a sibling that needs the other": Miss(lambda x, y: x @ tanh(x @ y), "merge-right-siblings", _SQUARE),
     "a summand that needs the other": Miss(lambda x, y: (h := x @ y) + tanh(h) @ y, "merge-sum", _SQUARE),
+    "slices with a gap": Miss(lambda x, y: mn.concat([x[:, :1], x[:, 2:]], 1), "join-slices"),
+    "slices whose rows are cut anew": Miss(
+        lambda x, y: mn.concat([x[:, :2].reshape(2, 3), x[:, 2:].reshape(2, 3)], 1), "join-reshaped-slices"
+    ),
     "summands of two shapes": Miss(
         lambda x, y: (x @ y).reshape(8, 2) + x.reshape(8, 2) @ y[:2, :2], "merge-sum", _SQUARE
     ),

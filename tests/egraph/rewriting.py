@@ -12,12 +12,15 @@ from meganeura.passes.autodiff import differentiate
 from meganeura.passes.lowering import lower
 from meganeura.passes.resolve import Resolved
 from meganeura.runtime.cpu.backend import CPU_TARGET
+from meganeura.runtime.cuda.backend import target_of
+from meganeura.runtime.cuda.driver import Card
 from tests.support import assert_close
 
 # A GPU prices arithmetic far lower against memory than a CPU does, so it may choose otherwise.
 GPU_TARGET = replace(
     CPU_TARGET, launch_seconds=3e-6, bytes_per_second=2e12, ops_per_second=2e13, matmul_flops=3e13, max_bytes=2**31
 )
+TENSOR_TARGET = replace(target_of(Card(0, "any", 90, 132, 2**17, 2**35)), rounds=True)
 STAGES = ("recognise", "simplify")
 TARGETS = {"cpu": CPU_TARGET, "gpu": GPU_TARGET}
 # Constants are rounded to float32, in one place before a rule and in another after it.

@@ -41,6 +41,10 @@ def erf_gate(x):
 # These run in both stages, and must treat NaN and infinity as the written graph does.
 TIDY = {
     "const-on-right": Case(lambda x, y: 1 * x, ""),
+    "join-slices": Case(lambda x, y: mn.concat([x[:, :1], x[:, 1:3]], 1), "slice"),
+    "join-reshaped-slices": Case(
+        lambda x, y: mn.concat([x[:, :1].reshape(3, 1, 1), x[:, 1:3].reshape(3, 1, 2)], 2), "slice reshape"
+    ),
     "add-zero": Case(lambda x, y: x + 0, ""),
     "sub-zero": Case(lambda x, y: x - 0, ""),
     "mul-one": Case(lambda x, y: x * 1, ""),
@@ -215,4 +219,9 @@ FUSION = {
     "fuse-matmul": Case(lambda x: mn.tanh(x @ x), "load matmul tanh", _SQUARE),
     "fuse-structured": Case(lambda x: mn.put(x, np.arange(12), 0.5, 0), "load iota const scatter", _SQUARE),
     "fuse-operand": Case(lambda x: mn.put(x, np.arange(12), exp(x), 0), "load iota exp scatter", _SQUARE),
+}
+# These are only for a target with tensor cores, in bfloat16.
+TENSOR_FUSION = {
+    "fuse-rounding": Case(lambda x: x @ x, "load to_bfloat16 matmul", _SQUARE),
+    "store-with-column": Case(lambda x: [x.sum(0), exp(x).max(0)], "load reduce exp reduce", _SQUARE),
 }

@@ -1,5 +1,7 @@
 """What a rule must leave alone."""
 
+from dataclasses import replace
+
 import pytest
 
 from meganeura.egraph import fuse
@@ -33,7 +35,7 @@ def test_guard_of_fusion(name, guard):
     function, _, inputs = GUARDS[name, guard]
     rewriting = Rewriting(function, inputs, ["simplify"])
     with probing(name, guard):
-        fuse(rewriting.result, rewriting.target, rewriting.effort)
+        fuse(rewriting.result, replace(rewriting.target, joint_columns=True), rewriting.effort)
     assert rewriting.fired["probe"]
     against_reference(function, rewriting.arrays, "cpu")
 

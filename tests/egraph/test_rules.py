@@ -4,8 +4,9 @@ import pytest
 
 import meganeura as mn
 from meganeura.egraph import fuse
-from tests.egraph.rewriting import TOLERANCE, Rewriting, arrays_of, form_of, ops_of, with_gradients
-from tests.egraph.rule_cases import FUSION, RECOGNISE, SCAN, SIMPLIFY, SPECIAL, TIDY
+from meganeura.passes.precision import with_stored_types
+from tests.egraph.rewriting import TENSOR_TARGET, TOLERANCE, Rewriting, arrays_of, form_of, ops_of, with_gradients
+from tests.egraph.rule_cases import FUSION, RECOGNISE, SCAN, SIMPLIFY, SPECIAL, TENSOR_FUSION, TIDY
 from tests.egraph.rule_files import ALL_RULES, RULES, without
 from tests.support import against_reference, assert_close, plan_of
 
@@ -16,7 +17,7 @@ def test_every_rule_has_a_name_of_its_own():
 
 def test_every_rule_has_a_case():
     named = [name for name in RULES if not name.startswith("note-")]
-    cases = [*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION, "fuse-four-updates"]
+    cases = [*TIDY, *RECOGNISE, *SCAN, *SIMPLIFY, *FUSION, *TENSOR_FUSION, "fuse-four-updates"]
     assert sorted(named) == sorted(cases), f"add cases to tests/egraph/rule_cases.py: {set(named) ^ set(cases)}"
 
 
@@ -76,6 +77,15 @@ def test_fusion(name):
     assert rewriting.effort.rules_fired[name]
     assert "; ".join(" ".join(value.op for value in x.kernel.values) for x in kernels) == case.left
     assert against_reference(with_gradients(case.function), arrays_of(case.inputs), "cpu").report.rules_fired[name]
+
+
+@pytest.mark.parametrize("name", TENSOR_FUSION)
+def test_fusion_for_tensor_cores(name, cuda):
+    case = TENSOR_FUSION[name]
+    rewriting = Rewriting(case.function, case.inputs, ["simplify"], TENSOR_TARGET)
+    [fused] = fuse(with_stored_types(rewriting.result, TENSOR_TARGET), TENSOR_TARGET, rewriting.effort).kernels
+    assert name in fused.rules and " ".join(value.op for value in fused.kernel.values) == case.left
+    against_reference(with_gradients(case.function), rewriting.arrays, cuda)
 
 
 def test_four_updates_share_a_kernel():

@@ -5,12 +5,14 @@ import re
 from meganeura.codegen import archetypes, render
 from meganeura.codegen.c import tiling as cpu_tiling
 from meganeura.codegen.c.emit import prelude
+from meganeura.codegen.triton import tiling as cuda_tiling
 from meganeura.codegen.wgsl import tiling as gpu_tiling
 from meganeura.ir.op import OPS
 from meganeura.ir.types import FLOAT32
 from meganeura.ops.core import full
 from meganeura.resources import resource
 
+PRELUDES = "c/prelude.c", "wgsl/prelude.wgsl", "triton/prelude.py.jinja"
 _FLOAT = full((), 0)
 
 
@@ -23,23 +25,25 @@ def missing_for_ops():
         differentiable = op.derivative or op.decomposition or op.stops_gradient or op == "band"
         missing += [f"{op} has no reference"] * (not op.reference)
         missing += [f"{op} has no derivative"] * (gives_floats and not differentiable)
-    for file, text in (("c/prelude.c", prelude(4)), ("wgsl/prelude.wgsl", render("wgsl/prelude.wgsl", {}))):
-        defined = re.findall(r"^(?:fn|(?:IN|OUT)LINE \w+) (\w+)\(", text, re.MULTILINE)
+    for file in PRELUDES:
+        text = prelude(4) if file.endswith(".c") else render(file, {})
+        defined = re.findall(r"^(?:fn|def|(?:IN|OUT)LINE \w+) (\w+)\(", text, re.MULTILINE)
         for op in (op for op in OPS.values() if op.elementwise and not op.lowering and not op.symbol):
             names = [f"{op}_{dtype.suffix}" for dtype in op.takes[-1]]
-            missing += [f"{op} has no {x} in kernels/math.jinja or kernels/{file}" for x in names if x not in defined]
+            missing += [f"{op} has no {x} in kernels/{file}" for x in names if x not in defined]
     return missing
 
 
 def missing_for_archetypes():
     def templates(language):
-        return {path.stem for path in (resource("kernels") / language).iterdir()}
+        return {path.name.partition(".")[0] for path in (resource("kernels") / language).iterdir()}
 
     tables = {
         "geometry in meganeura/codegen/archetypes.py": archetypes._DESCRIPTIONS,
         "tiling in meganeura/codegen/c/tiling.py": cpu_tiling.TILINGS,
         "tiling in meganeura/codegen/wgsl/tiling.py": gpu_tiling.TILINGS,
+        "tiling in meganeura/codegen/triton/tiling.py": cuda_tiling.TILINGS,
     }
     known = sorted({name for table in tables.values() for name in table})
-    tables |= {f"template in kernels/{language}": templates(language) for language in ("c", "wgsl")}
+    tables |= {f"template in kernels/{language}": templates(language) for language in ("c", "wgsl", "triton")}
     return [f"{name} has no {what}" for what, table in tables.items() for name in known if name not in table]

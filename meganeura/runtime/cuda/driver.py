@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import glob
-import importlib.util
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
 from ...errors import DeviceError
 from ...process import Unforkable
-from ...resources import imported
+from ...resources import imported, installed_version
 
 LEAST_CAPABILITY = 80
-INSTALL = 'pip install "meganeura[cuda]"'
+_PACKAGES = {"triton": [3, 6], "cuda-bindings": [12, 9]}
 _DRIVER = Unforkable("the CUDA driver", DeviceError)
 _TOO_OLD = "NVIDIA's driver is too old for this Triton or cuda-bindings; update the driver"
 _FAULT = (
@@ -53,10 +53,18 @@ def has_card() -> bool:
     return bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
+def _installed(package: str) -> list[int]:
+    """Its version. PyTorch may have brought an older one."""
+    try:
+        return [int(x) for x in re.findall(r"\d+", installed_version(package))[:2]]
+    except ImportError:
+        return []
+
+
 @cache
 def _started() -> Any:
-    if not all(map(importlib.util.find_spec, ("triton", "cuda"))) or not importlib.util.find_spec("cuda.bindings"):
-        raise DeviceError(f'device="cuda" needs Triton and cuda-bindings: {INSTALL}')
+    if any(_installed(package) < least for package, least in _PACKAGES.items()):
+        raise DeviceError('device="cuda" needs Triton 3.6 or later and cuda-bindings: pip install "meganeura[cuda]"')
     cu = imported("cuda.bindings.driver")
     try:
         status = cu.cuInit(0)
