@@ -47,6 +47,7 @@ LAYOUTS = {"a @ b": lambda a, b: (a, b), "a @ b.T": lambda a, b: (a, b.T), "a.T 
 SHAPES = {
     "cpu": [(1024, 1024, 1024), (128, 256, 784), (768, 512, 128), (2048, 512, 128), (128, 1536, 576), (1536, 576, 128)],
     "gpu": [(4096,) * 3],
+    "cuda": [(4096,) * 3],
 }
 
 
@@ -76,7 +77,7 @@ def bandwidth(args):
         "softmax": (1, mn.softmax),
         "layer norm": (1, mn.layer_norm),
     }
-    lengths, size = (256, 1024, 8192), 2**26 if args.device == "gpu" else 2**24
+    lengths, size = (256, 1024, 8192), 2**24 if args.device == "cpu" else 2**26
     heading("GB/s (of a copy's)", *(f"rows of {length:,}" for length in lengths))
     [data], copy = normal(size), None
     for name, (count, function) in cases.items():

@@ -114,7 +114,10 @@ def main():
     args = parser.parse_args()
     names = workloads_of(args)
     peers = {name: DEFAULT_PEERS[args.device][name] if args.peers is None else args.peers for name in names}
-    peers = {name: [x for x in asked if x != "jax" or name in ("mlp", "mamba")] for name, asked in peers.items()}
+    peers = {
+        name: [x for x in asked if x != "jax" or (name in ("mlp", "mamba") and args.precision == "float32")]
+        for name, asked in peers.items()
+    }
 
     results = {}
     for group in [names] if args.jobs > 1 else [[name] for name in names]:

@@ -19,6 +19,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     pace: float  # next to the best tile's
+    idle: float = 0  # tiles' times that a multiprocessor waits, if it takes several at once to keep it busy
 
 
 # Measured on an H100. Split float32 operands take three times the registers, so their tiles are smaller.
@@ -28,8 +29,8 @@ _ROUNDED_TILES = [
     *(Tile(32, 32, 0.14), Tile(16, 16, 0.04)),
 ]
 _SPLIT_TILES = [
-    *(Tile(64, 64, 1.0), Tile(128, 128, 0.97), Tile(128, 64, 0.95), Tile(64, 32, 0.8)),
-    *(Tile(32, 32, 0.4), Tile(16, 16, 0.12)),
+    *(Tile(64, 64, 1.02, 0.9), Tile(128, 128, 0.97), Tile(128, 64, 0.97, 0.5), Tile(64, 32, 0.82, 1.5)),
+    *(Tile(32, 32, 0.5, 1), Tile(16, 16, 0.2, 1)),
 ]
 _TILE_OVERHEAD = 128  # starting and storing a tile take as long as so many more terms
 
@@ -53,7 +54,7 @@ def tile_seconds(product: Product, rounded: bool, target: Target) -> dict[Tile, 
 
     def time(tile: Tile) -> float:
         waves = math.ceil(batch * math.ceil(m / tile.rows) * math.ceil(n / tile.columns) / target.cores)
-        return waves * 2 * tile.rows * tile.columns * (k + _TILE_OVERHEAD) / (rate * tile.pace)
+        return (waves + tile.idle) * 2 * tile.rows * tile.columns * (k + _TILE_OVERHEAD) / (rate * tile.pace)
 
     return {tile: time(tile) for tile in sorted(_ROUNDED_TILES if rounded else _SPLIT_TILES, key=time)}
 

@@ -13,6 +13,7 @@ from ..runtime import cuda, find_compiler
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software, never picked by auto"}
 _EXTRAS = {
+    "cuda": ("NVIDIA cards", "triton", "cuda"),
     "hub": ("pretrained models", "huggingface_hub", "tokenizers", "ml_dtypes"),
     "onnx": ("load_onnx", "onnx"),
     "plot": ("meganeura report", "matplotlib"),
@@ -42,7 +43,7 @@ def _cards() -> tuple[list[tuple[str, str]], str | None]:
     try:
         cards = cuda.cards()
     except Error as error:
-        return [("cuda", str(error) if cuda.has_card() else "no NVIDIA card was found")], None
+        return [("card", str(error) if cuda.has_card() else "no NVIDIA card was found")], None
     usable = [x for x in cards if x.capability >= cuda.LEAST_CAPABILITY]
     about = {x: f"{x.nbytes / 2**30:.0f} GiB, compute capability {x.capability / 10}" for x in cards}
     rows = [(f"cuda:{x.number}", f"{x.name} ({about[x]}{', too old' * (x not in usable)})") for x in cards]

@@ -14,7 +14,7 @@ from ..nn import adapter_files
 from ..pipeline.settings import PRECISIONS
 from ..train.fit.folder import find_checkpoint, put_weights
 from .language import KEY, build_model, pretrained, vocabulary_of
-from .settings import DEVICES
+from .settings import DEVICES, HELD
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, help="draw only among so many likeliest")
     parser.add_argument("--top-p", type=float, help="draw only among the likeliest that reach this probability")
     parser.add_argument("--adapter", metavar="FOLDER", help="LoRA weights to add to a pretrained model")
+    parser.add_argument("--base-dtype", choices=HELD, default="float32", help="to hold a pretrained model's weights in")
     parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
     parser.add_argument("--device", default="auto", help=DEVICES)
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
 
 
-def _load(name: str, adapter: str | None) -> tuple[LanguageModel, Any]:
+def _load(name: str, adapter: str | None, dtype: str = "float32") -> tuple[LanguageModel, Any]:
     if Path(name, adapter_files.CONFIG).exists() and not Path(name, "config.json").exists():
         raise UsageError(f"{name} holds only an adapter; name its base model, and pass this folder as --adapter")
     if Path(name).is_file() or (Path(name).is_dir() and not Path(name, "config.json").exists()):
@@ -44,7 +45,7 @@ def _load(name: str, adapter: str | None) -> tuple[LanguageModel, Any]:
         if settings["lora"]:
             nn.merge_lora(model)
     else:
-        model, vocabulary = pretrained(name), models.load_tokenizer(name)
+        model, vocabulary = pretrained(name, dtype), models.load_tokenizer(name)
     if adapter:
         nn.load_lora(model, adapter)
         nn.merge_lora(model)
@@ -63,7 +64,7 @@ def _texts(vocabulary: Any, prompt: list[int], ids: Iterable[int]) -> Iterator[s
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, vocabulary = _load(arguments.model, arguments.adapter)
+    model, vocabulary = _load(arguments.model, arguments.adapter, arguments.base_dtype)
     text, end = arguments.prompt or "", getattr(vocabulary, "end_of_text", None)
     if vocabulary is None and not all(word.isdecimal() for word in text.split()):
         raise UsageError("the model was trained on shards without a tokenizer, so the prompt must be token ids")

@@ -15,8 +15,8 @@ from ..nn.init import seed
 KEY = "command"  # of the settings, in a run's config
 
 
-def pretrained(name: str) -> LanguageModel:
-    if not isinstance(model := models.from_pretrained(name), LanguageModel):
+def pretrained(name: str, dtype: str = "float32") -> LanguageModel:
+    if not isinstance(model := models.from_pretrained(name, dtype=dtype), LanguageModel):
         raise UsageError(f"{name} is not a language model")
     return model
 
@@ -24,7 +24,7 @@ def pretrained(name: str) -> LanguageModel:
 def build_model(settings: Mapping[str, Any]) -> LanguageModel:
     seed(settings["seed"])
     if settings["from"]:
-        model = pretrained(settings["from"])
+        model = pretrained(settings["from"], settings.get("base_dtype", "float32"))
         if settings["tokenizer"]:
             replace_tokenizer(model, settings["tokenizer"])
         return nn.add_lora(model, settings["lora"]) if settings["lora"] else model

@@ -21,6 +21,7 @@ class Setting(NamedTuple):
     least: float | None = None
 
 
+HELD = "float32", "bfloat16", "float16"
 DEVICES = "auto, cuda, gpu or cpu; cuda:1 and gpu:1 name one card"
 SETTINGS = {
     "data": Setting(list, None, "text files, or token shards (.npy or .bin) and folders of them"),
@@ -36,6 +37,7 @@ SETTINGS = {
     "dropout": Setting(float, 0.0, "a GPT's probability", least=0),
     "from": Setting(str, None, "the folder or Hugging Face name of a language model to fine-tune instead"),
     "lora": Setting(int, None, "with --from, train adapters of this rank in place of all weights", least=1),
+    "base_dtype": Setting(str, "float32", "with --lora, the type that the frozen weights are held in", HELD),
     "context": Setting(int, 64, "tokens in a sequence", least=1),
     "batch_size": Setting(int, 12, "sequences in a batch", least=1),
     "accumulate": Setting(int, 1, "batches in a step", least=1),

@@ -89,6 +89,7 @@ def _refuse_unused(given: dict[str, Any], settings: dict[str, Any]) -> None:
     else:
         unused |= dict.fromkeys(("dtype", "vocabulary"), "is for shards, not text")
     unused |= {} if settings["from"] else {"lora": "adapts a pretrained model; name one with --from"}
+    unused |= {} if settings["lora"] else {"base_dtype": "is for the frozen weights under --lora"}
     unused |= {} if settings["validation_batches"] else {"patience": "needs validation_batches above 0"}
     for name in sorted(unused.keys() & given.keys()):
         raise UsageError(f"{name} {unused[name]}")

@@ -51,7 +51,9 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
                 form = graph.forms[node][1][0]
                 size = form.queries * form.keys
             least[child] = min(least.get(child, size), size)
-    return {node for node, size in least.items() if 0 < size <= node.size and node.op.elementwise}
+    return {
+        node for node, size in least.items() if 0 < size <= node.size and node.op.elementwise and node.op is not ROUND
+    }
 
 
 def _unrounded(graph: FlatGraph) -> set[Node]:

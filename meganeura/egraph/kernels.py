@@ -107,10 +107,12 @@ class FlatGraph:
 
 
 def score_operands(graph: FlatGraph, node: Node) -> tuple[Node, ...]:
-    """The bias and dropout operands of an attention pass, which are as large as its scores."""
+    """The bias and dropout operands of an attention pass, which are as large as its scores, and have no other role."""
     if node.op.archetype != "attention":
         return ()
-    return tuple(x for role, x in node.attrs[0].named(graph.inputs[node]).items() if role in SCORED)
+    given = node.attrs[0].named(graph.inputs[node]).items()
+    others = [x for role, x in given if role not in SCORED]
+    return tuple(x for _, x in given if x not in others)
 
 
 def unfused(computation: Computation) -> KernelGraph:

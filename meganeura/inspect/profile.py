@@ -115,7 +115,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def measure(compiled: Compiled, runs: int) -> Profile:
-    executable, stages, runs = compiled.executable, compiled.stages, integer("profile", "runs", runs, 1)
+    executable, stages, runs = compiled.current(), compiled.stages, integer("profile", "runs", runs, 1)
     if isinstance(executable, Interpreted):
         raise UsageError(f"{stages.settings.device.name} runs no kernels, so there is nothing to profile")
     with collector_paused():

@@ -4,7 +4,7 @@ Rounding is an op, so a value is the same whatever is fused. All arithmetic stay
 
 - the matrices of products and of attention. Other readers keep the unrounded value, so the residual stream does;
 - a product's result, with its bias, if it goes on to another product or a softmax. Weights' gradients do not;
-- a ReLU or a max pool that a product reads, for all its readers, and that ReLU's gradient.
+- a ReLU that a product reads, perhaps through a max pool, for all its readers, and that ReLU's gradient.
 
 A product stays in float32 if it reads counts or positions, or gives an integer or an angle.
 """
@@ -12,13 +12,13 @@ A product stays in float32 if it reads counts or positions, or gives an integer 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
 
-from ..ir import Computation, Node, Target, toposort
+from ..ir import Computation, DType, Node, Target, Variable, toposort
 from ..ir.attention import MATRICES
 from ..ir.op import Op
 from ..ir.types import BFLOAT16, BOOL, FLOAT32, INT32
@@ -64,7 +64,8 @@ def _kinds(order: Sequence[Node]) -> dict[Node, _Kind]:
             kind = _Kind.FIXED if node.reads("constant") else _Kind.REAL
         else:
             kind = max(map(kinds.__getitem__, _floats(node) or node.inputs), default=_Kind.FIXED)
-            if kind is not _Kind.REAL and node.op.archetype:
+            holds_counts = node.op is CONCAT and _Kind.COUNT in map(kinds.__getitem__, node.inputs)
+            if holds_counts or (kind is not _Kind.REAL and node.op.archetype):
                 kind = _Kind.COUNT
             elif kind is _Kind.COUNT and not (node.op.homogeneous or node.op.powers):  # such as a position's sine
                 kind = _Kind.FIXED
@@ -72,17 +73,10 @@ def _kinds(order: Sequence[Node]) -> dict[Node, _Kind]:
     return kinds
 
 
-def _products(order: Sequence[Node]) -> list[Node]:
-    """Those that are taken in bfloat16."""
-    kinds = _kinds(order)
-    sensitive = [node for node in order if node.op in (CASTS[INT32], SIN, COS)]
-    exact = set(toposort(sensitive, lambda node: () if node.op is MATMUL or node.op.writes_itself else _floats(node)))
-
-    def is_worth_it(node: Node) -> bool:
-        own, terms = {kinds[x] for x in node.inputs}, node.inputs[0].shape[-1 - node.attrs[0]]
-        return _Kind.REAL in own and _Kind.COUNT not in own and terms >= _LEAST_TERMS and node not in exact
-
-    return [node for node in order if node.op is TOKEN_PASS or (node.op is MATMUL and is_worth_it(node))]
+def _sensitive(order: Sequence[Node]) -> set[Node]:
+    """What becomes an integer or an angle, back to the products that it comes from."""
+    ends = [node for node in order if node.op in (CASTS[INT32], SIN, COS)]
+    return set(toposort(ends, lambda node: () if node.op is MATMUL or node.op.writes_itself else _floats(node)))
 
 
 def _matrices(product: Node) -> list[int]:
@@ -103,10 +97,11 @@ def _new(op: Op, x: Node) -> Node:
 
 
 class _Rounding:
-    """What is rounded: `everywhere` for all its readers, and `copied` only for products and sums."""
+    """What is rounded: `everywhere` for all its readers, and `copied` only for products."""
 
-    def __init__(self, order: Sequence[Node]) -> None:
-        self.products = {node: _matrices(node) for node in _products(order)}
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self._kinds, self._sensitive, self._shown = _kinds(order), _sensitive(order), set(toposort(outputs))
+        self.products = {node: _matrices(node) for node in order if self._is_rounded_product(node)}
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         for node in order:
             for x in node.inputs:
@@ -116,6 +111,22 @@ class _Rounding:
         for node in filter(self._joins_results, order):
             self.everywhere.add(node)
         self._add_operands(node.inputs[i] for node, places in self.products.items() for i in places)
+
+    def may_round(self, node: Node) -> bool:
+        return self._kinds[node] is _Kind.REAL and node not in self._sensitive
+
+    def _is_rounded_product(self, node: Node) -> bool:
+        if node.op is not MATMUL:
+            return node.op is TOKEN_PASS
+        counts, terms = _Kind.COUNT in map(self._kinds.get, node.inputs), node.inputs[0].shape[-1 - node.attrs[0]]
+        return self.may_round(node) and not counts and terms >= _LEAST_TERMS
+
+    def sums_a_copy(self, node: Node) -> bool:
+        """Whether it is a bias's gradient. That reads what the products beside it read, so that only one is stored."""
+        if not is_sum(node) or node in self._shown or (source := _source(node.inputs[0])) not in self.copied:
+            return False
+        readers = toposort(self._readers[source], lambda x: self._readers[x] if x.op.view else ())
+        return not source.op.given and all(x.op.view or x in self.products or is_sum(x) for x in readers)
 
     def _only_reader(self, node: Node) -> Node | None:
         return readers[0] if len(readers := self._readers[node]) == 1 else None
@@ -136,21 +147,21 @@ class _Rounding:
             return any(_source(x).reads("parameter") and _source(x).size < x.size for x in others)
         return reader.op is RESHAPE or (reader.op is MUL and any(x.number is not None for x in others))
 
+    def _is_relu(self, node: Node) -> bool:
+        return node.op is MAX and any(x.number == 0 for x in node.inputs) and self.may_round(node)
+
     def _add_operands(self, operands: Iterable[Node]) -> None:
-        """Rounding goes below views, unless they take a small part; and below a maximum, with which it commutes."""
-        pending = [(x, False) for x in operands]
-        seen = set(pending)
-        while pending:
-            node, pooled = pending.pop()
-            if (_moves(node) or _is_extreme(node)) and all(
-                x.size <= 8 * node.size or not _moves(node) for x in node.inputs
-            ):
-                below = [(x, pooled or _is_extreme(node)) for x in node.inputs]
-                pending += [x for x in below if x not in seen]
-                seen.update(below)
-            elif pooled or (node.op is MAX and any(x.number == 0 for x in node.inputs)):
-                self.everywhere.add(node)
-            self.copied.add(node)
+        """Rounding goes below views, unless they take a small part, and below a pool of ReLUs."""
+
+        def moved(node: Node) -> Sequence[Node]:
+            return node.inputs if _moves(node) and all(x.size <= 8 * node.size for x in node.inputs) else ()
+
+        def below(node: Node) -> Sequence[Node]:
+            pooled = toposort(node.inputs, moved) if _is_extreme(node) else []
+            return node.inputs if pooled and all(moved(x) or self._is_relu(x) for x in pooled) else moved(node)
+
+        self.copied = set(toposort(operands, below))
+        self.everywhere.update(filter(self._is_relu, self.copied))
 
     def _joins_results(self, node: Node) -> bool:
         """Whether it is a sum of two rounded results that nothing else reads, and so no residual stream."""
@@ -168,9 +179,9 @@ def _is_masked_by_rounded(node: Node) -> bool:
     return (test := node.inputs[0]).op.compares and _is_rounded(test.inputs[0]) and test.inputs[1].number == 0
 
 
-def _rounded(order: Sequence[Node], new: dict[Node, Node]) -> None:
+def _rounded(order: Sequence[Node], outputs: Sequence[Node], new: dict[Node, Node]) -> None:
     """Fills in each node's replacement. Those of variables are there already."""
-    plan, copies = _Rounding(order), dict[Node, Node]()
+    plan, copies = _Rounding(order, outputs), dict[Node, Node]()
 
     def narrowed(old: Node) -> Node:
         if old not in copies:
@@ -188,8 +199,7 @@ def _rounded(order: Sequence[Node], new: dict[Node, Node]) -> None:
             inputs = [narrowed(x) if i in plan.products[old] else new[x] for i, x in enumerate(old.inputs)]
         elif old.op.compares and any(map(_is_rounded, inputs)):  # both sides alike
             inputs = [narrowed(x) if x.number is None else x for x in old.inputs]
-        elif is_sum(old) and not (source := _source(old.inputs[0])).op.given and source in copies:
-            # A bias's gradient reads what the products beside it read, so that only that is stored.
+        elif plan.sums_a_copy(old):
             inputs = [narrowed(old.inputs[0])]
         node = new.get(old) or old.with_inputs(inputs)
         operands = [x for x in _floats(node) if not _fits(x.number)]
@@ -197,17 +207,17 @@ def _rounded(order: Sequence[Node], new: dict[Node, Node]) -> None:
         if node.op is TOKEN_PASS or (keeps and node.dtype.is_float and operands and all(map(_is_rounded, operands))):
             node = replace(node, dtype=BFLOAT16)
         new[old] = node
-        if old in plan.everywhere or _is_masked_by_rounded(node):
+        if old in plan.everywhere or (_is_masked_by_rounded(node) and plan.may_round(old)):
             new[old] = narrowed(old)
         elif old in plan.copied or (old.op.view and old.inputs[0] in copies):
             narrowed(old)
 
 
-def with_stored_types(computation: Computation, target: Target) -> Computation:
+def with_stored_types(computation: Computation, narrow: Mapping[Variable, DType], target: Target) -> Computation:
     order = toposort(computation.roots)
-    new = {x: replace(x, dtype=x.variable.stored) for x in order if x.variable and x.variable.stored.is_narrow}
+    new = {x: replace(x, dtype=narrow[x.variable]) for x in order if x.variable and x.variable in narrow}
     if target.rounds:
-        _rounded(order, new)
+        _rounded(order, list(computation.outputs.values()), new)
     elif new:
         for node in order:
             new[node] = new.get(node) or node.with_inputs([new[x] for x in node.inputs])

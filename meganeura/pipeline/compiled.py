@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
+from typing import Any
 
 from ..ir import Computation, Variable
 from ..passes.resolve import Resolved
@@ -24,54 +26,60 @@ class Compiled:
 
     def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
         self._given = resolved, whole, settings, lasting
-        self._executable: LoadedExecutable | Interpreted
-        self._widenings, self._narrow = Variable.widenings, list[Variable]()
+        self.executable: LoadedExecutable | Interpreted  # as it last ran
+        self._widenings: int
         self._build()
 
-    @property
-    def executable(self) -> LoadedExecutable | Interpreted:
-        """It is built again once a narrow weight that it reads has been widened."""
+    def current(self) -> LoadedExecutable | Interpreted:
+        """The executable, built again if a narrow weight that it reads has been widened."""
         if self._widenings != (now := Variable.widenings):
-            if not all(x.stored.is_narrow for x in self._narrow):
+            if self.stages.is_stale:
                 self._build()
             self._widenings = now
-        return self._executable
+        return self.executable
+
+    def run(self, inputs: Sequence[Any]) -> None:
+        with lock:
+            self.current().run(inputs)
 
     def _build(self) -> None:
-        self.stages, settings = Stages(*self._given), self._given[2]
-        if isinstance(settings.device, Interpreter):
-            self._executable = Interpreted(settings.device, self.stages.differentiated)
-            return
-        settings.programs.pop(self, None)
-        vars(self).pop("_executable", None)
+        widenings, stages, settings = Variable.widenings, Stages(*self._given), self._given[2]
         with collector_paused():
-            self.planned = Planned.of(self.stages)
-            if settings.memory_limit is None:
-                self._load()
+            if isinstance(settings.device, Interpreter):
+                self.executable, self.stages = Interpreted(settings.device, stages.differentiated), stages
+            elif settings.memory_limit is None:
+                self._load(Planned.of(stages))
             else:
+                planned = Planned.of(stages)
                 with lock:
-                    self._fit_within(settings.memory_limit)
-                    self._load()
+                    self._load(self._fit_within(planned, settings.memory_limit))
+        self._widenings = widenings
 
-    def _load(self) -> None:
-        settings = self.stages.settings
-        self._executable = LoadedExecutable(self.planned.executable, settings.workspace)
-        self._narrow = [x for _, x in self._executable.footprint.variables if x.stored.is_narrow]
+    def _load(self, planned: Planned) -> None:
+        settings = planned.stages.settings
+        self.executable, self.planned = LoadedExecutable(planned.executable, settings.workspace), planned
         with lock:
-            settings.programs[self] = None
             # A step's graphs take megabytes, which would add up over many shapes.
-            for older in list(settings.programs)[:-_KEPT_STAGES]:
+            settings.programs.pop(self, None)
+            for older in list(settings.programs)[: 1 - _KEPT_STAGES]:
                 older.stages.forget()
+            self.stages, settings.programs[self] = planned.stages, None
 
-    def _fit_within(self, limit: int) -> None:
-        settings = self.stages.settings
-        if settings.workspace.footprint(Footprint.of(self.planned.executable)).nbytes() <= limit:
-            return
+    def _fit_within(self, planned: Planned, limit: int) -> Planned:
+        settings = planned.stages.settings
+        for stale in [x for x in settings.programs if x.stages.is_stale]:  # each is built again before it runs
+            assert isinstance(stale.executable, LoadedExecutable)
+            del settings.programs[stale]
+            settings.workspace.dismiss(stale.executable)
+        if settings.workspace.footprint(Footprint.of(planned.executable)).nbytes() <= limit:
+            return planned
         gc.collect()  # a program that was dropped must not count
-        programs = [*settings.programs, self]
-        for program, planned in zip(programs, within(limit, [x.planned for x in programs])):
-            if program is not self and planned is not program.planned:
+        others = list(settings.programs)
+        *replanned, planned = within(limit, [*(x.planned for x in others), planned])
+        for program, own in zip(others, replanned):
+            if own is not program.planned:
                 assert isinstance(program.executable, LoadedExecutable)
-                program.executable.load(planned.executable)
-            program.planned, program.stages = planned, planned.stages
+                program.executable.load(own.executable)
+                program.planned, program.stages = own, own.stages
         settings.workspace.trim(io=False)
+        return planned

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..egraph import Effort, KernelGraph, fuse, recognise, simplify, unfused
 from ..errors import DeviceError
-from ..ir import Computation
+from ..ir import Computation, toposort
 from ..ir.kernel import Kernel
 from ..passes.autodiff import differentiate
 from ..passes.lowering import lower
@@ -27,8 +27,16 @@ class Stages:
         """`whole` is the user's computation, `resolved`, with whatever a trainer or a program has added."""
         self.traced, self.settings, self.whole, self.lasting = resolved.traced, settings, whole, lasting
         self._own = resolved.computation
+        # As they are now. A variable may be widened while this is compiled, or before it is scheduled again.
+        self.narrow = {
+            x.variable: x.variable.stored for x in toposort(whole.roots) if x.variable and x.variable.stored.is_narrow
+        }
         self.reserved = 0  # bytes of the memory limit that other programs take
         self.effort = Effort()
+
+    @property
+    def is_stale(self) -> bool:
+        return any(variable.stored is not stored for variable, stored in self.narrow.items())
 
     def leaving(self, reserved: int) -> Stages:
         """The same up to fusion, with a schedule that leaves that much of the limit to others."""
@@ -75,7 +83,7 @@ class Stages:
     @cached_property
     def fused(self) -> KernelGraph:
         target = self.settings.target
-        parted = partition(with_stored_types(self.simplified, target), target)
+        parted = partition(with_stored_types(self.simplified, self.narrow, target), target)
         return fuse(parted, target, self.effort, self.settings.greedy) if self.settings.optimize else unfused(parted)
 
     @cached_property

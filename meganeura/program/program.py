@@ -53,12 +53,12 @@ class Callee:
         self.compiled = Compiled(self._resolved, whole, settings)
 
     def __call__(self, arrays: Sequence[np.ndarray], calls: int) -> dict[str, np.ndarray]:
-        executable, inputs = self.compiled.executable, self._resolved.feed(arrays, self._seed, calls)
+        inputs = self._resolved.feed(arrays, self._seed, calls)
         with lock:
-            executable.run(inputs)
+            self.compiled.run(inputs)
             if self._fault is not None and (fault := self._fault.numpy())[0]:
                 raise self._resolved.error(*fault)
-            return {name: executable.read(name) for name in self._resolved.traced.outputs}
+            return {name: self.compiled.executable.read(name) for name in self._resolved.traced.outputs}
 
 
 class Program(Inspectable):

@@ -37,6 +37,7 @@ class Memory(ABC):
         return held if tensor.dtype.is_narrow else tensor.dtype.unpack(held)
 
 
+_ALONE = 2**23  # bytes
 Timer = Callable[[], list[tuple[Sequence[int], float]]]
 M = TypeVar("M", bound=Memory)
 
@@ -94,7 +95,13 @@ class Device(ABC, Generic[M]):
         """Gives the variables that are new here a replica, which every program on this device uses."""
         new = [variable for variable in variables if self.space not in variable.replicas]
         # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
-        for group in ([x for x in new if not x._blank], [x for x in new if x._blank]):
+        # A large narrow weight lies alone, for it leaves its place if it is widened.
+        alone = {x: [x] for x in new if x.stored.is_narrow and x.nbytes >= _ALONE}
+        for group in (
+            [x for x in new if not x._blank and x not in alone],
+            [x for x in new if x._blank],
+            *alone.values(),
+        ):
             arena = Arena(self.target)
             tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.stored) for x in group}
             chunks = [self.allocate(size) for size in arena.sizes]

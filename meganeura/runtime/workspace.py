@@ -87,6 +87,12 @@ class Workspace:
         self._clients.add(client)
         self._count()
 
+    def dismiss(self, client: Client) -> None:
+        """It will not run again."""
+        self._clients.discard(client)
+        client.unbind()
+        self._count()
+
     def holds(self, client: Client, pool: Pool) -> bool:
         return pool in self._holders and self._holders[pool]() is client
 

@@ -113,7 +113,7 @@ class Parts:
         with undivided:
             kept = {x: (x.read(), x.writes) for x in changed}
             for part, (compiled, names, _) in zip(self._in_turn(self.waiting[start:]), programs[start:]):
-                compiled.executable.run(part.inputs)
+                compiled.run(part.inputs)
                 results.append({name: compiled.executable.read(name) for name in names})
             for buffer, (value, writes) in kept.items():
                 buffer.write(value)
@@ -174,5 +174,5 @@ class Parts:
 
     def run(self, slopes: Sequence[np.ndarray], log: StepLog) -> None:
         for number, (part, own) in enumerate(zip(self._in_turn(self.waiting), slopes)):
-            part.call.compiled.executable.run([*part.inputs, log.position(), not number, own])
+            part.call.compiled.run([*part.inputs, log.position(), not number, own])
             log.expect(part.call.compiled, part.call.variant.resolved, None, part.loss)

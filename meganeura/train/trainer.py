@@ -268,7 +268,7 @@ class Trainer(Inspectable):
     def _take(self, call: Call, rate: float) -> StepLoss:
         inputs = self._inputs(call)
         with undivided:
-            call.compiled.executable.run([*inputs, rate, *self._recipe.values, self._log.position()])
+            call.compiled.run([*inputs, rate, *self._recipe.values, self._log.position()])
             loss = self._count(call.compiled, call)
         if self._debug_nans:
             self._explain(loss, [(call, inputs)])
@@ -296,7 +296,7 @@ class Trainer(Inspectable):
                 self._ranks.add(flat := call.compiled.executable.read_floats(sums))
                 for total, values in zip(sums, np.split(flat, np.cumsum([total.nbytes // 4 for total in sums]))):
                     total.write(values.reshape(total.shape))
-            update.executable.run([rate, *self._recipe.values, self._log.position()])
+            update.run([rate, *self._recipe.values, self._log.position()])
             loss = self._count(update, call)
         if self._debug_nans:
             self._explain(loss, [(part.call, part.inputs) for part in parts.waiting])

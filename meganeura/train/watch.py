@@ -74,7 +74,7 @@ class _Probe:
     def run(self, inputs: Sequence[Any], events: list[dict[str, Any]], names: Mapping[Variable, str]) -> None:
         if len(self._unread) == _ROWS:
             self.read()
-        self._compiled.executable.run([*inputs, len(self._unread)])
+        self._compiled.run([*inputs, len(self._unread)])
         self._unread.append((events, names))
 
     def read(self) -> None:

@@ -25,8 +25,8 @@ class Planned(Exception):
 
 @pytest.fixture
 def codes_for(monkeypatch):
-    def stop(compiled):
-        raise Planned(compiled.planned.executable.plans[0])
+    def stop(compiled, planned):
+        raise Planned(planned.executable.plans[0])
 
     def codes(capability, function, arrays, precision):
         card = Card(0, f"sm_{capability}", capability, 132, SHARED_BYTES[capability], 2**35)
@@ -93,3 +93,15 @@ def test_the_compiler_never_imports_pytorch(codes_for, tmp_path, monkeypatch):
     compiler._keep_idle()
     assert not (tmp_path / "imported").exists()
     assert run_python("-c", "import sys, meganeura.runtime; print({'torch', 'triton'} & set(sys.modules))") == "set()\n"
+
+
+def test_a_noisy_python_an_odd_path_and_a_dead_worker_do_no_harm(codes_for, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello')")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, tmp_path])
+    monkeypatch.setattr(compiler, "_idle", [])
+    monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path))
+    for size in 3, 5:
+        assert_compiles(codes_for(80, mn.exp, zeros(size), "float32"), 80)
+        compiler._idle[0].process.kill()
+        compiler._idle[0].process.wait()
+    compiler._keep_idle()

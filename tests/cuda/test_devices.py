@@ -150,3 +150,8 @@ def test_branches_order_all_launches_that_share_memory(seed):
             if any(a < b + m and b < a + n and (v or w) for a, n, v in launches[i] for b, m, w in launches[j]):
                 assert j in before[i]
     assert len(ends) == 1 + seed % 5
+
+
+def test_a_script_called_cuda_py_still_runs(tmp_path):
+    (tmp_path / "cuda.py").write_text("import meganeura as mn; print('got', mn.compile(lambda x: x + 1)(1.0))")
+    assert run_python(tmp_path / "cuda.py").count("got 2.0") == 1

@@ -9,6 +9,8 @@ from meganeura.runtime.cuda import has_card
 from tests.codegen.test_variants import CASES as VARIED
 from tests.ops.cases import FAMILIES
 from tests.ops.harness import assert_agree, run
+from tests.pitfalls.test_numbers import FILLS
+from tests.pitfalls.test_numbers import test_scores_may_lie_below_a_fill as _test
 from tests.support import against_reference, assert_close, plan_of
 
 
@@ -49,6 +51,12 @@ def test_attention_over_several_blocks(options, precision, cuda, rng):
     found = mn.compile(function, cuda, training=True, precision=precision)(*arrays)
     for x, y in zip(found, mn.compile(function, "reference", training=True)(*arrays)):
         assert_close(x, y, 2e-5 if precision == "float32" else 0.02)
+
+
+@pytest.mark.parametrize("name", FILLS)
+@pytest.mark.slow_cases("window", "empty", "infinity", "padding")
+def test_filled_attention(name, cuda, rng):
+    _test(name, cuda, rng)
 
 
 def test_heads_too_wide_for_a_tile(cuda, rng):

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+import meganeura as mn
 from meganeura.runtime.cuda import has_card
 from tests.egraph.random_graphs import random_graph
 from tests.egraph.rewriting import TARGETS, TOLERANCE, Rewriting
@@ -28,6 +30,15 @@ def test_cpu(seed):
 @pytest.mark.parametrize("seed", seeds(1, 200))
 def test_gpu(seed):
     against_reference(*random_graph(1000 + seed), "gpu", optimize=seed % 5 > 0, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 100))
+def test_cuda_in_bfloat16(seed, cuda):
+    """A graph may amplify rounding at will, so the bound is wide. It catches what is wrong, not what is inexact."""
+    function, arrays = random_graph(6000 + seed, 8)
+    found = mn.compile(function, cuda, seed % 5 > 0, precision="bfloat16")(*arrays)
+    for result, expected in zip(found, mn.compile(function, "reference")(*arrays)):
+        assert np.linalg.norm(result - expected) <= 0.2 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("seed", seeds(3, 2000 if has_card() else 100))

@@ -83,7 +83,7 @@ def test_fusion(name):
 def test_fusion_for_tensor_cores(name, cuda):
     case = TENSOR_FUSION[name]
     rewriting = Rewriting(case.function, case.inputs, ["simplify"], TENSOR_TARGET)
-    [fused] = fuse(with_stored_types(rewriting.result, TENSOR_TARGET), TENSOR_TARGET, rewriting.effort).kernels
+    [fused] = fuse(with_stored_types(rewriting.result, {}, TENSOR_TARGET), TENSOR_TARGET, rewriting.effort).kernels
     assert name in fused.rules and " ".join(value.op for value in fused.kernel.values) == case.left
     against_reference(with_gradients(case.function), rewriting.arrays, cuda)
 

@@ -10,6 +10,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.ir.types import BFLOAT16, FLOAT16
 from meganeura.models import from_pretrained
+from meganeura.pipeline.planned import Planned
 from tests.models import twins
 from tests.support import assert_close, assert_same_bits
 
@@ -86,3 +87,30 @@ def test_a_weight_too_large_for_float16_is_refused(tmp_path):
     theirs.save_pretrained(tmp_path)
     with pytest.raises(mn.Error, match=r"'model\.norm\.weight' has values too large for float16"):
         from_pretrained(tmp_path, dtype="float16")
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_programs_of_several_shapes_follow_a_widening(limited, rng):
+    weights, batches = rng.normal(size=(64, 64)) / 8, [rng.normal(size=(n, 64)) for n in (512, 8, 512)]
+
+    def losses(dtype, limit=None):
+        mn.seed(0)
+        model = nn.Sequential(
+            nn.Linear(64, 64).freeze(), *(x for _ in range(4) for x in (nn.Tanh(), nn.Linear(64, 64)))
+        )
+        model[0].weight._variable.write(BFLOAT16.convert(weights), dtype)
+        trainer = mn.Trainer(model, mn.mse_loss, device="cpu", memory_limit=limit)
+        first = trainer.step(batches[0], batches[0])
+        model[0].load_state_dict({"weight": weights}, strict=False)
+        found = [float(first), float(trainer.outputs["loss"]), trainer.report.peak_bytes]
+        return [float(trainer.step(x, x)) for x in batches[1:]] + found
+
+    *expected, peak = losses(None)
+    assert_close(losses(BFLOAT16, peak - 4096 if limited else None)[:-1], expected)
+
+
+def test_a_widening_during_compilation_is_followed(monkeypatch):
+    w, plan = nn.Parameter(np.zeros(3)), Planned.of
+    w._variable.write(np.ones(3, np.float32), BFLOAT16)
+    monkeypatch.setattr(Planned, "of", lambda stages: (w._variable.write(np.full(3, np.pi, "f")), plan(stages))[1])
+    assert mn.compile(lambda: w * 2, "cpu")().tolist() == [np.float32(2 * np.pi)] * 3

@@ -274,7 +274,7 @@ def test_scores_may_lie_below_a_fill(name, device, rng):
     q[1, :, 0] = 2 * fill
     q[2, [0, queries // 2, -1], 0] = fill if fill == -1e4 else 2 * fill
     q[..., 1:] *= q[..., :1] > -1e5
-    assert archetypes(against_reference(function, [q, k, v, g], device)).count("attention") == 3
+    assert archetypes(against_reference(function, [q, k, v, g], device)).count("attention") == 3 - (device == "cuda")
 
 
 def test_an_int64_argument_does_not_wrap_around(device):

@@ -134,6 +134,42 @@ def test_ids_and_counts_pass_through_floats(mixed, rng):
     assert (through == ids[ids % 8]).all() and (looked_up == through).all() and (counts == 301).all()
 
 
+READERS = {
+    "a norm": lambda x, ids, w: (mn.layer_norm(h := x * 0.3 + 1001), h @ w),
+    "a sum": lambda x, ids, w: ((h := abs(x) / 300 + 1).sum(), h @ w),
+    "an input under a maximum": lambda x, ids, w: (x + 0.5, x.max(0, keepdims=True) @ w),
+    "ids under a ReLU": lambda x, ids, w: (t := mn.relu(ids * 1.0), mn.concat([t, x]) @ w, mn.tanh(x) @ w.T),
+    "an integer from a ReLU": lambda x, ids, w: ((t := mn.relu(x + 1001)).astype("int32"), t @ w),
+    "an angle from a ReLU": lambda x, ids, w: (mn.sin(t := mn.relu(x + 1001)), t @ w),
+    "selected ids": lambda x, ids, w: (mn.where((h := x @ w) <= 0, 0.0, ids * 1.0).max(), mn.tanh(h) @ w),
+    "ids in a sum of products": lambda x, ids, w: ((x * 0) @ w + (ids * 1.0) @ np.eye(16), x @ w),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_other_readers_of_an_operand_keep_its_digits(name, mixed, rng):
+    arrays = rng.normal(size=(16, 16)), np.full((16, 16), 1001), rng.normal(size=(16, 16))
+    assert_close(run(READERS[name], *arrays, **mixed)[0], mn.compile(READERS[name], mixed["device"])(*arrays)[0], 1e-6)
+
+
+def test_a_weight_under_a_maximum_keeps_its_updates(mixed):
+    w = nn.Parameter(np.ones((2, 16, 16)))
+    trainer = mn.Trainer(lambda x: (x @ w.max(0)).sum(), optimizer=mn.SGD(1e-4), **mixed)
+    for _ in range(4):
+        trainer.step(np.ones((8, 16)))
+    assert trainer.report.rounded
+    assert_close(w.numpy(), np.full(w.shape, 1 - 4 * 4e-4), 1e-6)
+
+
+def test_a_bias_of_attention_may_be_a_product_or_its_query(mixed, rng):
+    def function(q, k):
+        return mn.attention(q, k, k, bias=q @ k * 0.1), mn.attention(t := mn.tanh(q), k, k, bias=t)
+
+    arrays = rng.normal(size=(2, 1, 2, 16, 16))
+    for found, expected in zip(run(function, *arrays, **mixed), mn.compile(function, "cpu")(*arrays)):
+        assert_close(found, expected, 0.03)
+
+
 def test_the_residual_stream_keeps_small_terms(mixed):
     w = nn.Parameter(np.eye(16) / 4096)
 

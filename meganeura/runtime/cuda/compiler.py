@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,23 +35,26 @@ class Cubin(NamedTuple):
 
 class _Worker:
     def __init__(self) -> None:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        path = os.pathsep.join(x or os.getcwd() for x in sys.path)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", _WORKER], env=os.environ | {"PYTHONPATH": path}, **pipes
-        )
+        ours, theirs = os.pipe()  # not its output, to which anything may print
+        path = os.pathsep.join(x or os.getcwd() for x in sys.path if isinstance(x, str))
+        command, environment = [sys.executable, "-P", str(_WORKER), str(theirs)], os.environ | {"PYTHONPATH": path}
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[theirs], text=True)
+        self._answers = os.fdopen(ours)
+        os.close(theirs)
 
     def __call__(self, job: dict[str, Any]) -> dict[str, Any]:
-        assert self._process.stdin and self._process.stdout
-        try:
-            print(json.dumps(job), file=self._process.stdin, flush=True)
-            return json.loads(self._process.stdout.readline())
-        except (OSError, ValueError):
-            raise CompileError(f"Triton's compiler ended with status {self._process.wait()}") from None
+        with suppress(BrokenPipeError):
+            print(json.dumps(job), file=self.process.stdin, flush=True)
+            if line := self._answers.readline():
+                return json.loads(line)
+        self.close()
+        raise CompileError(f"Triton's compiler ended with status {self.process.returncode}")
 
     def close(self) -> None:
-        self._process.terminate()
-        self._process.communicate()
+        with suppress(BrokenPipeError):
+            print(file=self.process.stdin, flush=True)  # the end of input may never come, if this process has forked
+        self.process.communicate()
+        self._answers.close()
 
 
 @atexit.register
@@ -61,7 +65,8 @@ def _keep_idle(count: int = 0) -> None:
 
 def _compile(job: dict[str, Any], record: Record) -> dict[str, Any]:
     try:
-        worker = _idle.pop()
+        while (worker := _idle.pop()).process.poll() is not None:  # the system may end an idle one
+            worker.close()
     except IndexError:
         worker = _Worker()
     answer = worker(job)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import gc
+import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -38,8 +41,7 @@ class Held:
 
     def __init__(self, context: Context, handle: Any, release: str) -> None:
         self.handle = handle
-        # The collector may run in the middle of a recording, or in any thread.
-        weakref.finalize(self, context.dropped.append, (release, handle)).atexit = False
+        weakref.finalize(self, context.drop, release, handle).atexit = False
 
 
 class _Function(NamedTuple):
@@ -64,7 +66,7 @@ class Context:
 
     def __init__(self, card: Card) -> None:
         cu, self.card = api(), card
-        self.dropped: list[tuple[str, Any]] = []
+        self._dropped, self._recording, self._process = list[tuple[str, Any]](), False, os.getpid()
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(card.number))))
         self._stagings: list[_Staging | None] = [None] * _STAGINGS
         with self:
@@ -81,13 +83,22 @@ class Context:
     def __exit__(self, *_: object) -> None:
         api().cuCtxPopCurrent()
 
-    def collect(self) -> None:
+    def drop(self, release: str, handle: Any) -> None:
+        """The collector calls this at any moment and in any thread. What cannot be given back now waits its turn."""
+        self._dropped.append((release, handle))
+        if release == "cuMemFree" and self._process == os.getpid() and lock.acquire(blocking=False):
+            try:
+                with suppress(DeviceError):  # the next call reports a card that has failed
+                    self._collect()
+            finally:
+                lock.release()
+
+    def _collect(self) -> None:
         """Gives back what was dropped, once the calls that use it are done."""
         with lock, self as cu:
-            if self.dropped:
+            while self._dropped and not self._recording:
+                release, handle = self._dropped.pop()
                 checked(cu.cuStreamSynchronize(self._stream))
-            while self.dropped:
-                release, handle = self.dropped.pop()
                 checked(getattr(cu, release)(handle))
 
     def event(self, timed: bool = False) -> Held:
@@ -97,9 +108,14 @@ class Context:
 
     def allocate(self, nbytes: int) -> Held:
         """Zeros. Its handle is their address."""
-        self.collect()
+        self._collect()
         with self as cu:
-            if (answer := cu.cuMemAlloc(nbytes))[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            full = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            if (answer := cu.cuMemAlloc(nbytes))[0] == full:
+                gc.collect()  # a dropped model may be waiting for that
+                self._collect()
+                answer = cu.cuMemAlloc(nbytes)
+            if answer[0] == full:
                 free, _ = checked(cu.cuMemGetInfo())
                 raise DeviceError(
                     f"{self.card.name} has {free:,} bytes free, and {nbytes:,} more are needed; use a smaller batch "
@@ -160,12 +176,13 @@ class Context:
 
     def record(self, calls: Sequence[Call], early: bool, marks: Sequence[Held] = ()) -> Held:
         """The calls as a graph. A kernel may start `early`. `marks` are events for before each call, and the end."""
-        self.collect()
+        self._collect()
         with lock, self as cu:
             first, used = self._branches[0], sorted({call.branch for call in calls} - {0})
             events = {i: self.event() for call in calls for i in call.waits}
-            checked(cu.cuStreamBeginCapture(first, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
+                self._recording = True
+                checked(cu.cuStreamBeginCapture(first, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
                 for branch in used:
                     self._follow(self._branches[branch], first)
                 for i, call in enumerate(calls):
@@ -180,7 +197,7 @@ class Context:
                 for branch in used:
                     self._follow(first, self._branches[branch])
             finally:
-                recorded = cu.cuStreamEndCapture(first)
+                recorded, self._recording = cu.cuStreamEndCapture(first), False
             graph = Held(self, checked(recorded), "cuGraphDestroy")
             return Held(self, checked(cu.cuGraphInstantiate(graph.handle, 0)), "cuGraphExecDestroy")
 

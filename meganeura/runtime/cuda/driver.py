@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import importlib.util
 import re
 from functools import cache
 from typing import Any, NamedTuple
@@ -65,9 +66,13 @@ def _installed(package: str) -> list[int]:
 def _started() -> Any:
     if any(_installed(package) < least for package, least in _PACKAGES.items()):
         raise DeviceError('device="cuda" needs Triton 3.6 or later and cuda-bindings: pip install "meganeura[cuda]"')
-    cu = imported("cuda.bindings.driver")
     try:
+        if not getattr(importlib.util.find_spec("cuda"), "submodule_search_locations", None):
+            raise ImportError("a file called cuda.py hides it; rename that")
+        cu = imported("cuda.bindings.driver")
         status = cu.cuInit(0)
+    except ImportError as error:
+        raise DeviceError(f"cuda-bindings cannot be imported: {error}") from None
     except (RuntimeError, OSError):
         raise DeviceError(
             "NVIDIA's driver (libcuda.so.1) was not found. Install it, or start the container with --gpus all; "

@@ -1,4 +1,4 @@
-"""A process that compiles Triton: a job on each line of its input, and an answer on each line of its output.
+"""A process that compiles Triton: a job on each line of its input, and an answer on each line of a pipe.
 
 It is run as a script and imports nothing of meganeura. Much of Triton's compiler is Python, which threads would not
 speed up.
@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 _POINTERS = {"float32": "*fp32", "int32": "*i32", "bfloat16": "*bf16", "float16": "*fp16"}
 
@@ -49,14 +49,10 @@ def _compiled(job: dict[str, Any], path: Path) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program, which then ends this
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that its folder is removed
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the compiler prints is no answer
+def _serve(answers: TextIO) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1")
-        for number, line in enumerate(sys.stdin):
+        for number, line in enumerate(iter(lambda: sys.stdin.readline().strip(), "")):
             try:
                 answer = _compiled(json.loads(line), Path(folder, f"kernel{number}.py"))
             except Exception as error:
@@ -66,7 +62,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    finally:
-        os._exit(0)  # unloading Triton takes a while
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program, which then ends this
+    _serve(os.fdopen(int(sys.argv[1]), "w"))
+    os._exit(0)  # unloading Triton takes a while
