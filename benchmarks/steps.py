@@ -59,7 +59,7 @@ def timed(count):
 
 
 def started(name, side, args, after=None):
-    process = Process(after)
+    process = Process(after, args.warm)
     return process, process.call(start, name, side, args.device, args.precision)
 
 
@@ -74,9 +74,10 @@ def measure(name, sides, args):
         figures[side]["seconds"] = median
     for process, _ in sides.values():
         process.close()
-    process, again = started(name, OURS, args, after=sides[OURS][0])
-    process.close()
-    figures[OURS]["cached"] = again["first"]
+    if not args.warm:
+        process, again = started(name, OURS, args, after=sides[OURS][0])
+        process.close()
+        figures[OURS]["cached"] = again["first"]
     return figures
 
 
@@ -92,11 +93,12 @@ def print_tables(results):
         ratio = f"{min(others) / ours['seconds']:.2f}" if others else ""
         row(name, ms(ours["seconds"]), *theirs(figures, "seconds", ms), ratio, ours["dispatches"])
     print()
-    heading("first step, s", f"{OURS}, cold", "cached", *map(PEERS.get, peers))
-    for name, figures in results.items():
-        show = "{:.1f}".format
-        row(name, show(figures[OURS]["first"]), show(figures[OURS]["cached"]), *theirs(figures, "first", show))
-    print()
+    if cold := {name: figures for name, figures in results.items() if "cached" in figures[OURS]}:
+        heading("first step, s", f"{OURS}, cold", "cached", *map(PEERS.get, peers))
+        for name, figures in cold.items():
+            show = "{:.1f}".format
+            row(name, show(figures[OURS]["first"]), show(figures[OURS]["cached"]), *theirs(figures, "first", show))
+        print()
     heading("peak MiB", OURS, *map(PEERS.get, peers))
     for name, figures in results.items():
         row(name, mib(figures[OURS]["peak"]), *theirs(figures, "peak", mib))
@@ -110,6 +112,7 @@ def main():
     parser.add_argument(
         "--jobs", type=int, default=1, help="peers that compile at once, on a machine with cores to spare"
     )
+    parser.add_argument("--warm", action="store_true", help="keep the usual caches, and so time no first step")
     parser.add_argument("--json", type=Path, help="where to save the figures, for benchmarks.plot")
     args = parser.parse_args()
     names = workloads_of(args)
@@ -121,8 +124,10 @@ def main():
 
     results = {}
     for group in [names] if args.jobs > 1 else [[name] for name in names]:
-        sides = {name: {OURS: started(name, OURS, args)} for name in group}
-        pairs = [(name, peer) for peer in reversed(PEERS) for name in reversed(group) if peer in peers[name]]
+        # Our first step uses all cores, so it is timed alone.
+        sides = {name: {} if args.warm else {OURS: started(name, OURS, args)} for name in group}
+        pairs = [(name, OURS) for name in group if args.warm]
+        pairs += [(name, peer) for peer in reversed(PEERS) for name in reversed(group) if peer in peers[name]]
         with ThreadPoolExecutor(args.jobs) as pool:
             for (name, peer), side in zip(pairs, pool.map(lambda pair: started(*pair, args), pairs)):
                 sides[name][peer] = side

@@ -92,11 +92,12 @@ def _use_caches_in(folder):
 
 
 class Process:
-    """A new interpreter. Its compilers' and drivers' caches are empty, or those of the process `after`."""
+    """A new interpreter. Unless it is `warm`, its compilers' caches are empty, or those of the process `after`."""
 
-    def __init__(self, after=None):
+    def __init__(self, after=None, warm=False):
         self.caches = after.caches if after else tempfile.TemporaryDirectory()
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_caches_in, [self.caches.name])
+        setup = None if warm else _use_caches_in
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), setup, [self.caches.name])
 
     def call(self, function, *arguments):
         return self._pool.submit(function, *arguments).result()

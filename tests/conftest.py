@@ -103,7 +103,13 @@ def rng():
 @pytest.fixture(params=["cpu", GPU])
 def device(request):
     """The CPU and a GPU. A machine with no adapter fails the GPU's tests; it does not skip them."""
-    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _any_gpu(request):
+    if GPU == "cuda":
+        request.getfixturevalue("cuda")
 
 
 @pytest.fixture

@@ -35,17 +35,16 @@ class Corpus(NamedTuple):
 
 
 def _held_out(sequences: int, settings: Mapping[str, Any]) -> int:
-    """Whole batches where it can be, which saves compiling for a short one."""
+    """So many batches, or else the last tenth, which is the usual split of a small text."""
     if "held_out" in settings:  # a resumed run keeps its data, also with another batch size
         return settings["held_out"]
-    size = settings["batch_size"]
-    count = min(sequences // 10, settings["validation_batches"] * size)
+    count = min(sequences // 10, settings["validation_batches"] * settings["batch_size"])
     if settings["validation_batches"] and not count:
         raise UsageError(
             f"the data makes {sequences} sequences of {settings['context']} tokens, too few to hold out a tenth; "
             "lower context, or set validation_batches to 0"
         )
-    return count - count % size or count
+    return count
 
 
 def _of_shards(settings: Mapping[str, Any]) -> Corpus:

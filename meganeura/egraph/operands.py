@@ -5,12 +5,10 @@ from __future__ import annotations
 from ..ir import Node, Target
 from ..ir.attention import MATRICES
 from ..ir.index import Index
-from ..ir.kernel import MOST_STRETCHES, Value
+from ..ir.kernel import MOST_STRETCHES, RUN, Value
 from ..ops.layout import CONCAT
 from ..ops.linalg import MATMUL
 from .kernels import FlatGraph
-
-_RUN = 8  # elements side by side that make one full load
 
 
 def _has_runs(graph: FlatGraph, node: Node, index: Index) -> bool:
@@ -18,13 +16,13 @@ def _has_runs(graph: FlatGraph, node: Node, index: Index) -> bool:
     while node.op.indexes and len(graph.inputs[node]) == 1:
         op, attrs = graph.forms[node]
         assert op.needs
-        if not node.op.view and index % _RUN != Index.var("lane", _RUN):  # padding may be stored
+        if not node.op.view and index % RUN != Index.var("lane", RUN):  # padding may be stored
             return False
         [(_, index)], tests = op.needs(Value(op, (0,), attrs, node.dtype, node.size), index)
         if any(test.stride_in("lane") != 0 for test in tests):
             return False
         node = graph.inputs[node][0]
-    return node.op is not CONCAT and index % _RUN == Index.var("lane", _RUN)
+    return node.op is not CONCAT and index % RUN == Index.var("lane", RUN)
 
 
 def _is_readable(graph: FlatGraph, node: Node, rows: int, columns: int) -> bool:
@@ -32,11 +30,11 @@ def _is_readable(graph: FlatGraph, node: Node, rows: int, columns: int) -> bool:
     batch = Index.var("batch", node.size // (rows * columns)) * (rows * columns)
 
     def runs(extent: int) -> Index:
-        return Index.var("run", extent // _RUN) * _RUN + Index.var("lane", _RUN)
+        return Index.var("run", extent // RUN) * RUN + Index.var("lane", RUN)
 
-    if rows % _RUN == 0 and _has_runs(graph, node, batch + runs(rows) * columns + Index.var("line", columns)):
+    if rows % RUN == 0 and _has_runs(graph, node, batch + runs(rows) * columns + Index.var("line", columns)):
         return True
-    if columns % _RUN:
+    if columns % RUN:
         return node.op is not CONCAT
     return _has_runs(graph, node, batch + Index.var("line", rows) * columns + runs(columns))
 
@@ -50,7 +48,7 @@ def _stretches(operand: Node, axis: int) -> tuple[list[Node], list[Node]]:
             pending += node.inputs
         else:
             parts.append(node)
-    fits = len(parts) <= MOST_STRETCHES and not any(x.shape[axis] % _RUN for x in parts)
+    fits = len(parts) <= MOST_STRETCHES and not any(x.shape[axis] % RUN for x in parts)
     return (joints, parts) if fits else ([], [operand])
 
 

@@ -81,6 +81,7 @@ def neutral(kind: str, dtype: DType) -> float:
     return {"sum": 0, "max": low, "min": high}[kind]
 
 
+RUN = 8  # elements of 16 bits that tensor cores load at once
 MOST_STRETCHES = 8  # of a product's sum that each have operands of their own, and so a loop
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.types import FLOAT32
 from ..nn.memory import Past
 from ..ops import Tensor
 from ..ops.indexing import pick
@@ -24,7 +25,7 @@ _SMALLEST = 256  # of the caches' capacities, each of which is four times the on
 class Decoder:
     """The memory of one sequence, and the programs that fill it."""
 
-    def __init__(self, model: Any, capacity: int, device: str, precision: str) -> None:
+    def __init__(self, model: Any, capacity: int, device: str, precision: str = FLOAT32) -> None:
         self._chunk = min(_CHUNK, capacity)
         self._memory = memory = model._new_memory(-(-capacity // self._chunk) * self._chunk)
         weak: Any = weakref.proxy(model)  # or `_idle` would keep it for ever

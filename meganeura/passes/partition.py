@@ -11,14 +11,16 @@ from dataclasses import replace
 from functools import partial
 
 from ..cost import split_product_seconds
-from ..ir import Computation, Node, Target
-from ..ir.kernel import neutral
+from ..ir import Computation, Node, Target, make, toposort
+from ..ir.kernel import RUN, neutral
 from ..ops import Tensor, layout
 from ..ops.core import apply, full
 from ..ops.indexing import SCATTER
 from ..ops.layout import CONCAT
 from ..ops.linalg import MATMUL
 from ..ops.reductions import REDUCE
+
+_LEAST_PADDED = 2**22  # elements
 
 
 def _part_length(n: int, most: int) -> int:
@@ -74,6 +76,27 @@ def _matmul(node: Node, target: Target) -> Node:
     return _reduce(apply(MATMUL, [a, b], flip_a, flip_b), target, batch, "sum").reshape(node.shape)._node
 
 
+def _with_runs(node: Node, target: Target, copies: dict[tuple[Node, int], Tensor]) -> Node:
+    """Tensor cores load eight elements at once only if each row starts at a multiple of eight. A large operand whose
+    rows have another length, such as a vocabulary's, is padded with zeros. `copies` lets products share that."""
+    (a, b), (flip_a, flip_b), last = node.inputs, node.attrs, len(node.shape) - 1
+
+    def is_uneven(x: Node) -> bool:
+        windows = x.op.view and x.size > 2 * min(y.size for y in toposort([x], lambda y: y.inputs * y.op.view))
+        return x.shape[-1] % RUN > 0 and x.size >= _LEAST_PADDED and not windows
+
+    def padded(x: Node, axis: int) -> Node:
+        return copies.setdefault((x, axis), layout.pad_axis(Tensor(x), axis, 0, -x.shape[axis] % RUN))._node
+
+    rows, columns = is_uneven(a) and flip_a, is_uneven(b) and not flip_b
+    if terms := (is_uneven(a) and not flip_a) or (is_uneven(b) and flip_b):
+        a, b = padded(a, last - flip_a), padded(b, last - 1 + flip_b)
+    if not (rows or columns or terms):
+        return _matmul(node, target)
+    product = make(MATMUL, [padded(a, last) if rows else a, padded(b, last) if columns else b], flip_a, flip_b)
+    return Tensor(_matmul(product, target))[..., : node.shape[-2], : node.shape[-1]]._node
+
+
 def _scatter(node: Node, target: Target) -> Node:
     table, indices, values = map(Tensor, node.inputs)
     (batch, rows, width), picks = table.shape, indices.shape[1]
@@ -91,11 +114,13 @@ def _scatter(node: Node, target: Target) -> Node:
 
 
 def partition(computation: Computation, target: Target) -> Computation:
+    copies: dict[tuple[Node, int], Tensor] = {}
+
     def visit(node: Node) -> Node:
         if node.op is REDUCE:
             return replace(_reduce(Tensor(node.inputs[0]), target, *node.attrs)._node, dtype=node.dtype)
         if node.op is MATMUL:
-            return _matmul(node, target)
+            return _with_runs(node, target, copies) if target.tensor_flops else _matmul(node, target)
         return _scatter(node, target) if node.op is SCATTER else node
 
     return computation.rebuild(visit)

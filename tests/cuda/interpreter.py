@@ -199,10 +199,10 @@ class InterpretedContext:
             for scope in reversed(scopes):
                 scope.restore()
 
-    def timer(self, groups):
-        def seconds(group):
+    def timer(self, calls):
+        def seconds(call):
             start = time.perf_counter()
-            self.run(group)
+            self.run([call])
             return time.perf_counter() - start
 
-        return lambda: list(map(seconds, groups))
+        return lambda: list(map(seconds, calls))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
+from meganeura.passes import partition
 from meganeura.runtime import open_device
 from meganeura.runtime.cuda import has_card
 from tests.codegen.test_variants import CASES as VARIED
@@ -78,6 +79,20 @@ def test_summed_products_are_one_kernel_that_copies_nothing(cuda, rng):
 
     arrays = [rng.normal(size=shape) for shape in ((96, 128), (128, 128), (8, 128), (128, 8))]
     assert [x.kernel.archetype for x in plan_of(against_reference(function, arrays, cuda)).launches] == ["matmul"] * 2
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_large_operands_with_uneven_rows_are_padded(precision, cuda, rng, monkeypatch):
+    def function(a, b, c):
+        return a @ b, a.T @ c, c.T @ a, b.T @ a.T
+
+    monkeypatch.setattr(partition, "_LEAST_PADDED", 2000)
+    monkeypatch.setattr(open_device(cuda), "name", "padding")  # for the cache
+    arrays = [rng.normal(size=shape) for shape in ((40, 67), (67, 16), (40, 24))]
+    program = mn.compile(function, cuda, precision=precision)
+    for found, expected in zip(program(*arrays), function(*arrays)):
+        assert_close(found, expected, 2e-5 if precision == "float32" else 0.02)
+    assert [x.size for launch in plan_of(program).launches for x in launch.fused.writes].count(40 * 72) == 1
 
 
 def test_a_batch_norms_backward_sums_share_a_pass(cuda, rng):

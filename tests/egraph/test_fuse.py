@@ -70,7 +70,9 @@ def test_attention_stores_no_scores(device, rng):
 
     program = mn.compile(function, device, training=True)
     program(rng.normal(size=(1, 2, 256, 4)), np.arange(256) < 200)
-    assert max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) < 256 * 16
+    assert (
+        max(node.size for launch in plan_of(program).launches for node in launch.fused.writes) <= 256 * 16
+    )  # dq, dk and dv
 
 
 def test_a_long_chain_is_fused_like_a_short_one():

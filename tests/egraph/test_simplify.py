@@ -51,6 +51,7 @@ def test_at_most_four_are_joined():
         assert sorted(max(*x.shape, *x.inputs[0].shape) for x in nodes_of(result, "matmul")) == [4, 16]
 
 
+@pytest.mark.parametrize("device", ["cpu", "gpu"])  # tensor cores get a copy
 def test_merged_weights_are_read_in_place(device, rng):
     layers = [nn.Linear(16, n, bias=False) for n in (24, 8, 8)]
     program = against_reference(lambda x: [layer(x) for layer in layers], [rng.normal(size=(3, 16))], device)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...ir import DType
 from ...ir.index import Atom, Index
-from ...ir.kernel import VIEW, Kernel
+from ...ir.kernel import RUN, VIEW, Kernel
 from ...ir.types import BFLOAT16
 from ...ops.core import ROUND
 from ...ops.elementwise import DIV, NEG
@@ -22,7 +22,6 @@ from .. import Writer, ceil_div
 from ..expressions import Known
 
 Indexer = Callable[[Index, Index], Index]  # from a row and a column
-_RUN = 8  # elements of 16 bits in one full load
 
 
 class Axis(NamedTuple):
@@ -82,7 +81,7 @@ class TritonWriter(Writer):
 
         Its last digits are a variable of their own. That keeps them out of divisions, so Triton sees their runs.
         """
-        run, whole = math.gcd(extent, block, _RUN), extent % (span or block) == 0
+        run, whole = math.gcd(extent, block, RUN), extent % (span or block) == 0
         lines = [
             f"{name}_tile = {tile}",
             f"{name} = {f'{name}_tile * {block} + ' * (not whole)}tl.arange(0, {block}){place}",
@@ -125,7 +124,7 @@ class TritonWriter(Writer):
         """The axis whose run or lane it is, and the length of a run."""
         name, _, part = atom.name.rpartition("_")
         axis = self._axes.get(name) if part in ("run", "lane") else None
-        return axis and (axis, math.gcd(axis.extent, axis.block, _RUN))
+        return axis and (axis, math.gcd(axis.extent, axis.block, RUN))
 
     def atom(self, atom: Atom, lanes: bool) -> str:
         if atom.of is not None:
@@ -246,7 +245,7 @@ class TritonWriter(Writer):
             return None
         slow, fast, pitch = (rows, columns, down) if across == 1 else (columns, rows, across)
         corner = index - r * down - c * across - index.offset
-        if pitch < fast.extent or pitch % _RUN or index.offset % _RUN or corner.low < 0 or corner % _RUN != Index(0):
+        if pitch < fast.extent or pitch % RUN or index.offset % RUN or corner.low < 0 or corner % RUN != Index(0):
             return None
         y, x = corner // pitch, corner % pitch
         # Only the matrix's own ends cut a block short.

@@ -132,8 +132,9 @@ class _CudaLauncher(Launcher):
         self._context.run(self._graphs[packs])
 
     def timer(self, packs: Sequence[range]) -> Timer:
-        seconds = self._context.timer([self._calls(pack, 1) for pack in packs])
-        return lambda: list(zip(packs, seconds()))
+        numbers = [i for pack in packs for i in pack]
+        seconds = self._context.timer(self._calls(numbers, 1))
+        return lambda: [([i], time) for i, time in zip(numbers, seconds())]
 
 
 def shared_card(number: int, wraps: bool = False) -> Cuda:

@@ -216,9 +216,8 @@ class Context:
         with self as cu:
             checked(cu.cuGraphLaunch(graph.handle, self._stream))
 
-    def timer(self, groups: Sequence[Sequence[Call]]) -> Callable[[], list[float]]:
-        """What runs the calls, and gives each group's seconds. The marks between them add about 2 µs each."""
-        calls = [call for group in groups for call in group]
+    def timer(self, calls: Sequence[Call]) -> Callable[[], list[float]]:
+        """What runs the calls one after the other, and gives their seconds. The marks between them add about 3 µs."""
         with self:
             marks = [self.event(timed=True) for _ in range(len(calls) + 1)]
         graph = self.record(calls, False, marks)
@@ -227,8 +226,7 @@ class Context:
             self.run(graph)
             with self as cu:
                 checked(cu.cuStreamSynchronize(self._stream))
-                times = iter([checked(cu.cuEventElapsedTime(a.handle, b.handle)) / 1e3 for a, b in pairwise(marks)])
-            return [sum(next(times) for _ in group) for group in groups]
+                return [checked(cu.cuEventElapsedTime(a.handle, b.handle)) / 1e3 for a, b in pairwise(marks)]
 
         return run
 
