@@ -155,3 +155,8 @@ def test_branches_order_all_launches_that_share_memory(seed):
 def test_a_script_called_cuda_py_still_runs(tmp_path):
     (tmp_path / "cuda.py").write_text("import meganeura as mn; print('got', mn.compile(lambda x: x + 1)(1.0))")
     assert run_python(tmp_path / "cuda.py").count("got 2.0") == 1
+
+
+def test_triton_can_be_imported_after_wgpu_has_run(cuda):
+    script = "import meganeura as mn; mn.compile(lambda x: x + 1, 'gpu')(1.0); import triton; print('imported')"
+    assert "imported" in run_python("-c", script)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ...errors import DeviceError
 from ...process import Unforkable
@@ -52,6 +54,9 @@ def adapters() -> list[Any]:
     unset = "XDG_RUNTIME_DIR" not in os.environ
     os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
     try:
+        # Mesa's OpenGL shows its LLVM to the whole process, and Triton, which PyTorch imports, then crashes.
+        with suppress(RuntimeError):  # the program has started wgpu itself
+            set_instance_extras(backends=["Primary"])
         found = wgpu.gpu.enumerate_adapters_sync()
     finally:
         if unset:
