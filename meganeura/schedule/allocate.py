@@ -16,6 +16,8 @@ from .memory import Arena, Region
 from .phases import PhaseDraft
 from .plan import Launch, Location, Plan, TypedRegion
 
+_LARGE = 2**15  # elements. In a smaller kernel several of a GPU's threads may each read the same one
+
 
 class _Access(NamedTuple):
     """Of a kernel, or of one end of a transfer."""
@@ -26,6 +28,9 @@ class _Access(NamedTuple):
 
 
 def _overwritable(kernel: Kernel) -> frozenset[int]:
+    if kernel.archetype == "rows" and max(kernel.values[i].size for i, _ in kernel.stores) >= _LARGE:
+        # A row's reductions are done before it is written.
+        return frozenset(kernel.values[i].attrs[0] for i in kernel.loads_in_step(through_reductions=True))
     return kernel.in_step if kernel.archetype not in ("attention", "scan") else frozenset()
 
 
