@@ -113,7 +113,9 @@ def test_the_arena_keeps_chunks_within_the_limit(rng):
 @pytest.mark.parametrize("shape", [(131, 260), (4, 9001)])
 def test_rows_are_overwritten_after_their_reductions(shape, device, rng):
     program = against_reference(
-        lambda x, w: mn.softmax(x @ w) @ w.T, [rng.normal(size=(shape[0], 3)), rng.normal(size=(3, shape[1]))], device
+        lambda x, w: mn.softmax(x @ w) ** 2 @ w.T,
+        [rng.normal(size=(shape[0], 3)), rng.normal(size=(3, shape[1]))],
+        device,
     )
     [rows] = (x for x in plan_of(program).launches if x.kernel.archetype == "rows" and x.fused.writes[0].shape == shape)
     assert len(rows.slots) == 1
