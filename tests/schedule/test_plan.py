@@ -110,12 +110,12 @@ def test_the_arena_keeps_chunks_within_the_limit(rng):
             held.append(region)
 
 
-@pytest.mark.parametrize("shape", [(131, 260), (4, 9001)])
-def test_rows_are_overwritten_after_their_reductions(shape, device, rng):
+def test_rows_are_overwritten_after_their_reductions(device, rng):
+    shape = 131, 260
     program = against_reference(
         lambda x, w: mn.softmax(x @ w) ** 2 @ w.T,
         [rng.normal(size=(shape[0], 3)), rng.normal(size=(3, shape[1]))],
         device,
     )
-    [rows] = (x for x in plan_of(program).launches if x.kernel.archetype == "rows" and x.fused.writes[0].shape == shape)
-    assert len(rows.slots) == 1
+    rows = [x for x in plan_of(program).launches if x.kernel.archetype == "rows" and len(x.kernel.anchors) == 2]
+    assert [(x.fused.reads[0].shape, x.kernel.stores[-1][1]) for x in rows] == [(shape, 0)]

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +23,9 @@ from ...resources import installed_version
 
 _WORKER = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 32
-_idle: list[_Worker] = []  # one is kept, because it takes a second to start
+_IDLE_SECONDS = 10  # A worker takes a second to start, and programs come in bursts. After that only one is kept.
+_idle: list[_Worker] = []
+_timers: list[threading.Timer] = []
 
 
 class Cubin(NamedTuple):
@@ -59,8 +62,18 @@ class _Worker:
 
 @atexit.register
 def _keep_idle(count: int = 0) -> None:
-    while len(_idle) > count:
-        _idle.pop().close()
+    with suppress(IndexError):  # another thread has taken it
+        while len(_idle) > count:
+            _idle.pop().close()
+
+
+def _close_idle_soon() -> None:
+    timer = threading.Timer(_IDLE_SECONDS, _keep_idle, [1])
+    timer.daemon = True
+    earlier, _timers[:] = _timers[:], [timer]
+    for other in earlier:
+        other.cancel()
+    timer.start()
 
 
 def _compile(job: dict[str, Any], record: Record) -> dict[str, Any]:
@@ -101,7 +114,8 @@ def cubins(codes: Sequence[TritonKernel], capability: int, shared_bytes: int) ->
                 answers[i] = answer
         finally:
             pool.shutdown(cancel_futures=True)
-            _keep_idle(1)
+            if len(_idle) > 1:
+                _close_idle_soon()
     return [Cubin(base64.b64decode(x.pop("cubin")), **x) for x in answers]
 
 
