@@ -42,7 +42,9 @@ def test_only_what_uses_an_absent_package_is_skipped(options, lacking, tmp_path)
     (folder := tmp_path / "tests").mkdir()
     (folder / "test_it.py").write_text(TESTS)
     (folder / "optional.py").write_text((ROOT / "tests/optional.py").read_text() + "ABSENT.add('absent')\n")
-    shutil.copy(ROOT / "tests/conftest.py", folder)
+    (folder / "cuda").mkdir()
+    for name in "conftest.py", "support.py", "cuda/interpreter.py":
+        shutil.copy(ROOT / "tests" / name, folder / name)
     command = "-m", "pytest", "-v", "-rs", "--import-mode=importlib", "--rootdir=.", "tests", *options
     _, output = finish(start_python(*command, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1))
     assert dict(re.findall(r"::test_(\S+) ([A-Z]+)", output)) == {

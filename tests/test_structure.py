@@ -11,7 +11,7 @@ from tests.support import ROOT
 FILES = sorted((ROOT / "meganeura").rglob("*.py"))
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FILES}
 # These speak of other programs' ops and types.
-READERS = "interop", "formats", "cli", "shards.py", "loading.py", "saving.py"
+READERS = "interop", "formats", "cli", "shards.py", "loading.py", "saving.py", "worker.py"
 
 
 def imported(path):

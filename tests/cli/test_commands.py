@@ -90,9 +90,9 @@ def test_dump(command, tmp_path):
 def test_devices(tmp_path):
     output = run_python("-m", "meganeura", "devices")
     assert (
-        re.search(r"^gpu +.*\(\w+, ", output, re.M)
+        re.search(r"^gpu:0 +.*\(\w+, ", output, re.M)
         and "compiled by" in output
-        and re.search("^auto +[cg]pu", output, re.M)
+        and re.search("^auto +([cg]pu|cuda)", output, re.M)
     )
     bare = run_python(
         "-m",

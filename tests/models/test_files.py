@@ -134,7 +134,7 @@ def test_the_caller_can_waive_a_setting_but_not_misspell_one(folder):
         from_pretrained(folder, trained_by=None, atention_dropout=0.1)
     with pytest.raises(mn.Error, match="JSON can hold"):
         from_pretrained(folder, dtype=torch.float32)
-    for settings in ({"dtype": "bfloat16"}, {"torch_dtype": "float16"}, {"num_labels": 3}):
+    for settings in ({"dtype": "int8"}, {"torch_dtype": "float64"}, {"num_labels": 3}):
         with pytest.raises(mn.Error, match=f" {next(iter(settings))} is "):
             from_pretrained(folder, trained_by=None, **settings)
 

@@ -91,13 +91,13 @@ def test_a_cache_grows_by_buckets_and_then_slides(rng, monkeypatch):
     expected = without_a_cache(model, PROMPT[:1], 50)
     assert model.generate(PROMPT[:1], 50, **GREEDY).tolist() == expected and len(set(expected)) > 3
     assert model.generate(PROMPT[:50], 5, **GREEDY).tolist() == without_a_cache(model, PROMPT[:50], 5)
-    assert [capacity for _, capacity in decoding._decoders(model)] == [4, 16, 37]
+    assert [capacity for *_, capacity in decoding._decoders(model)] == [4, 16, 37]
 
 
 def test_a_huge_count_takes_no_huge_cache(load):
     model = load("llama", max_position_embeddings=10**6)
     next(model.stream([1], 10**9, **GREEDY))
-    assert list(decoding._decoders(model)) == [("reference", 256)]
+    assert list(decoding._decoders(model)) == [("reference", "float32", 256)]
 
 
 def test_generation_follows_training_adapters_growth_and_new_layers(load):

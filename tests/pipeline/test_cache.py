@@ -158,7 +158,7 @@ def test_settings_devices_and_versions_are_told_apart(monkeypatch):
     assert [run(abs, **x)[1].cached for x in variants * 2] == [False] * len(variants) + [True] * len(variants)
     with pytest.raises(mn.Error, match="memory_limit"):
         run(abs, memory_limit=10)
-    monkeypatch.setattr(disk, "build", lambda: "the next version")
+    monkeypatch.setattr("meganeura.pipeline.cache.build", lambda: "the next version")
     assert not run(abs)[1].cached
 
 

@@ -151,7 +151,7 @@ def test_bad_graph_inputs(inputs, message):
         (lambda: mn.compile(nn.ReLU, "reference")(X), "ReLU is a class"),
         (lambda: mn.compile(mn.Graph(), "reference"), "nothing to compute"),
         (lambda: mn.compile(lambda x: None, "reference")(X), "nothing to compute"),
-        (lambda: mn.compile(mn.relu, "cuda"), "unknown device 'cuda'"),
+        (lambda: mn.compile(mn.relu, "tpu"), "unknown device 'tpu'"),
         (lambda: mn.compile(mn.relu, "reference", seed=0.5), "seed must be an integer"),
         (lambda: mn.compile(mn.relu, "reference")([2**40]), "does not fit in int32"),
         (lambda: mn.compile(mn.relu, "reference")(X[:0]), r"\(0, 3\)"),

@@ -143,7 +143,8 @@ def test_local_ranks_go_round_the_best_adapters(monkeypatch):
     kinds = [("DiscreteGPU", "Vulkan"), ("DiscreteGPU", "D3D12"), ("DiscreteGPU", "Vulkan"), ("CPU", "Vulkan")]
     found = [Adapter(*kind) for kind in kinds]
     monkeypatch.setattr(driver, "adapters", lambda: found)
-    monkeypatch.setattr(backend, "_opened", lambda number: driver.best_adapters()[number])
+    monkeypatch.setattr(backend, "adapters", lambda: found)
+    monkeypatch.setattr(backend, "_opened", found.__getitem__)
     assert [found.index(backend.shared_gpu(rank)) for rank in range(3)] == [0, 2, 0]
 
 
