@@ -1,10 +1,10 @@
 """The optimizer: egglog grows the alternatives from `rewrites/*.egg`, and `extract.py` chooses among them.
 
-`recognise` and `simplify` rewrite the graph, and `fuse` groups the ops into kernels.
+`recognise`, `simplify` and `in_slabs` rewrite the graph, and `fuse` groups the ops into kernels.
 """
 
 from .engine import Effort
 from .fuse import fuse
 from .kernels import KernelGraph, unfused
 from .rules import RuleFile, read_rules
-from .simplify import recognise, simplify
+from .simplify import in_slabs, recognise, simplify

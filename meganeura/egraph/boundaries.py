@@ -57,7 +57,7 @@ def _of_scores(graph: FlatGraph) -> set[Node]:
 
 
 def _unrounded(graph: FlatGraph) -> set[Node]:
-    """The products that are only rounded, perhaps after a bias. Storing the rounded value is always cheaper."""
+    """The products and sums that are only rounded, perhaps after a bias. The rounded value is cheaper to store."""
     readers = Counter([*graph.roots, *(child for node in graph.nodes for child in graph.inputs[node])])
 
     def is_computed(node: Node) -> bool:
@@ -70,7 +70,7 @@ def _unrounded(graph: FlatGraph) -> set[Node]:
         while node.op.elementwise and len(computed := list(filter(is_computed, graph.inputs[node]))) == 1:
             if readers[node := computed[0]] > 1:
                 break
-            if node.op is MATMUL:
+            if node.op is MATMUL or is_sum(node):
                 found.add(node)
     return found
 
@@ -130,6 +130,11 @@ def junctions(graph: FlatGraph) -> set[Node]:
     readers = Counter(child for node in graph.nodes for child in set(graph.inputs[node]))
     sums = (node for node in graph.nodes if node.op is ADD and readers[node] > 2)
     return {node for node in sums if not any(x.op.view or x.op.generated or x.op.given for x in graph.inputs[node])}
+
+
+def running_totals(graph: FlatGraph) -> set[Node]:
+    """What the slabs of large logits have added up to so far. Fused into one sum, all their shares would be stored."""
+    return {graph.inputs[node][0] for node in graph.nodes if node.op.elementwise and "combine-slabs" in node.rules}
 
 
 def pinned(graph: FlatGraph) -> set[Node]:

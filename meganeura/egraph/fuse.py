@@ -18,7 +18,7 @@ from ..ops.indexing import GATHER, SCATTER
 from ..ops.layout import CONCAT, PAD
 from ..ops.linalg import MATMUL
 from ..ops.reductions import REDUCE
-from .boundaries import junctions, pinned, storable, widely_read
+from .boundaries import junctions, pinned, running_totals, storable, widely_read
 from .engine import Effort, EGraph, Facts, Numbering
 from .extract import Claim, Option, extract
 from .kernels import FlatGraph, KernelGraph
@@ -50,7 +50,7 @@ class _Fusion:
     def facts(self) -> Facts:
         graph, facts = self.graph, defaultdict(list)
         alone = pinned(graph)
-        fixed = alone | widely_read(graph) | graph.relays() | self.copied
+        fixed = alone | widely_read(graph) | graph.relays() | running_totals(graph) | self.copied
         self.places = places = storable(graph, self.target, fixed, self.in_place)
         updates = set(graph.updates.values())  # written early, one would need a copy at the end
         sums = junctions(graph)

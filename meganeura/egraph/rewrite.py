@@ -128,11 +128,14 @@ def cheapest(
             rules.update(rule for rule, name in made[c] if not name or (new and name == option.label[0]))
         return nodes[0].source, tuple(sorted(rules))
 
-    # A class that was not in the graph takes after its first reader.
+    # A class that was not in the graph takes after its first reader, unless rules of its own made it.
     origins = {c: origin(c, option) for c, option in enumerate(chosen) if option and c in loaded}
     for c, option in reversed(list(enumerate(chosen))):
-        for child in option.children if option else ():
-            origins.setdefault(child, origins[c])
+        if option:
+            if c not in loaded and (own := {rule for rule, name in made.get(c, ()) if name == option.label[0]}):
+                origins[c] = origins[c][0], tuple(sorted(own))
+            for child in option.children:
+                origins.setdefault(child, origins[c])
 
     built: dict[int, Node] = {}
     for c, option in enumerate(chosen):

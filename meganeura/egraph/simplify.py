@@ -1,4 +1,4 @@
-"""The two stages that rewrite a graph: recognition before differentiation, and simplification after it."""
+"""The stages that rewrite a graph: recognition before differentiation, and simplification and slabs after it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..ir import Computation, Node, Target, rebuild, toposort
 from ..ir.kernel import MOST_STRETCHES
 from ..ops.core import alias
+from ..ops.linalg import MATMUL
 from ..ops.marks import BOUNDARY, GRAD
 from ..passes.lowering import lower
 from .engine import Effort, EGraph
@@ -18,6 +19,7 @@ _COMMON = ["language.egg", "shapes.egg", "identities.egg", "constants.egg", "lay
 FILES = {
     "recognise": [*_COMMON, "formulas.egg", "activations.egg", "softmax.egg", "norms.egg", "attention.egg", "scan.egg"],
     "simplify": [*_COMMON, "matmul.egg", "siblings.egg"],
+    "slabs": ["language.egg", "shapes.egg", "slabs.egg"],
 }
 _REORDERINGS = 4  # rounds of moving scalars and brackets
 
@@ -26,6 +28,10 @@ def _loaded(stage: str, encoding: Encoding, users: Sequence[RuleFile], effort: E
     egraph = EGraph(stage, FILES[stage], encoding.facts, effort, encoding.loading, users)
     egraph.run("(run load-shapes) (run load)")
     return egraph
+
+
+def _slab_size(target: Target) -> int:
+    return min(target.max_logits_bytes, target.max_bytes) // 4
 
 
 def _round(*rulesets: str) -> str:
@@ -38,6 +44,7 @@ def _recognised(
     """The new roots, and whether a limit cut the rules short. `order` is that of the highest derivative."""
     encoding = Encoding(toposort(roots))
     encoding.facts["given-order"].append((order,))
+    encoding.facts["given-slab"].append((_slab_size(target),))
     egraph = _loaded("recognise", encoding, users, effort)
     egraph.saturate(_round("tidy", "recognise"), with_users=True)
     return cheapest(egraph, encoding, roots, target, composites_free=True), egraph.halted
@@ -77,7 +84,7 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
     """Algebra, layout and matmuls, over a whole step in primitives."""
     with effort.timed():
         encoding = Encoding(toposort(computation.roots))
-        encoding.add_levels()
+        encoding.add_levels(_slab_size(target))
         if target.tensor_flops:
             encoding.facts["given-stretches"].append((MOST_STRETCHES,))
         egraph = _loaded("simplify", encoding, users, effort)
@@ -91,3 +98,23 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
         egraph.saturate(_round("merge", "tidy"))
         result = computation.with_roots(cheapest(egraph, encoding, computation.roots, target, composites_free=False))
         return lower(result, target) if users else result  # their rules may have brought composites back
+
+
+def in_slabs(computation: Computation, target: Target, effort: Effort) -> Computation:
+    """Logits that are too large to store, in slabs of rows. If something needs them whole anyway, they stay so."""
+    most = _slab_size(target)
+
+    def excess(found: Computation) -> int:
+        """Each size counts once, for a weight's gradient may be as large, and has a share in every slab."""
+        return sum({node.size for node in toposort(found.roots) if node.op is MATMUL and node.size > most})
+
+    if not excess(computation):
+        return computation
+    with effort.timed():
+        encoding = Encoding(toposort(computation.roots))
+        encoding.facts["given-slab"].append((most,))
+        egraph = _loaded("slabs", encoding, (), effort)
+        egraph.run("(saturate (run shapes)) (saturate (run follow)) (run divide) (saturate (run cut))")
+        egraph.run("(saturate (run shapes)) (run prefer)")
+        cut = computation.with_roots(cheapest(egraph, encoding, computation.roots, target, composites_free=False))
+        return min(computation, cut, key=excess)

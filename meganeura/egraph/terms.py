@@ -204,12 +204,16 @@ class Encoding:
                 self.facts["rearranges"].append((kind,))
         self.terms.append(term)
 
-    def add_levels(self) -> None:
-        """What siblings.egg needs. Working it out by rules would take a round for each op on the longest path."""
+    def add_levels(self, most: int) -> None:
+        """What siblings.egg needs. Working it out by rules would take a round for each op on the longest path.
+
+        A product that makes or reads more than `most` elements gets none, since that may be cut into slabs.
+        """
         levels: dict[Node, int] = {}
         for t, node in enumerate(self.nodes):
             levels[node] = max(map(levels.__getitem__, node.inputs), default=0) + (node.op is MATMUL)
-            self.facts["given-level"].append((t, levels[node]))
+            if all(x.size <= most for x in (node, *node.inputs)):
+                self.facts["given-level"].append((t, levels[node]))
             for operand in node.inputs if node.op is MATMUL else ():
                 while operand.op is TRANSPOSE and operand.attrs[0][:-2] == tuple(range(len(operand.shape) - 2)):
                     operand = operand.inputs[0]

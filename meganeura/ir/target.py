@@ -22,6 +22,7 @@ class Target:
     max_loop: float = math.inf  # iterations of one thread
     max_buffers: int  # tensors that one kernel reads and writes
     max_bytes: int  # of one tensor, and of one chunk of memory
+    max_logits_bytes: int = 2**30  # as float32. Larger ones are made a slab of rows at a time
     alignment: int
     # Longer sums are cut, which keeps float32 accurate and a thread's loop below what drivers allow.
     max_product_terms: int = 16384  # of a scatter too

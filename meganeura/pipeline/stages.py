@@ -6,7 +6,7 @@ import copy
 from functools import cached_property
 from typing import Any
 
-from ..egraph import Effort, KernelGraph, fuse, recognise, simplify, unfused
+from ..egraph import Effort, KernelGraph, fuse, in_slabs, recognise, simplify, unfused
 from ..errors import DeviceError
 from ..ir import Computation, toposort
 from ..ir.kernel import Kernel
@@ -78,7 +78,9 @@ class Stages:
     def simplified(self) -> Computation:
         target = self.settings.target
         lowered = lower(place(self.differentiated, self.on_cpu), target, self.devices[-1].target)
-        return simplify(lowered, target, self.settings.rules, self.effort) if self.settings.optimize else lowered
+        if not self.settings.optimize:
+            return lowered
+        return in_slabs(simplify(lowered, target, self.settings.rules, self.effort), target, self.effort)
 
     @cached_property
     def fused(self) -> KernelGraph:

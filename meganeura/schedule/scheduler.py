@@ -14,6 +14,7 @@ from .packing import pack
 from .phases import cut, host_kernels
 from .plan import Phase, Schedule
 from .recompute import Recomputation
+from .slabs import slab_by_slab
 
 _FIXED = "parameters, buffers, moments and inputs"
 
@@ -46,6 +47,7 @@ def schedule(
 
     `lasting` keeps inputs and outputs apart from the other tensors.
     """
+    graph = replace(graph, kernels=slab_by_slab(graph.kernels))
     graph = replace(graph, kernels=tuple(order_kernels(graph, host_kernels(graph))))
     planned = _planned(graph, targets, packed, tight=False, lasting=lasting)
     if memory_limit is None:

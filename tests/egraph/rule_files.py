@@ -53,6 +53,8 @@ ALL_RULES = [
     if command[0] in ("rule", "rewrite", "birewrite")
 ]
 RULES = {rule.name: rule for rule in ALL_RULES}
+# These wait for very large tensors. test_slabs.py has their cases.
+SLAB_RULES = {x.name for x in ALL_RULES if x.file == "slabs.egg" or re.search("large-head|-slab", "".join(x.facts))}
 
 
 @contextmanager
