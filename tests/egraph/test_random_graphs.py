@@ -43,5 +43,5 @@ def test_cuda_in_bfloat16(seed, cuda):
 
 @pytest.mark.parametrize("seed", seeds(3, 2000 if has_card() else 100))
 def test_cuda(seed, cuda):
-    """Of 4 to 12 values, since Triton takes a tenth of a second for each kernel."""
-    against_reference(*random_graph(3000 + seed, 4 + seed % 9), cuda, optimize=seed % 5 > 0, tolerance=1e-4)
+    """Of 4 to 12 values, and few without rules, since Triton takes a tenth of a second for each kernel."""
+    against_reference(*random_graph(3000 + seed, 4 + seed % 9), cuda, optimize=seed % 25 > 0, tolerance=1e-4)
