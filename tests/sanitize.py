@@ -24,16 +24,16 @@ _GAP = 4096
 
 def pytest_configure(config):
     from meganeura.runtime.cpu.backend import Cpu, HostMemory, _CpuLauncher
-    from meganeura.schedule.memory import Arena
+    from meganeura.schedule import memory as layouts
 
     process = ctypes.CDLL(None)
     poison, clear = (process[f"__asan_{name}_memory_region"] for name in ("poison", "unpoison"))
     poison.argtypes = clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    take, bind = Arena.take, _CpuLauncher.bind
+    first_fit, bind = layouts._first_fit, _CpuLauncher.bind
 
-    def spaced(self, nbytes):
-        chunk, offset, _ = region = take(self, nbytes + 2 * _GAP)
-        return region._make((chunk, offset + _GAP, nbytes))
+    def spaced(blocks, order, target):
+        regions, chunks = first_fit([layouts.Block(x.nbytes + 2 * _GAP) for x in blocks], order, target)
+        return layouts.Layout([x._make((x.chunk, x.offset + _GAP, x.nbytes - 2 * _GAP)) for x in regions], chunks)
 
     def allocate(self, nbytes):
         memory = HostMemory(nbytes)
@@ -50,7 +50,7 @@ def pytest_configure(config):
         for memory, offset, nbytes in map(self.locate, places):
             clear(memory.address + offset, nbytes)
 
-    Arena.take, Arena.release = spaced, lambda *_: None
+    layouts._first_fit = spaced
     Cpu.allocate, _CpuLauncher.bind = allocate, with_tensors_cleared
 
 

@@ -18,7 +18,7 @@ from ..ir.kernel import Kernel
 from ..runtime import CodeLaunch, Device
 from ..runtime.workspace import chunks_of
 from ..schedule import Launch, Plan
-from ..schedule.memory import Arena
+from ..schedule.memory import Block, lay_out
 
 _LEAST_SHARE = 0.005  # of the predicted time, for a kernel to be worth tuning
 _MOST_VARIANTS = 6
@@ -33,10 +33,9 @@ def fastest_variant(device: Device[Any], kernel: Kernel, sizes: Sequence[int]) -
     codes = list(itertools.takewhile(bool, (device.emit(kernel, i) for i in range(_MOST_VARIANTS))))
     if len(codes) < 2:
         return 0
-    arena = Arena(device.target)
-    slots = tuple(arena.take(nbytes) for nbytes in sizes)
+    slots, chunks = lay_out([Block(nbytes) for nbytes in sizes], device.target)
     packs = [range(i, i + 1) for i in range(len(codes))]
-    trial = device.load(Plan([CodeLaunch(code, slots) for code in codes], packs, arena.sizes, 0, {}, {}, {}))
+    trial = device.load(Plan([CodeLaunch(code, tuple(slots)) for code in codes], packs, chunks, 0, {}, {}, {}))
     trial.bind([device.allocate(size) for size in chunks_of(trial.plan, device).values()])
     rng = np.random.default_rng(0)
     noise = {x: x.pack(rng.uniform(0.25, 1, 100_003) if x.is_float else rng.integers(0, 2, 100_003)) for x in DType}

@@ -12,7 +12,7 @@ from ..ir import Target, Variable
 from ..ir.kernel import Kernel
 from ..process import lock
 from ..schedule import Location, Plan, Region, TypedRegion
-from ..schedule.memory import Arena
+from ..schedule.memory import Block, lay_out
 
 
 class CodeLaunch(NamedTuple):
@@ -102,11 +102,10 @@ class Device(ABC, Generic[M]):
             [x for x in new if x._blank],
             *alone.values(),
         ):
-            arena = Arena(self.target)
-            tensors = {x: TypedRegion(arena.take(x.nbytes), x.shape, x.stored) for x in group}
-            chunks = [self.allocate(size) for size in arena.sizes]
-            for variable, tensor in tensors.items():
-                variable.settle(self.space, _Replica(chunks[tensor.region.chunk], tensor))
+            regions, sizes = lay_out([Block(x.nbytes) for x in group], self.target)
+            chunks = [self.allocate(size) for size in sizes]
+            for x, region in zip(group, regions):
+                x.settle(self.space, _Replica(chunks[region.chunk], TypedRegion(region, x.shape, x.stored)))
 
 
 class Launcher(ABC):

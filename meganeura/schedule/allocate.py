@@ -12,7 +12,7 @@ from ..egraph import KernelGraph
 from ..errors import DeviceError
 from ..ir import Computation, Node, Target, Variable
 from ..ir.kernel import LOAD, Fused, Kernel, Value
-from .memory import Arena, Region
+from .memory import Block, Region, lay_out
 from .phases import PhaseDraft
 from .plan import Launch, Location, Plan, TypedRegion
 
@@ -82,41 +82,31 @@ def _check_size(node: Node, computation: Computation, target: Target) -> None:
         )
 
 
-def _place(steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, Location], outputs: set[Node]) -> None:
-    """Adds the tensors that are not in `where` yet. The accesses of a step happen at the same time."""
-    lasting = {*where, *outputs}
+def _blocks(
+    steps: Sequence[Sequence[_Access]], placed: set[Node], outputs: set[Node]
+) -> tuple[dict[Node, Block], dict[Node, Node]]:
+    """For the tensors that are not `placed`: the block of each that starts one, and the one whose block each lies in.
+
+    The accesses of a step happen at the same time.
+    """
+    blocks, owners = dict[Node, Block](), dict[Node, Node]()
     unread = Counter(node for step in steps for access in step for node in access.reads)
-    for step in steps:
-        released = []
+    for now, step in enumerate(steps):
         for reads, writes, overwritable in step:
             # Only the one remaining reader of a tensor may overwrite it.
-            spare = [x for slot, x in enumerate(reads) if slot in overwritable and unread[x] == 1 and x not in lasting]
-            for node in (x for x in writes if x not in where):
+            spare = [x for slot, x in enumerate(reads) if slot in overwritable and unread[x] == 1]
+            spare = [x for x in spare if x not in placed and x not in outputs]
+            for node in (x for x in writes if x not in placed and x not in owners):
                 if old := next((x for x in spare if (x.dtype, x.size) == (node.dtype, node.size)), None):
                     spare.remove(old)
-                    lasting.add(old)
-                where[node] = where[old] if old else arena.take(node.nbytes)
-            released += [*reads, *writes]
+                    owners[node] = owners[old]
+                else:
+                    owners[node], blocks[node] = node, Block(node.nbytes, now, now)
+            for node in (x for x in (*reads, *writes) if x not in placed):
+                block = blocks[owners[node]]
+                blocks[owners[node]] = block._replace(last=len(steps) if node in outputs else max(block.last, now))
         unread.subtract(node for access in step for node in access.reads)
-        for node in dict.fromkeys(released):
-            if not unread[node] and node not in lasting:
-                arena.release(_region(where[node]))
-
-
-def _place_small(
-    steps: Sequence[Sequence[_Access]], arena: Arena, where: dict[Node, Location], outputs: set[Node], target: Target
-) -> None:
-    """Gives the small tensors a stretch of their own, for one of them in a large gap would spoil it."""
-    most = max(node.nbytes for step in steps for access in step for node in (*access.reads, *access.writes)) // 16
-
-    def small(nodes: Sequence[Node]) -> list[Node]:
-        return [node for node in nodes if node.nbytes <= most and node not in where]
-
-    own, regions = Arena(target), dict[Node, Location]()
-    _place([[_Access(small(x.reads), small(x.writes)) for x in step] for step in steps], own, regions, outputs)
-    if len(own.sizes) == 1:
-        chunk, start, _ = arena.take(own.sizes[0])
-        where |= {node: Region(chunk, start + _region(at).offset, node.nbytes) for node, at in regions.items()}
+    return blocks, owners
 
 
 def allocate(
@@ -125,10 +115,9 @@ def allocate(
     device: int,
     homes: Mapping[Node, Variable],
     target: Target,
-    tight: bool,
     lasting: bool,
 ) -> tuple[Plan[Launch], dict[Node, Location]]:
-    """One device's plan, and where its tensors are. `tight` takes more care over gaps.
+    """One device's plan, and where its tensors are.
 
     If inputs and outputs are `lasting`, they get chunks of their own, at the same addresses in any order of kernels.
     """
@@ -146,15 +135,16 @@ def allocate(
     for node in (*computation.inputs, *used):
         _check_size(node, computation, target)
 
-    arena = Arena(target)
     results = dict.fromkeys(node for node in graph.outputs.values() if node in used)
-    where |= {node: arena.take(node.nbytes) for node in computation.inputs}
-    if lasting:
-        where |= {node: arena.take(node.nbytes) for node in results if node not in where}
-        arena.closed = len(arena.sizes)
-    if tight:
-        _place_small(steps, arena, where, set(results), target)
-    _place(steps, arena, where, set(results))
+    kept = [*computation.inputs, *(x for x in results if lasting and x not in where)]
+    always = {node: Block(node.nbytes) for node in kept}
+    blocks, owners = _blocks(steps, {*where, *kept}, set(results))
+    chunks: list[int] = []
+    for group in (always, blocks) if lasting else (always | blocks,):
+        io_chunks, (regions, sizes) = len(chunks), lay_out(list(group.values()), target)
+        where |= {node: at._replace(chunk=io_chunks + at.chunk) for node, at in zip(group, regions)}
+        chunks += sizes
+    where |= {node: where[owner] for node, owner in owners.items()}
 
     launches = tuple(_launch(fused, where) for pack in packs for fused in pack)
     spans = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, packs))]))
@@ -166,7 +156,7 @@ def allocate(
     inputs = {i: typed(node, node) for i, node in enumerate(computation.inputs) if node in read}
     outputs = {name: typed(node, computation.outputs[name]) for name, node in graph.outputs.items() if node in where}
     variables = {x: x in graph.updates for x in where.values() if isinstance(x, Variable)}
-    return Plan(launches, spans, arena.sizes, arena.closed, inputs, outputs, variables), where
+    return Plan(launches, spans, chunks, io_chunks, inputs, outputs, variables), where
 
 
 def _region(location: Location) -> Region:

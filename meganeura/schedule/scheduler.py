@@ -19,14 +19,14 @@ from .slabs import slab_by_slab
 _FIXED = "parameters, buffers, moments and inputs"
 
 
-def _planned(graph: KernelGraph, targets: Sequence[Target], packed: bool, tight: bool, lasting: bool) -> Schedule:
+def _planned(graph: KernelGraph, targets: Sequence[Target], packed: bool, lasting: bool) -> Schedule:
     copies, homes = find_homes(graph)
     drafts = cut(graph, copies, homes)
     if packed:
         drafts = [x._replace(packs=pack([k for [k] in x.packs], homes, targets[x.device])) for x in drafts]
 
     devices = range(1 + any(draft.device for draft in drafts))
-    plans, where = zip(*(allocate(graph, drafts, device, homes, targets[device], tight, lasting) for device in devices))
+    plans, where = zip(*(allocate(graph, drafts, device, homes, targets[device], lasting) for device in devices))
     phases, done = [], [0, 0]
     for device, arrivals, packs in drafts:
         transfers = [(where[1 - device][node], where[device][node]) for node in arrivals]
@@ -49,7 +49,7 @@ def schedule(
     """
     graph = replace(graph, kernels=slab_by_slab(graph.kernels))
     graph = replace(graph, kernels=tuple(order_kernels(graph, host_kernels(graph))))
-    planned = _planned(graph, targets, packed, tight=False, lasting=lasting)
+    planned = _planned(graph, targets, packed, lasting)
     if memory_limit is None:
         return planned
     fixed = sum(x.nbytes for plan in planned.plans for x in plan.variables)
@@ -66,6 +66,6 @@ def schedule(
                     f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
                 )
             packed = False
-        planned = _planned(recomputation.graph, targets, packed, tight=True, lasting=lasting)
+        planned = _planned(recomputation.graph, targets, packed, lasting)
         least = min(least, planned.nbytes)
     return planned

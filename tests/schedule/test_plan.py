@@ -10,7 +10,7 @@ import meganeura as mn
 from meganeura import nn
 from meganeura.ir import Variable
 from meganeura.runtime.cpu.backend import CPU_TARGET
-from meganeura.schedule.memory import Arena
+from meganeura.schedule.memory import Block, lay_out
 from tests.schedule.invariants import check_schedule, overlap
 from tests.support import against_reference, plan_of, schedule_of
 
@@ -98,16 +98,23 @@ def test_put_changes_a_cache_in_place(device):
     assert sum(plan_of(program).chunks) < cache.size * 4
 
 
-def test_the_arena_keeps_chunks_within_the_limit(rng):
-    arena, held = Arena(replace(CPU_TARGET, max_bytes=4096)), []
-    for _ in range(500):
-        if held and rng.random() < 0.45:
-            arena.release(held.pop(rng.integers(len(held))))
-        else:
-            region = arena.take(int(rng.integers(1, 4097)))
-            assert region.offset % 64 == 0 and not any(overlap(region, other) for other in held)
-            assert region.offset + region.nbytes <= arena.sizes[region.chunk] <= 4096
-            held.append(region)
+@pytest.mark.parametrize("most", [4096, 4100, 2**30])
+def test_blocks_in_use_together_lie_apart_within_the_limit(most, rng):
+    blocks = [Block(int(rng.integers(1, 4097)), *sorted(rng.integers(0, 200, 2))) for _ in range(200)]
+    blocks += [Block(100), Block(1000), Block(10)]
+    regions, chunks = lay_out(blocks, replace(CPU_TARGET, max_bytes=most))
+    for i, (block, region) in enumerate(zip(blocks, regions, strict=True)):
+        together = (
+            x for x, other in zip(regions[:i], blocks) if other.first <= block.last and block.first <= other.last
+        )
+        assert region.offset % 64 == 0 and not any(overlap(region, other) for other in together)
+        assert region.offset + block.nbytes <= chunks[region.chunk] <= most
+    assert regions[-3:] == [(0, 0, 100), (0, 128, 1000), (0, 1152, 10)]
+
+
+def test_a_small_block_does_not_spoil_a_large_gap():
+    blocks = [Block(4096, 0, 0), Block(64, 1, 3), Block(4096, 1, 1), Block(8192, 2, 3), Block(4096, 0, 1)]
+    assert lay_out(blocks, CPU_TARGET).chunks == [8192 + 64]
 
 
 def test_rows_are_overwritten_after_their_reductions(device, rng):
