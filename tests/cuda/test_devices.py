@@ -127,6 +127,7 @@ def test_a_run_moves_between_devices_and_precisions(cuda, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [mn.AdamW, mn.Muon])
+@pytest.mark.slow_cases("Muon")
 def test_an_update_on_the_cpu_beside_rounded_products(optimizer, cuda, rng):
     batch, losses = (rng.normal(size=(16, 24)), rng.integers(0, 16, 16)), []
     for on_cpu in (), ["optimizer"]:

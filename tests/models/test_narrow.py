@@ -55,6 +55,7 @@ def test_logits_are_those_of_the_rounded_weights(kind, dtype, anywhere, tmp_path
 
 
 @pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.slow_cases("True")
 def test_what_is_trained_becomes_float32_and_earlier_programs_see_it(adapted, tmp_path):
     twins.tiny("llama", tmp_path)
     (x, labels), found = twins.batch("llama"), []

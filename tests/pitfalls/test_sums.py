@@ -101,6 +101,7 @@ def test_the_direction_of_a_users_metric_is_asked_for():
     validated(np.eye(2), [0, 1], 2, metrics=[f1], early_stopping=mn.EarlyStopping(monitor="f1", maximize=True))
 
 
+@pytest.mark.slow_cases("gpu")
 def test_metrics_that_need_all_predictions(device, rng):
     from sklearn.metrics import r2_score, roc_auc_score
 
