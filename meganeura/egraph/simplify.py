@@ -30,7 +30,7 @@ def _loaded(stage: str, encoding: Encoding, users: Sequence[RuleFile], effort: E
     return egraph
 
 
-def _slab_size(target: Target) -> int:
+def _most_logits(target: Target) -> int:
     return min(target.max_logits_bytes, target.max_bytes) // 4
 
 
@@ -44,7 +44,7 @@ def _recognised(
     """The new roots, and whether a limit cut the rules short. `order` is that of the highest derivative."""
     encoding = Encoding(toposort(roots))
     encoding.facts["given-order"].append((order,))
-    encoding.facts["given-slab"].append((_slab_size(target),))
+    encoding.facts["given-slab"].append((_most_logits(target),))
     egraph = _loaded("recognise", encoding, users, effort)
     egraph.saturate(_round("tidy", "recognise"), with_users=True)
     return cheapest(egraph, encoding, roots, target, composites_free=True), egraph.halted
@@ -84,7 +84,7 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
     """Algebra, layout and matmuls, over a whole step in primitives."""
     with effort.timed():
         encoding = Encoding(toposort(computation.roots))
-        encoding.add_levels(_slab_size(target))
+        encoding.add_levels(_most_logits(target))
         if target.tensor_flops:
             encoding.facts["given-stretches"].append((MOST_STRETCHES,))
         egraph = _loaded("simplify", encoding, users, effort)
@@ -102,7 +102,7 @@ def simplify(computation: Computation, target: Target, users: Sequence[RuleFile]
 
 def in_slabs(computation: Computation, target: Target, effort: Effort) -> Computation:
     """Logits that are too large to store, in slabs of rows. If something needs them whole anyway, they stay so."""
-    most = _slab_size(target)
+    most = _most_logits(target)
 
     def excess(found: Computation) -> int:
         """Each size counts once, for a weight's gradient may be as large, and has a share in every slab."""

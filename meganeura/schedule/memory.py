@@ -40,7 +40,8 @@ def lay_out(blocks: Sequence[Block], target: Target) -> Layout:
     """
     by_use = sorted(range(len(blocks)), key=lambda i: blocks[i].first)
     by_size = sorted(by_use, key=lambda i: -blocks[i].nbytes if blocks[i].first > -math.inf else -math.inf)
-    usual, tight = (_first_fit(blocks, order, target) for order in (by_use, by_size))
+    usual = _first_fit(blocks, by_use, target)
+    tight = usual if by_size == by_use else _first_fit(blocks, by_size, target)
     return usual if sum(usual.chunks) <= _SLACK * sum(tight.chunks) else tight
 
 
