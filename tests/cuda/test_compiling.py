@@ -53,7 +53,7 @@ def zeros(*shapes):
 @pytest.mark.parametrize(
     ("precision", "width"), [("bfloat16", 64), ("float32", 64), ("bfloat16", 256), ("float32", 128)]
 )
-@pytest.mark.slow_cases("256", "128", "100", "bfloat16-64-89", "float32-64-80", "float32-64-90", "float32-64-120")
+@pytest.mark.slow_cases("256", "128", "100", "float32-64-80", "float32-64-90", "float32-64-120")
 def test_a_large_block(capability, precision, width, codes_for):
     codes = codes_for(capability, block, zeros((8, 1024 // width, 1024, width), (1024, 4096)), precision)
     assert any(code.descriptors for code in codes) == (capability >= 90 and precision == "bfloat16")
