@@ -11,7 +11,7 @@ import re
 import pytest
 
 PACKAGES = {
-    *("diffusers", "gguf", "PIL", "tensorboard", "tensorboardX", "ipykernel", "jupyter_client"),
+    *("diffusers", "gguf", "PIL", "tensorboard", "tensorboardX", "ipykernel", "jupyter_client", "mkdocs"),
     *("torch", "transformers", "peft", "onnxruntime", "onnxscript", "sklearn", "pandas", "playwright", "IPython"),
     *("huggingface_hub", "ml_dtypes", "tokenizers", "mpi4py", "nnef", "onnx", "matplotlib", "triton"),  # our extras
 }
