@@ -16,7 +16,6 @@ from .workloads import WORKLOADS
 FAMILIES = {
     "results": ("store-alongside", "store-with-statistic", "store-with-column"),
     "parts": ("store-parts", "columns-in-parts", "variance-in-parts", "total-in-parts"),
-    "labels": ("sum-of-one-hot", "sum-of-smoothed"),
     "stretches": ("note-stretch",),
     "siblings": ("merge-right-siblings", "merge-left-siblings", "merge-sum"),
     "again": ("store-again",),

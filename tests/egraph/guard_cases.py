@@ -9,7 +9,6 @@ import numpy as np
 
 import meganeura as mn
 from meganeura import exp, log, sqrt, tanh, where
-from meganeura.ops.core import arange
 from tests.egraph.rule_cases import LABELLED, PAIR, SCAN, const, erf_gate, rms, scan
 from tests.egraph.spellings import CAUSAL, INF, PADDING, ROOT, SCATTERED, T, mean, top, total
 
@@ -271,12 +270,6 @@ PATTERNS = {
     "a scan's gate under two gradients": Miss(_twice, "gate-into-scan", _SCANNED),
     "a sibling that needs the other": Miss(lambda x, y: x @ tanh(x @ y), "merge-right-siblings", _SQUARE),
     "a summand that needs the other": Miss(lambda x, y: (h := x @ y) + tanh(h) @ y, "merge-sum", _SQUARE),
-    "a one-hot of columns": Miss(
-        lambda g, i: where(i[:, None] == arange(3), g, 0.0).sum(0), "sum-of-one-hot", [(3, 1), LABELLED[1]]
-    ),
-    "a one-hot of other values": Miss(
-        lambda x, i: where(i[:, None] == arange(4), x, 0.0).sum(1), "sum-of-one-hot", LABELLED
-    ),
     "squares around another mean": Miss(
         lambda x, y: ((d := x - y.mean(0)) * d).sum(0), "variance-in-parts", [(1152, 3)] * 2
     ),

@@ -7,7 +7,7 @@ import numpy as np
 
 import meganeura as mn
 from meganeura import exp, log, sqrt, where
-from meganeura.ops.core import apply, arange, full, tensor
+from meganeura.ops.core import apply, full, tensor
 from meganeura.ops.indexing import SCATTER
 from tests.egraph.spellings import mean, top, total
 
@@ -171,11 +171,6 @@ SCAN = {
 }
 
 _TALL, _WIDE = (200, 2), (2, 200)
-_PICKED = [(5, 1), np.array([0, 399, -100, 400, 7], np.int32)]
-
-
-def one_hot(g, labels):
-    return where(labels[:, None] == arange(400), g, 0.0)
 
 
 def variance(x):
@@ -213,10 +208,6 @@ SIMPLIFY = {
     "merge-right-siblings": Case(lambda x, a, b: [x @ a, x @ b], "concat matmul slice", [(3, 4), (4, 5), (4, 2)]),
     "merge-left-siblings": Case(lambda x, a, b: [a @ x, b @ x], "concat matmul slice", [(4, 3), (5, 4), (2, 4)]),
     "merge-sum": Case(lambda a, b, c, d: a @ b + c @ d, "concat concat matmul", [(3, 4), (4, 5), (3, 2), (2, 5)]),
-    "sum-of-one-hot": Case(lambda g, i: one_hot(g, i).sum(1), "reshape le lt and where reshape", _PICKED),
-    "sum-of-smoothed": Case(
-        lambda g, i: (one_hot(g, i) + g / 8).sum(1), "reshape le lt and where div mul add reshape", _PICKED
-    ),
     "regroup-sum": Case(
         lambda r, a, b, c, d: r + a @ b + c @ d, "concat concat matmul add", [(3, 5), (3, 4), (4, 5), (3, 2), (2, 5)]
     ),

@@ -165,11 +165,3 @@ def test_at_full_size(rng):
     assert largest(program) <= 2**28
     [expected] = mn.compile(function, "reference")(x[::500], w, y[::500])
     assert_close(found[::500], expected)
-
-
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_a_cross_entropys_gradient_takes_no_sum_over_the_classes(smoothing):
-    program = mn.compile(lambda z, y: mn.grad(mn.cross_entropy(z, y, label_smoothing=smoothing), z), "cpu")
-    program(np.zeros((2, 64, 500)), np.zeros((2, 64), int))
-    values = (value for launch in plan_of(program).launches for value in launch.kernel.values)
-    assert sorted(x.reduction.kind for x in values if x.reduction and x.reduction.length == 500) == ["max", "sum"]
