@@ -2,6 +2,7 @@ import builtins
 import compileall
 import gc
 import os
+import runpy
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import meganeura as mn
 from meganeura.runtime.cuda import backend, has_card
 from tests import optional
 from tests.cuda import interpreter
-from tests.support import GPU
+from tests.support import AS_APPLE, GPU, ROOT
 
 
 def pytest_addoption(parser):
@@ -23,6 +24,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """For the workers, and the many interpreters that tests start."""
     if not hasattr(config, "workerinput"):
+        if AS_APPLE:
+            folder = str(ROOT / "tests" / "apple")
+            runpy.run_path(f"{folder}/sitecustomize.py")
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the threads of NumPy and PyTorch would spin on a busy core
         if not has_card():
             os.environ["TRITON_INTERPRET"] = "1"

@@ -12,7 +12,10 @@ import meganeura as mn
 from meganeura.runtime import cpu
 
 ROOT = Path(__file__).parent.parent
-GPU = os.environ.get("MEGANEURA_TEST_GPU", "gpu")  # "cuda" gives the tests of any GPU to an NVIDIA card
+# "cuda" gives the tests of any GPU to an NVIDIA card, and "apple" gives "gpu" the limits and rates of Apple's.
+GPU = os.environ.get("MEGANEURA_TEST_GPU", "gpu")
+if AS_APPLE := GPU == "apple":
+    GPU = "gpu"
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -13,7 +13,6 @@ import numpy as np
 from ...codegen.wgsl.emit import WgslKernel, emit
 from ...codegen.wgsl.shader import ShaderLaunch, shader
 from ...errors import DeviceError
-from ...ir import Target
 from ...ir.kernel import Kernel
 from ...process import physical_bytes
 from ...schedule import Plan
@@ -21,6 +20,7 @@ from ..device import CodeLaunch, Device, Launcher
 from .context import Context, GpuMemory
 from .driver import adapters, best_adapters, guarded
 from .launcher import GpuLauncher
+from .targets import target_of
 
 # The limits that the kernels can use more of, at the values that WebGPU guarantees.
 DEFAULT_LIMITS = {
@@ -53,24 +53,7 @@ class Gpu(Device[GpuMemory]):
         self.name = f"gpu ({adapter.info['device']})"
         self.is_software = adapter.info["adapter_type"] == "CPU"
         self.capacity = math.inf if adapter.info["adapter_type"] == "DiscreteGPU" else physical_bytes()
-        self.target = Target(
-            launch_seconds=2.8e-6,
-            bytes_per_second=2.6e12,
-            ops_per_second=2e13,
-            matmul_flops=4.2e13,
-            small_seconds=3e-5,
-            cores=132,  # an H100's; on a small GPU the same choices cost a few percent
-            shared_bytes=limits["max-compute-workgroup-storage-size"],
-            max_loop=60000 if self.is_software else math.inf,  # Mesa silently ends a thread's loops soon after this
-            max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
-            max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
-            alignment=256,
-            scatter_owners=2**17,
-            parallel_results=2**22,
-            parallel_scan=True,
-            parallel_sort=True,
-            offloads=True,
-        )
+        self.target = target_of(adapter.info, limits)
         self._context = Context(self.device, self.name, self.is_software)
 
     @guarded
