@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """The base of every error that meganeura raises on purpose."""
+    """The base of every error that meganeura raises on purpose, so `except mn.Error` catches them all.
+
+    Each is also the built-in exception that fits it, such as `ValueError` for a wrong shape.
+    """
 
 
 class UsageError(Error, ValueError):

@@ -107,12 +107,12 @@ def _reading(given: str | os.PathLike[str], kind: str) -> Iterator[Path]:
 
 
 def read_npy(path: str | os.PathLike[str]) -> np.memmap[Any, Any]:
-    """The array in a .npy file, as a read-only memory map. It may be larger than memory."""
+    """Opens the .npy file at `path` as a read-only memory map, so it may be larger than memory. Pickles are refused."""
     with _reading(path, ".npy") as file:
         return np.lib.format.open_memmap(file, "r")
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays in a .npz file by name, in memory."""
+    """Reads the .npz file at `path` into a dict of arrays. Pickles are refused."""
     with _reading(path, ".npz") as file, zipfile.ZipFile(file) as archive:
         return {name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in archive.namelist()}

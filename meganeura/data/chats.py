@@ -64,10 +64,19 @@ def cut_chats(chats: list[Chat], length: int) -> list[Chat]:
 
 
 class Chats(Padded):
-    """Chats in the model's own template, as inputs and next-token targets that are −100 outside the assistant's turns.
+    """A data set of chats, for instruction tuning with `loss=mn.cross_entropy`.
 
-    `source` is a JSON Lines file or a list of {"messages": […]}. Batches are padded to `lengths`, as in `Padded`.
-    `max_length` cuts longer chats.
+    Each chat is written in the model's own chat template. The model learns the assistant's answers, and the token that
+    ends each, so it also learns to stop. All other targets are −100.
+
+    Args:
+        source: The path of a JSON Lines or JSON file, or a list of chats such as `{"messages": [...]}`. [Several
+            layouts](files.md#chats) are read.
+        tokenizer: From `models.load_tokenizer`, with a chat template.
+        max_length: Cuts longer chats to so many tokens, and leaves out those that then have no answer. A warning counts
+            both.
+        lengths: As for `data.Padded`.
+        encoding: That of the file.
     """
 
     def __init__(

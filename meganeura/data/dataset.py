@@ -41,9 +41,14 @@ class Shuffle:
 
 
 class Dataset(ABC):
-    """Examples that are fetched by number. `fit` shuffles them, shares them among ranks and resumes among them exactly.
+    """The base for a data set of your own. Subclass it, and write `__len__` and `__getitem__`.
 
-    Subclass it with `__len__` and `__getitem__`. Batches are fetched ahead, by one thread in the background.
+    Unlike PyTorch's, `__getitem__` gets an array of example numbers, and returns their whole batch as a tuple or dict
+    of arrays. `mn.fit` shuffles the examples, shares them among ranks, and resumes at the very example. A thread in the
+    background fetches batches ahead.
+
+    Attributes:
+        classes: The names that its labels stand for, or `None`.
     """
 
     _prefetched = True

@@ -16,7 +16,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
-    """The array in an IDX file, plain or gzipped."""
+    """Reads the array in the IDX file at `path`, such as one of MNIST's. The file may be gzipped."""
     try:
         content = as_path(path, "file").read_bytes()
         # By content, not by name: browsers unzip downloads and keep the .gz.

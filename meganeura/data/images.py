@@ -88,11 +88,27 @@ def _random(aspect: float, generator: np.random.Generator, width: int, height: i
 
 
 class ImageFolder(Dataset):
-    """Batches of (batch, 3, height, width) images and their classes, from a folder with a folder for each class.
+    """A data set of images, for image classification. It needs the extra `images`.
 
-    `size` is one number, or height and width. An image is its central `crop`, resized; or with `augment` a random
-    part, mirrored half of the time. Values from 0 to 1 are normalised with `mean` and `std`, by default ImageNet's.
-    `.classes` has the folders' names in the order of their numbers, and `.paths` and `.labels` an entry for each image.
+    A batch is a pair: float32 images of shape (batch, 3, height, width), and their classes. For a pretrained model,
+    write `ImageFolder(folder, **model.preprocessing)`. Images are decoded ahead, on several threads. [Image
+    files](files.md#images) says which are read, and how.
+
+    Args:
+        folder: Holds a folder for each class.
+        size: One number, or (height, width). Images are cropped and resized to it, bilinearly. They are never
+            stretched, as some are in `transformers`.
+        augment: Data augmentation: takes a random part with 8 to 100% of the area, and mirrors it half of the time. In
+            `mn.fit` the draws follow from the seed, the epoch and the image, so a resumed run gets the same ones.
+        classes: The names of the classes, in the order of their numbers. By default they are the folders' names,
+            sorted. A class that is named here need not have a folder.
+        mean, std: Normalise the values, which go from 0 to 1 before that. The defaults are ImageNet's.
+        crop: Without `augment`, the share of the shorter side that is kept, about the centre. The default keeps 224 of
+            256 pixels.
+
+    Attributes:
+        classes: The names of the classes.
+        paths, labels: The file and the class of each image.
     """
 
     _has_target = True

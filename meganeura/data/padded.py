@@ -24,11 +24,21 @@ def _rows(sequences: Iterable[Any], what: str) -> list[np.ndarray]:
 
 
 class Padded(ByLength):
-    """Token sequences for a causal language model, with next-token targets that are −100 in the padding.
+    """A data set of token sequences of many lengths, for a language model.
 
-    A batch is padded at its end to the least of `lengths` that holds it; by default those are the powers of two from
-    32, and the longest sequence's. Shuffling keeps sequences of like length together. `labels` has a row for each
-    sequence, with −100 at the tokens that are not to be learned, such as a prompt's.
+    A batch is a pair of inputs and next-token targets, padded at their ends. The targets are −100 in the padding, so
+    `mn.cross_entropy` skips them. Shuffling keeps sequences of like length together.
+
+    Args:
+        sequences: Rows of token ids.
+        labels: A row for each sequence, with its tokens, but −100 at those that are not to be learned, such as a
+            prompt's. By default all are learned.
+        lengths: The few lengths that batches are padded to, since each is compiled anew. A batch gets the shortest that
+            holds it. By default they are the powers of two from 32, and the longest sequence's length.
+        pad: The id that the inputs are padded with.
+
+    Attributes:
+        lengths: The lengths in use.
     """
 
     _has_target = True

@@ -82,10 +82,19 @@ def _open(path: Path, dtype: Any) -> _Shard:
 
 
 class TokenShards(Dataset):
-    """All the shards' tokens end to end, cut into sequences of `length`, with the tokens one later as targets.
+    """A data set of token files that may be larger than memory, for pretraining a language model.
 
-    `shards` is a folder, a file, a pattern such as "train-*.npy", or a list of those. A shard is a .npy file, one in
-    llm.c's format, or bare integers of type `dtype`. Only the batches in use are in memory.
+    The files are read as one stream, which is cut into sequences. A batch is a pair of inputs and next-token targets.
+    The shuffle covers all sequences and is computed rather than stored, so memory does not grow with the data.
+
+    Args:
+        shards: A folder, a file, a pattern such as "train-*.npy", or a list of those. [Three
+            formats](files.md#token-shards) are read.
+        length: The tokens in a sequence.
+        dtype: The type of the tokens in files that have no header, such as "uint16".
+
+    Attributes:
+        tokens: The number of tokens in all files.
     """
 
     _has_target = True
@@ -125,7 +134,14 @@ class TokenShards(Dataset):
 
 
 def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**26) -> list[Path]:
-    """Writes rows of token ids end to end as .npy shards, holding one shard in memory at a time."""
+    """Writes token ids into .npy files for `data.TokenShards`, and returns their paths.
+
+    Args:
+        folder: Where to write. It must not hold shards already.
+        documents: Rows of token ids, which are joined with nothing between them. It may be a generator, since only one
+            shard is in memory at a time.
+        tokens_each: The tokens in a shard.
+    """
     if not np.iterable(documents):
         raise UsageError(f"documents must be rows of token ids, not {type(documents).__name__}")
     home, paths = as_path(folder), list[Path]()

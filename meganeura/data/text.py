@@ -16,7 +16,7 @@ from ..ops.arguments import integer
 
 
 def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
-    """A text file's content, without a byte-order mark and with \\n for every kind of line end."""
+    """Reads the text file at `path` in that `encoding`. It drops a byte-order mark, and makes all line ends `\\n`."""
     return decoded(path, encoding, "encoding=")
 
 
@@ -43,7 +43,11 @@ def row_of_ids(ids: Iterable[int], vocabulary: int) -> list[int]:
 
 
 class Characters:
-    """Numbers the characters that a text uses, in their sorted order."""
+    """A tokenizer with one token for each character that occurs in `text`. `len()` gives their number.
+
+    Attributes:
+        symbols: The characters as a string, in the order of their ids, which is sorted.
+    """
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
@@ -55,6 +59,7 @@ class Characters:
         return len(self.symbols)
 
     def encode(self, text: str) -> np.ndarray:
+        """Returns the ids of the characters of `text`, as an int32 array. An unknown character is an error."""
         if not isinstance(text, Sized):
             raise UsageError(f"encode takes a string, not {type(text).__name__}")
         try:
@@ -63,11 +68,16 @@ class Characters:
             raise UsageError(f"the character {error} is not in the text that the vocabulary was made from") from None
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of a row of `ids`."""
         return "".join(self.symbols[i] for i in row_of_ids(ids, len(self)))
 
 
 def windows(tokens: Any, length: int, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """Every `stride`-th run of `length` tokens, and the same runs one token later. They are views, not copies."""
+    """Cuts one long row of `tokens` into inputs and next-token targets for a language model.
+
+    It returns two arrays with rows of `length` tokens, which `mn.fit` takes as its data. A row starts at every
+    `stride`-th token. The arrays are views, so they take no memory.
+    """
     ids = as_numeric(tokens, "tokens")
     if ids.ndim != 1 or len(ids) <= integer("windows", "length", length, 1):
         raise UsageError(f"windows of {length} need a row of at least {length + 1} tokens, but got shape {ids.shape}")

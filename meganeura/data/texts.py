@@ -52,11 +52,24 @@ def _cuts(rows: Sequence[np.ndarray], tokenizer: Any, max_length: int | None) ->
 
 
 class Texts(ByLength):
-    """Batches of `input_ids`, `attention_mask` and `labels`, padded at their ends to the least of a few `lengths`.
+    """A data set of texts with labels, for text classification, regression or token classification.
 
-    A text's label is a number, a row of numbers, or the name of a class; `.classes` lists those names in the order of
-    their numbers. It may also be a row with a class for each token. Without `labels` there are only the inputs. Texts
-    are cut to `max_length` tokens, by default to the tokenizer's limit.
+    A batch is a dict of `input_ids`, `attention_mask` and `labels`, padded at the end. So with `loss=`, the model is
+    called as `model(input_ids, attention_mask)`.
+
+    Args:
+        texts: The strings.
+        labels: For each text a number, the name of a class, a row of numbers, or a row with a class for each token.
+            `None` gives only the inputs, as for `mn.predict`.
+        tokenizer: One from `models.load_tokenizer` or from `transformers`, or any object with `.encode`.
+        max_length: Cuts longer texts to so many tokens, but keeps an end token such as BERT's `[SEP]`. By default it is
+            the tokenizer's `model_max_length`, and a warning counts the texts that are cut.
+        lengths: As for `data.Padded`.
+        classes: The names of the classes, in the order of their numbers. By default they are sorted. `mn.fit` refuses a
+            validation set or a pretrained classifier that numbers them differently.
+
+    Attributes:
+        classes: Those names, or `None` if the labels are numbers.
     """
 
     _named = True

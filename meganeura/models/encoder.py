@@ -67,7 +67,15 @@ class Encoder(Savable):
 
 
 class Labelled(Savable):
-    """A model with a logit for each class."""
+    """A pretrained model with a logit for each class: a classifier of texts, tokens or images.
+
+    If it is called with `labels=`, it returns the loss that `transformers` would. That is the cross-entropy, without
+    the labels that are −100. A classifier of whole texts or images takes the mean squared error if it has one class,
+    and the binary cross-entropy if the labels are floats. `problem_type` in its config overrides that.
+
+    So `mn.fit(model, loader)` trains on the batches of a Hugging Face collator as they are. Metrics need the logits, so
+    for those pass `loss=`.
+    """
 
     def _read_classes(self, config: Config) -> int:
         self._named = named = config.section("id2label").values
@@ -94,7 +102,7 @@ class Labelled(Savable):
 
     @property
     def labels(self) -> list[str]:
-        """The names of the classes, from the config's `id2label`."""
+        """The names of the classes, in the order of the logits. They come from the config's `id2label`."""
         if odd := self._named.keys() - map(str, range(self._classes)):
             raise UsageError(f"id2label must number the classes from 0 to {self._classes - 1}, but has {min(odd)!r}")
         return self._class_names

@@ -54,9 +54,19 @@ class _Block(nn.Module):
 
 
 class GPT(LanguageModel):
-    """Maps (batch, time) token ids to (batch, time, vocabulary) logits: pre-norm blocks, learned positions, tied head.
+    """A transformer language model in the style of GPT-2, to train from scratch. It is a `LanguageModel`.
 
-    `context` is the longest time. `approximate` is GELU's.
+    It has pre-norm blocks, learned positions, and a head that is tied to the embedding. `save_pretrained` writes it as
+    a GPT-2.
+
+    Args:
+        vocabulary: The number of different tokens.
+        context: The most tokens that it sees at once.
+        width: The size of each token's vector.
+        layers, heads: The number of blocks, and of attention heads in each.
+        dropout: The probability of dropout, in training.
+        bias: Whether the linear layers and norms have biases.
+        approximate: As for `mn.gelu`.
     """
 
     def __init__(

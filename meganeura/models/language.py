@@ -35,7 +35,11 @@ def _are_rows(prompts: Any) -> bool:
 
 
 class LanguageModel(Savable, ABC):
-    """Maps (batch, time) token ids to (batch, time, vocabulary) logits through a stack of residual blocks."""
+    """What every language model can do: `models.GPT`, `models.MambaLM`, and the pretrained ones.
+
+    Attributes:
+        context: How many tokens it was made to see at once. A Mamba has no such limit, and has `None`.
+    """
 
     context: int | None  # how many tokens it was made to see at once
     _short: int | None = None  # the length past which all of a text's positions are encoded in another way
@@ -66,7 +70,7 @@ class LanguageModel(Savable, ABC):
 
     @property
     def end_ids(self) -> list[int]:
-        """The ids that end a text according to a pretrained model's files. They are the default of `stop`."""
+        """The ids that end a text, according to a pretrained model's files."""
         return self._generation.ends()
 
     def _end_at(self, ids: list[int]) -> None:
@@ -80,10 +84,19 @@ class LanguageModel(Savable, ABC):
         return self.context
 
     def forward(self, input_ids: Operand, attention_mask: Operand = None, labels: Operand = None) -> Tensor:
-        """The logits. No token sees the places where `attention_mask` is 0; positions count from the row's start.
+        """Returns the logits of each next token, of shape (batch, time, vocabulary). With `labels` it returns the loss.
 
-        With `labels` the result is the loss instead. They are as transformers takes them: the ids themselves, not
-        shifted, with −100 at those that are not to be learned.
+        Args:
+            input_ids: Token ids of shape (batch, time).
+            attention_mask: No token sees the places where it is 0, so the padding may be on either side. Positions
+                count from the row's start, as in `transformers`. Padding at the end needs no mask.
+            labels: As in `transformers`: the ids themselves, not shifted, with −100 at those that are not to be
+                learned.
+
+        So `mn.fit(model, loader)` trains on the batches of a Hugging Face collator as they are. `loss=mn.cross_entropy`
+        is an error with such labels, because it does not shift them. Metrics need the logits, so for those pass
+        `loss=lambda logits, labels: mn.cross_entropy(logits[:, :-1], labels[:, 1:])`. "accuracy" then shifts the labels
+        too, but a metric of your own gets them as they are.
         """
         ids = self._batch(input_ids)
         mask = None if attention_mask is None else self._beside(ids, "attention_mask", attention_mask) != 0
@@ -120,15 +133,25 @@ class LanguageModel(Savable, ABC):
         precision: str = FLOAT32,
         batch_size: int = 16,
     ) -> Any:
-        """Up to `count` token ids that continue the prompt. An id in `stop` ends them, and is not among them.
+        """Continues a prompt, and returns the new token ids as an array. It uses the current weights, even in training.
 
-        Each is drawn from softmax(logits / temperature), cut to the `top_k` likeliest and then to the fewest whose
-        probabilities reach `top_p`. Temperature 0 takes the likeliest. A `repetition_penalty` above 1 makes the ids
-        that the text has already less likely. Settings that are left out are as a pretrained model's
-        generation_config.json says, and else do nothing. That file's bans apply too.
+        An argument whose default is `...` comes from a pretrained model's [generation
+        settings](support.md#generation-settings). If there are none, it has no effect.
 
-        A list of prompts of any lengths gives a list of what each gives alone. `batch_size` of them are continued at
-        a time, and `seed` may have an entry for each.
+        Args:
+            prompt_ids: A row of token ids. A list of rows gives a list of results. The rows may have any lengths, so do
+                not pad them. Each gets the tokens that it would get alone, apart from rounding.
+            count: The most tokens to add. It stands for `max_new_tokens`.
+            temperature: Divides the logits. 0 always takes the likeliest token (greedy decoding).
+            top_k: Keeps only so many of the likeliest tokens. `None` keeps all.
+            top_p: Of those, keeps the fewest whose probabilities add up to this. `None` keeps all.
+            repetition_penalty: Above 1, makes the tokens that are in the prompt or the text already less likely.
+            stop: An id, or several, that end the text. The id is not returned. By default they are `end_ids`, and with
+                `None` the text goes on to `count`.
+            seed: The same seed gives the same tokens. So equal prompts give equal results, unless it is a list with a
+                seed for each.
+            device, precision: As for `mn.compile`.
+            batch_size: How many prompts are continued at a time. One that ends gives its place to the next.
         """
         several = _are_rows(prompt_ids)
         prompts = {f"prompt {i}": x for i, x in enumerate(prompt_ids)} if several else {"the prompt": prompt_ids}
@@ -155,7 +178,14 @@ class LanguageModel(Savable, ABC):
         device: str = "auto",
         precision: str = FLOAT32,
     ) -> Iterator[int]:
-        """The ids of `generate` for one prompt, each as soon as it is drawn."""
+        """Yields the ids that `generate` would return for one prompt, each as soon as it is drawn.
+
+        A token may hold only a part of a character, so decode the ids together.
+
+        Args:
+            prompt_ids, count, temperature, top_k, top_p, repetition_penalty, stop, seed, device, precision: As for
+                `generate`.
+        """
         if _are_rows(prompt_ids):
             raise UsageError("stream takes one prompt, a row of token ids; generate takes several")
         drawing = temperature, top_k, top_p, repetition_penalty
@@ -193,18 +223,27 @@ class LanguageModel(Savable, ABC):
         return continuations(self, texts, rows, stops, device, precision_of(precision))
 
     def save_gguf(self, path: Folder, quantize: str | None = None) -> None:
-        """Writes a Llama-like model and its tokenizer for llama.cpp, in float16 or as `"q8_0"` or `"q4_0"`.
+        """Writes the model to `path` as a GGUF file, for llama.cpp. It needs the extra `gguf`.
 
-        Adapters are merged into the saved weights; the model keeps them. If writing fails, the file is as it was.
+        The file has the tokenizer, the chat template, the end tokens and the sampling settings. Adapters are merged
+        into the saved weights, and the model keeps them. An old file is replaced only when the new one is whole.
+
+        `quantize` is `None` for float16, "q8_0" or "q4_0". [GGUF](support.md#gguf) lists the models that can be
+        written.
         """
         writing.save(self, path, quantize, self._generation)
 
     def grow(self, positions: int | Iterable[int], freeze: int | Iterable[int] = ()) -> list[nn.Module]:
-        """Inserts a new block before each of `positions`, freezes the blocks at `freeze`, and returns the new blocks.
+        """Inserts new blocks into the model's stack, and returns them. The model still computes what it did.
 
-        Both count the blocks as they are before the call; their number is the position after the last. The model
-        computes what it did, because the new blocks' output projections are zero. All else in them is initialised
-        as usual, since a block of zeros would never get a gradient.
+        That is because the new blocks' output projections are zero. Their other weights are initialised as usual, since
+        a block of zeros would never get a gradient. Existing programs and trainers follow, and keep their moments. A
+        trainer that was given `params` still trains only those, and a Mamba state from before is refused.
+
+        Args:
+            positions: A new block goes before each of these. They count the blocks as they are before the call, and the
+                number of blocks means the end.
+            freeze: The old blocks to freeze, counted in the same way.
         """
         stack = self._stack()
         places, frozen = integers("grow", "a position", positions, 0), integers("grow", "a block to freeze", freeze, 0)

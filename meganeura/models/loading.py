@@ -108,15 +108,30 @@ def _read_generation(model: LanguageModel | Whisper, folder: Path, settings: dic
 def from_pretrained(
     name_or_folder: files.Folder, /, *, revision: str | None = None, quantize: str | None = None, **settings: Any
 ) -> Any:
-    """The model in a folder or a GGUF file, or of that name on the Hugging Face Hub, with transformers' weight names.
+    """Loads a pretrained model, as an `nn.Module` with the weight names of `transformers`.
 
-    It has the head that config.json's `architectures` names, and returns logits; without a head, hidden states.
-    `num_labels` gives it a new, untrained classifier instead. `revision` is a branch, tag or commit on the Hub. Other
-    `settings` replace entries of config.json and of generation_config.json, such as `attn_pdrop=0`.
+    It needs the extra `hub`, but not PyTorch. [Pretrained models](support.md#pretrained-models) lists the
+    architectures. The model has the head that its config names, and returns logits. A model without a head returns its
+    hidden states.
 
-    With `dtype="bfloat16"` or `"float16"` the weights are rounded to that type and held in it, in half the memory. One
-    that is trained, or given a value that does not fit, becomes float32. `quantize="int8"` or `"nf4"` is `nn.quantize`,
-    applied to each weight as it is read.
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, a folder, or a GGUF file.
+        revision: A branch, tag or commit on the Hub.
+        quantize: "int8" or "nf4" applies `nn.quantize` to each weight as it is read, so the whole model is never in
+            memory as floats. Pass `dtype` too, or the embedding alone may outweigh all other weights.
+        settings: Keywords that replace entries of `config.json` and `generation_config.json`, such as `attn_pdrop=0`.
+            `None` drops an entry. Dropout is as the config says, in training only.
+
+    These settings are the most useful:
+
+    - `num_labels=3` gives BERT, ViT, ResNet and their like a new, untrained classifier. A token classifier stays one.
+    - `id2label={0: "bad", 1: "good"}` names the classes.
+    - `architectures=["BertForTokenClassification"]` chooses another head, and `["BertModel"]` none.
+    - `dtype="bfloat16"` or `"float16"` holds the weights in half the memory, on every device and with no copy on the
+      host. The arithmetic does not change. A weight becomes float32 again when it is trained, or gets a value that does
+      not fit, as from `nn.merge_lora`. So it pays for generating, and for the base of adapters. Without it, a parameter
+      takes 4 bytes, and a GPU's frozen weights stay in the host's memory too.
+    - `image_size=64` changes the size in a ResNet's `preprocessing`, also in the saved model.
     """
     blocks = None if quantize is None else format_named("from_pretrained: quantize", quantize)
     source = source_of(name_or_folder, revision)

@@ -65,10 +65,17 @@ class _Backbone(nn.Module):
 
 
 class MambaLM(LanguageModel):
-    """Maps (batch, time) token ids to (batch, time, vocabulary) logits through pre-norm Mamba blocks.
+    """A Mamba language model, to train from scratch. It is a `LanguageModel`, and each token costs it the same.
 
-    Its weights have the names of `transformers`' MambaForCausalLM. The head is tied to the embedding, unless `head`
-    is another layer, such as an `nn.PrototypeHead`. With a state from `new_state`, a call continues the last one.
+    It loads the `state_dict` of `MambaForCausalLM` in `transformers`.
+
+    Args:
+        vocabulary: The number of different tokens.
+        width: The size of each token's vector.
+        layers: The number of blocks.
+        d_state, d_conv, expand: As for `nn.Mamba`.
+        head: The last layer, such as an `nn.PrototypeHead`, or `nn.Linear(width, vocabulary, bias=False)` for an untied
+            one. By default it is tied to the embedding.
     """
 
     context = None
@@ -93,6 +100,10 @@ class MambaLM(LanguageModel):
         self.lm_head = head
 
     def new_state(self, batch: int = 1) -> list[MambaState]:
+        """Returns an empty state for `batch` sequences: a list with the state of each `nn.Mamba` block.
+
+        To start new sequences, call `.reset()` on each entry.
+        """
         return [block.mixer.new_state(batch) for block in self.backbone.layers]
 
     def forward(
@@ -102,7 +113,11 @@ class MambaLM(LanguageModel):
         labels: Operand = None,
         state: Sequence[MambaState] | None = None,
     ) -> Tensor:
-        """As for any language model. A state may also stand in the place of the mask, which it excludes."""
+        """Takes `input_ids`, `attention_mask` and `labels` as any `LanguageModel` does.
+
+        With a `state` from `new_state`, the call continues the one before. A state cannot go with a mask, so it may
+        also be the second argument: `model(ids, state)`.
+        """
         given: Any = attention_mask
         if state is None and isinstance(given, Sequence) and all(isinstance(x, MambaState) for x in given):
             attention_mask, state = None, given

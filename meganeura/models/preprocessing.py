@@ -24,9 +24,14 @@ def _sides(settings: Config, key: str) -> tuple[int, int]:
 
 
 class ImageModel(Savable):
+    """A pretrained ResNet or ViT. Call it with normalised images of shape (batch, channels, height, width).
+
+    A ResNet takes images of any size, and a ViT those of the `image_size` in its config.
+    """
+
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """The `size`, `crop`, `mean` and `std` for `data.ImageFolder`, from the model's preprocessor_config.json."""
+        """A dict of the `size`, `crop`, `mean` and `std` that the model expects, for `data.ImageFolder`."""
         if PREPROCESSOR not in self._companions:
             raise UsageError(f"{self._source} has no {PREPROCESSOR}, which would say how its images are prepared")
         settings = Config(json.loads(self._companions[PREPROCESSOR]), f"the {PREPROCESSOR} of {self._source}")

@@ -36,6 +36,8 @@ class Export(NamedTuple):
 
 
 class Savable(nn.Module):
+    """What every model on this page can do, except those that come from PyTorch, ONNX or NNEF."""
+
     _architecture: str  # transformers' class
     _body = ""  # the attribute with all but the head. Files of the body alone leave it out of their names.
     _output = "lm_head"  # the path of a layer that may be tied to the embedding
@@ -91,9 +93,14 @@ class Savable(nn.Module):
         return Export(type(self), self._saved_config(weights), weights)
 
     def save_pretrained(self, folder: files.Folder) -> None:
-        """Writes the model in float32, with the tokenizer that it came with, for `from_pretrained` and transformers.
+        """Writes the model into `folder`, for `models.from_pretrained` and for `transformers`.
 
-        Adapters are merged into the saved weights; the model keeps them. If writing fails, the folder is as it was.
+        The [folder](files.md#saved-models) gets the weights in float32, and the tokenizer that the model came with. It
+        may be the one that the model was loaded from. Adapters are merged into the saved weights, and the model keeps
+        them. If writing fails, the folder is as it was.
+
+        Saving takes 4 bytes a parameter on the host while it lasts, even for a quantized model. A model with layers
+        that its config cannot describe is refused.
         """
         path = files.as_path(folder)
         if (path / adapter_files.CONFIG).exists():

@@ -24,7 +24,14 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're") 
 
 
 class Tokenizer:
-    """Text to token ids and back. `end_of_text` is the id that ends a document, if there is one."""
+    """Turns text into token ids and back. `len()` gives the number of tokens.
+
+    It encodes one text at a time. For pairs of texts, or to align tokens with words, use the tokenizer of
+    `transformers`, which needs no PyTorch either.
+
+    Attributes:
+        end_of_text: The id that ends a document, or `None`.
+    """
 
     # As in transformers, for `data.Texts`.
     pad_token_id: int | None = None
@@ -39,7 +46,7 @@ class Tokenizer:
         return self._size
 
     def encode(self, text: str) -> np.ndarray:
-        """The ids, after the one for the start of a text if the model was trained with such."""
+        """Returns the ids of `text` as an int32 array, with the special tokens that the model expects around a text."""
         if not isinstance(text, str):
             raise UsageError(f"encode takes a string, not {type(text).__name__}")
         try:
@@ -52,9 +59,18 @@ class Tokenizer:
     def chat(
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False, **variables: Any
     ) -> np.ndarray:
-        """The ids of the messages in the model's own chat template. Each has a "role" and a "content".
+        """Returns the ids of a chat in the model's chat template, as `apply_chat_template` of `transformers` does.
 
-        `add_generation_prompt` adds the start of the assistant's turn. `variables` go to the template, such as `tools`.
+        A base model often has no template. In that case, load the tokenizer of its chat model. The name of a special
+        token in a message becomes that token.
+
+        The template is code from the model's publisher, so it runs in Jinja's sandbox. There it reaches no files and
+        none of your objects, but its time and memory are not limited. If it refuses a chat, the error gives its reason.
+
+        Args:
+            messages: A list of dicts, each with a "role" and a "content".
+            add_generation_prompt: Adds the start of the assistant's turn, so that the model answers next.
+            variables: Further keywords for the template, such as `tools=[...]` or `enable_thinking=False`.
         """
         text = self._chat_template().text(messages, bool(add_generation_prompt), variables)
         return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
@@ -102,7 +118,7 @@ class Tokenizer:
         return [x for x in closing if x in self._added][-1:]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text. A character of which the ids hold only a part becomes U+FFFD."""
+        """Returns the text of a row of `ids`, with any special tokens. An incomplete character becomes U+FFFD."""
         text = self._inner.decode(row_of_ids(ids, len(self)), skip_special_tokens=False)
         for spaced in _SPACED if self._tidies else ():
             text = text.replace(spaced, spaced.strip())
@@ -120,7 +136,7 @@ def _special_id(folder: Path, inner: Any, key: str) -> int | None:
 
 
 def load_tokenizer(name_or_folder: files.Folder, *, revision: str | None = None) -> Tokenizer:
-    """The tokenizer in a folder or a GGUF file, or of that model on the Hugging Face Hub at that `revision`."""
+    """Loads a model's `Tokenizer`. `name_or_folder` and `revision` are as for `models.from_pretrained`."""
     tokenizers, source = extra("tokenizers", "hub"), source_of(name_or_folder, revision, needs_tokenizer=True)
     folder = source.fetch([_TOKENIZER, *tokenizer_settings.FILES])
     if not (folder / _TOKENIZER).exists():

@@ -129,7 +129,11 @@ class _Recordings(ByLength):
 
 
 class Whisper(Savable):
-    """Maps (batch, bands, frames) features and (batch, time) token ids to the logits of each next token."""
+    """The Whisper model for speech recognition.
+
+    A recording's `samples` are one row of floats from −1 to 1, such as `soundfile.read` gives for one channel. `rate`
+    is the number of samples in a second.
+    """
 
     _architecture, _body, _output = "WhisperForConditionalGeneration", "model", "proj_out"
     _unadapted = ("proj_out",)
@@ -153,7 +157,14 @@ class Whisper(Savable):
         decoder_attention_mask: Operand = None,
         labels: Operand = None,
     ) -> Tensor:
-        """With `labels` the result is the loss. The ids may then be left out: they are the labels, one place later."""
+        """Returns the logits of each next token. With `labels` it returns the loss.
+
+        Args:
+            input_features: A batch of `features`, of shape (batch, bands, frames).
+            decoder_input_ids: Token ids of shape (batch, time). With `labels` they may be left out, and are then the
+                labels one place later.
+            decoder_attention_mask: No token sees the places where it is 0.
+        """
         if decoder_input_ids is None:
             if labels is None:
                 raise UsageError("Whisper needs decoder_input_ids, or else labels, and then no loss=")
@@ -186,7 +197,7 @@ class Whisper(Savable):
         return Vocabulary(self._generation, len(self.proj_out.weight))
 
     def features(self, samples: Any, rate: int = audio.RATE) -> np.ndarray:
-        """The (bands, frames) log-mel features of up to 30 seconds of sound, which has `rate` samples a second."""
+        """Returns the log-mel features of up to 30 seconds of `samples` at that `rate`, of shape (bands, 3000)."""
         return self._log_mel(self._one_window(samples, rate, "the recording"), rate)
 
     def transcribe(
@@ -199,9 +210,16 @@ class Whisper(Savable):
         device: str = "auto",
         precision: str = FLOAT32,
     ) -> np.ndarray:
-        """The token ids of the words in a recording of any length, each the likeliest after those before it.
+        """Returns the token ids of the words in a recording of any length.
 
-        `language` is a code such as "en"; by default the model finds it. `task="translate"` gives English.
+        It always takes the likeliest token. It has no beam search, does not retry at a higher temperature, and returns
+        no timestamps. Past 30 seconds it goes on from the end of the last whole phrase, as `transformers` does.
+
+        Args:
+            samples, rate: One recording.
+            language: A code such as "de". By default the model finds the language.
+            task: "translate" gives English.
+            device, precision: As for `mn.compile`.
         """
         prompt = (vocabulary := self._vocabulary()).prompt(language, task)
         features = self._log_mel(audio.checked_sound(samples, "the recording"), rate)
@@ -217,7 +235,14 @@ class Whisper(Savable):
         language: str | None = None,
         task: str | None = None,
     ) -> ByLength:
-        """A data set for `fit` with `loss=mn.cross_entropy`, of recordings of up to 30 seconds and what each says."""
+        """Returns a data set for fine-tuning, with `mn.fit` and `loss=mn.cross_entropy`.
+
+        Args:
+            recordings, rate: Recordings of up to 30 seconds each.
+            texts: What each of them says.
+            tokenizer: The model's own.
+            language, task: As for `transcribe`. A multilingual model needs the language here.
+        """
         if isinstance(texts, str) or not len(texts) or len(texts) != len(recordings):
             raise UsageError(
                 "Whisper: a data set needs a list of at least one recording, and one with the text of each"

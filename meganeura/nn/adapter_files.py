@@ -34,7 +34,11 @@ def _named(found: dict[str, Adapter]) -> dict[str, State]:
 
 
 def save_lora(model: Module, folder: files.Folder) -> None:
-    """Writes the adapters and the `modules_to_save` in peft's `adapter_config.json` and `adapter_model.safetensors`."""
+    """Writes the `model`'s adapters and `modules_to_save` into `folder`, in [peft's format](files.md#adapters).
+
+    It refuses a folder that holds a model. It also refuses a model whose other changes would be lost: one with further
+    weights that are not frozen, or with blocks from `grow`.
+    """
     if not (found := adapters(model)):
         raise UsageError("save_lora: the model has no adapters; add_lora gives it some")
     if ((path := files.as_path(folder)) / "config.json").exists():
@@ -107,9 +111,11 @@ def _whole(model: Module, config: Config) -> Whole:
 
 
 def load_lora(model: M, folder: files.Folder) -> M:
-    """Gives the model the adapters that `save_lora` or peft wrote, in place of any that it has, and freezes the rest.
+    """Gives the `model` the adapters in `folder`, which `nn.save_lora` or peft wrote. Returns the model.
 
-    Their `modules_to_save` get the file's weights, and go on training. After an error nothing has changed.
+    They replace any adapters that it has. They and their `modules_to_save` can be trained further, and all else is
+    frozen. If the adapter has a new classifier, load the base with the same `num_labels`. After an error, nothing has
+    changed.
     """
     path, layers = files.as_path(folder), linear_layers(model)
     config = Config(files.read_json(path / CONFIG), str(path / CONFIG))

@@ -14,10 +14,17 @@ from .module import Module
 
 
 class Attention(Module):
-    """Multi-head attention on (batch, time, width): `qkv`, then `mn.attention`, then `proj`.
+    """Multi-head self-attention or cross-attention, on (batch, time, width).
 
-    `kv_heads` fewer than `heads` share keys and values. `rope_base` turns rotary positions on. With a `context`,
-    (batch, other time, width), the keys and values come from it.
+    It stands for PyTorch's `MultiheadAttention`. Its `qkv.weight`, `qkv.bias` and `proj` are that layer's
+    `in_proj_weight`, `in_proj_bias` and `out_proj`.
+
+    Args:
+        width: The size of the last axis, which the heads share out.
+        heads: The number of heads.
+        kv_heads: Fewer heads for keys and values, which gives grouped-query attention.
+        causal, window, dropout: As for `mn.attention`.
+        rope_base: Turns rotary positions on, with this base, such as 10000.
     """
 
     def __init__(
@@ -43,6 +50,12 @@ class Attention(Module):
     def forward(
         self, x: Operand, context: Operand = None, mask: Operand = None, *, _attend: Callable[..., Tensor] = attention
     ) -> Tensor:
+        """Returns a tensor in the shape of `x`. Unlike PyTorch's layer, it does not take queries, keys and values.
+
+        Args:
+            context: For cross-attention: what the keys and values are made from, of shape (batch, other time, width).
+            mask: Bools that broadcast to (batch, heads, queries, keys). True means that the query sees the key.
+        """
         if (x := tensor(x)).ndim != 3:
             raise shape_error("Attention", "needs (batch, time, width)", x)
         width = self.proj.in_features
@@ -68,7 +81,10 @@ class Attention(Module):
 
 
 class SwiGLU(Module):
-    """down_proj(silu(gate_proj(x)) · up_proj(x)), Llama's feed-forward block."""
+    """Llama's feed-forward block: `down_proj(silu(gate_proj(x)) * up_proj(x))`.
+
+    It maps a last axis of `width` to `hidden` and back.
+    """
 
     def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
         self.gate_proj, self.up_proj = Linear(width, hidden, bias), Linear(width, hidden, bias)

@@ -58,25 +58,28 @@ class _Convolution(Module):
 
 
 class Conv1d(_Convolution):
-    """See `mn.conv1d`, and `mn.pad` for the modes. The weight is (out_channels, in_channels / groups, kernel_size)."""
+    """A convolution of (batch, channels, length). The weight is (out_channels, in_channels / groups, kernel_size)."""
 
     _axes = 1
 
 
 class Conv2d(_Convolution):
-    """See `mn.conv2d`, and `mn.pad` for the modes. The weight is (out_channels, in_channels / groups, *kernel_size)."""
+    """A convolution of (batch, channels, H, W). The weight is (out_channels, in_channels / groups, kH, kW)."""
 
     _axes = 2
 
 
 class Conv3d(_Convolution):
-    """See `mn.conv3d`, and `mn.pad` for the modes. The weight is (out_channels, in_channels / groups, *kernel_size)."""
+    """A convolution of (batch, channels, D, H, W). The weight is (out_channels, in_channels / groups, kD, kH, kW)."""
 
     _axes = 3
 
 
 class ConvTranspose2d(Module):
-    """See `mn.conv_transpose2d`. The weight is (in_channels, out_channels / groups, *kernel_size)."""
+    """Applies `mn.conv_transpose2d`. The weight is (in_channels, out_channels / groups, kH, kW).
+
+    `output_padding` adds rows and columns at the end of the result. `padding` must be numbers.
+    """
 
     def __init__(
         self,
@@ -109,28 +112,28 @@ class _Pool(Module):
 
 
 class MaxPool1d(_Pool):
-    """See `mn.max_pool1d`."""
+    """Applies `mn.max_pool1d`."""
 
     def forward(self, x: Operand) -> Tensor:
         return conv.max_pool1d(x, self.kernel_size, self.stride, self.padding)
 
 
 class AvgPool1d(_Pool):
-    """See `mn.avg_pool1d`."""
+    """Applies `mn.avg_pool1d`."""
 
     def forward(self, x: Operand) -> Tensor:
         return conv.avg_pool1d(x, self.kernel_size, self.stride, self.padding)
 
 
 class MaxPool2d(_Pool):
-    """See `mn.max_pool2d`."""
+    """Applies `mn.max_pool2d`."""
 
     def forward(self, x: Operand) -> Tensor:
         return conv.max_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
 class AvgPool2d(_Pool):
-    """See `mn.avg_pool2d`."""
+    """Applies `mn.avg_pool2d`."""
 
     def forward(self, x: Operand) -> Tensor:
         return conv.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
@@ -168,7 +171,7 @@ class AdaptiveAvgPool2d(_AdaptivePool):
 
 
 class Upsample(Module):
-    """See `mn.upsample`."""
+    """Resizes to `size` or by `scale_factor`. `mode` and `align_corners` are as for `mn.upsample`."""
 
     def __init__(
         self,

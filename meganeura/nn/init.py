@@ -19,8 +19,10 @@ _skipping = ContextVar("skipping", default=False)
 
 
 def seed(n: int) -> None:
-    """Seeds what is made from now on: the initial values of layers, and the shuffles and draws of trainers and
-    programs that are given no `seed`. A process starts with seed 0.
+    """Sets the seed to `n`, to make a run reproducible. A process starts with seed 0.
+
+    It applies to what is made from now on: the initial weights of layers, and the shuffles and random draws of trainers
+    and programs that get no `seed` of their own. Each further trainer of one model gets other draws.
     """
     global _generator
     _generator = np.random.default_rng((n := integer("seed", "n", n)) % 2**64)

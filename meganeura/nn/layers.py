@@ -16,7 +16,10 @@ from .module import Module
 
 
 class Linear(Module):
-    """x @ weight.T + bias, with weight (out_features, in_features)."""
+    """A dense layer from `in_features` to `out_features`: `x @ weight.T + bias`.
+
+    The weight has the shape (out_features, in_features).
+    """
 
     lora: Adapter | None = None
 
@@ -48,9 +51,9 @@ class TransposedLinear(Linear):
 
 
 class Embedding(Module):
-    """The rows of weight (num_embeddings, embedding_dim) at integer ids.
+    """A table that turns integer ids into vectors. Its weight is (`num_embeddings`, `embedding_dim`).
 
-    The row `padding_idx` starts as zeros, and gets no gradient from here.
+    The row `padding_idx` starts as zeros, and looking it up gives it no gradient.
     """
 
     padding_idx: int | None = None
@@ -72,7 +75,7 @@ class Embedding(Module):
 
 
 class Flatten(Module):
-    """Joins the axes from `start_dim` to `end_dim`."""
+    """Joins the axes from `start_dim` to `end_dim` into one. By default it keeps the batch axis."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
@@ -82,7 +85,7 @@ class Flatten(Module):
 
 
 class Identity(Module):
-    """Returns its input. Any arguments are ignored, so that it can stand in for another layer."""
+    """Returns its input. It ignores `args` and `kwargs`, so that it can stand in for another layer."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -92,7 +95,7 @@ class Identity(Module):
 
 
 class Dropout(Module):
-    """See `mn.dropout`."""
+    """Applies `mn.dropout` with probability `p`, in training only."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = p
@@ -102,7 +105,7 @@ class Dropout(Module):
 
 
 class ReLU(Module):
-    """max(x, 0)."""
+    """Applies `mn.relu`."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
@@ -112,7 +115,7 @@ class ReLU(Module):
 
 
 class LeakyReLU(Module):
-    """x where it is positive, else negative_slope · x."""
+    """Applies `mn.leaky_relu` with that `negative_slope`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
@@ -122,7 +125,7 @@ class LeakyReLU(Module):
 
 
 class GELU(Module):
-    """See `mn.gelu`."""
+    """Applies `mn.gelu`. `approximate="tanh"` gives GPT-2's approximation."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -132,7 +135,7 @@ class GELU(Module):
 
 
 class SiLU(Module):
-    """x · sigmoid(x)."""
+    """Applies `mn.silu`."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
@@ -142,14 +145,14 @@ class SiLU(Module):
 
 
 class Sigmoid(Module):
-    """1 / (1 + e⁻ˣ)."""
+    """Applies `mn.sigmoid`."""
 
     def forward(self, x: Operand) -> Tensor:
         return elementwise.sigmoid(x)
 
 
 class Tanh(Module):
-    """The hyperbolic tangent."""
+    """Applies `mn.tanh`."""
 
     def forward(self, x: Operand) -> Tensor:
         return elementwise.tanh(x)

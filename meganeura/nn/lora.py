@@ -99,14 +99,21 @@ def add_lora(
     dropout: float = 0.0,
     modules_to_save: str | Iterable[str] | None = None,
 ) -> M:
-    """Freezes the model and adds a trained x @ A.T @ B.T · alpha / rank to linear layers. It computes what it did.
+    """Freezes the `model`, and adds trainable low-rank adapters (LoRA) to its linear layers. Returns the model.
 
-    `alpha` defaults to `rank`. A target is a layer's name or its last parts, such as "q_proj" or "mlp.c_proj". By
-    default all linear layers are adapted but a pretrained model's head, tied ones, and Mamba's `dt_proj` and
-    `out_proj`. `dropout` is applied to the adapters' x in training.
+    An adapted layer adds `x @ A.T @ B.T · alpha / rank` to its result. A and B are its weights `lora.A` and `lora.B`. B
+    starts as zeros, so at first the model computes what it did.
 
-    The `modules_to_save` are named in the same way. They train whole, without adapters, and `save_lora` writes them
-    too. So it is with the classifier of a pretrained encoder, unless that is a target.
+    Args:
+        rank: The inner size of the adapters, such as 8.
+        alpha: Scales the adapters. By default it equals `rank`.
+        targets: The layers to adapt, each by its name or the last parts of that, such as "q_proj" or "mlp.c_proj". By
+            default it takes all linear layers but a pretrained transformer's head and those with a tied weight. It also
+            leaves out Mamba's `dt_proj` and `out_proj`, whose adapters `transformers` would not apply.
+        dropout: The probability of dropout on the adapters' input, in training.
+        modules_to_save: Modules that are trained whole instead, named in the same way, such as `["lm_head", "norm"]`.
+            The classifier of a pretrained text encoder or ViT always is, unless it is a target. As in peft, a tied
+            weight in such a module becomes a weight of its own.
     """
     if (rank := integer("add_lora", "rank", rank, 1)) > MOST_RANK:
         raise UsageError(f"add_lora: rank must be at most {MOST_RANK}, not {rank}")
@@ -136,7 +143,14 @@ def _merged(layer: Linear) -> np.ndarray:
 
 
 def merge_lora(model: M) -> M:
-    """Adds the adapters into the weights, removes them, and unfreezes what `add_lora` froze."""
+    """Adds the adapters into the `model`'s weights, and removes them. Returns the model.
+
+    What `nn.add_lora` froze is unfrozen. An adapted head is no longer tied to the embedding.
+
+    Quantized weights become float32 and stay frozen, and the results stay the same. Quantizing them again would round
+    away a part of what was learned. So to keep a model small, leave its adapters unmerged. To be rid of the base's
+    rounding, load the base without `quantize`, and then load and merge the adapters.
+    """
     if not (layers := [layer for layer in linear_layers(model).values() if layer.lora is not None]):
         raise UsageError("merge_lora: the model has no adapters")
     tied = tied_parameters(model)

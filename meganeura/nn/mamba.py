@@ -27,11 +27,15 @@ class MambaState(Memory):
 
 
 class Mamba(Module):
-    """A selective state-space mixer on (batch, time, d_model), without norm or residual.
+    """The Mamba-1 block, a selective state-space model on (batch, time, d_model). It has no norm and no residual.
 
-    Parameter names and initial values are those of `transformers`' MambaMixer. Called with a state from `new_state`,
-    it continues the sequence of the call before, at a cost that does not depend on what came before. Gradients stop
-    at the start of each step.
+    Its parameters have the names and initial values of `MambaMixer` in `transformers`.
+
+    Args:
+        d_model: The size of the last axis.
+        d_state: The number of states for each channel.
+        d_conv: The width of the convolution over time.
+        expand: The block has this many times `d_model` channels inside.
     """
 
     _unadapted = ("dt_proj", "out_proj")  # transformers reads their weights directly, and would miss an adapter
@@ -57,10 +61,15 @@ class Mamba(Module):
         self.out_proj = Linear(channels, d_model, bias=False)
 
     def new_state(self, batch: int = 1) -> MambaState:
+        """Returns an empty state for `batch` sequences. It lives on the device, and its `.reset()` empties it again."""
         return MambaState(integer("Mamba", "batch", batch, 1), self.D.size, self.d_state, self.d_conv)
 
     def scan_input(self, x: Operand) -> Tensor:
-        """What a call without a state gives its scan as x, which `D` multiplies: (batch, time, expand · d_model)."""
+        """Returns what the block gives `mn.ssm_scan` as its `x`, which the skip weight `D` multiplies.
+
+        The shape is (batch, time, expand · d_model). It is for local losses, and costs nothing beside a call of the
+        block on the same `x` without a state.
+        """
         return self._branches(x, None, None)[0]
 
     def _branches(self, x: Operand, state: MambaState | None, count: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -79,7 +88,11 @@ class Mamba(Module):
         return silu(self.conv1d(x.swapaxes(1, 2)).swapaxes(1, 2)), z
 
     def forward(self, x: Operand, state: MambaState | None = None, *, _count: Tensor | None = None) -> Tensor:
-        """The steps from `_count` on are padding, which leaves the state alone."""
+        """Returns a tensor in the shape of `x`.
+
+        With a `state` from `new_state`, the call continues the sequence of the call before, so a long sequence can be
+        trained in chunks. Gradients flow between the calls of one training step, and stop at its start.
+        """
         x, z = self._branches(x, state, _count)
         step, b, c = layout.split(self.x_proj(x), [-2 * self.d_state, -self.d_state], -1)
         h0 = None if state is None else state.ssm._pending(x)

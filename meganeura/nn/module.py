@@ -41,10 +41,19 @@ def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, 
 
 
 class Module:
-    """Subclass it and write `forward`.
+    """The base of all layers and models. Subclass it, make the layers in `__init__`, and write `forward`.
 
-    Attributes that are parameters, buffers, modules, or lists or dicts of them are found and named by their path,
-    such as `blocks.0.qkv.weight`. Calling a module builds graph; `mn.compile(module)` gives a function of arrays.
+    Attributes that are parameters, buffers or modules are found by themselves, also inside lists and dicts. Each is
+    named by its path, such as `blocks.0.qkv.weight`. There is no need to call `super().__init__()`.
+
+    Calling a module gives a `mn.Tensor`, which has no numbers. To get them, call `mn.compile(module)(x)`.
+    `print(module)` shows a summary: its tree, the shapes of its weights, and how many are trained and frozen.
+
+    An array cannot replace a parameter or a buffer, so assign `nn.Parameter(array)`. Training warns of a parameter that
+    a module uses but does not hold, such as one of a layer that is made in `forward`.
+
+    Methods:
+        forward: Computes the module's result from tensors. Write it in your subclass.
     """
 
     _unadapted: tuple[str, ...] = ()  # the attributes that `add_lora` passes over, unless they are its targets
@@ -110,17 +119,21 @@ class Module:
         return {name: x for name, x in _walk(self, "", ()) if isinstance(x, Module)}
 
     def named_modules(self) -> list[tuple[str, Module]]:
-        """Each module once, under its first path. This one comes first, with the path ""."""
+        """Lists this module and all those in it, as pairs of path and module. This one has the path "".
+
+        A module that is held twice is listed once, under its first path.
+        """
         first: dict[int, tuple[str, Module]] = {}
         for name, module in self._named_modules().items():
             first.setdefault(id(module), (name, module))
         return list(first.values())
 
     def modules(self) -> list[Module]:
+        """Lists this module and all those in it."""
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """Each parameter once, under its first name."""
+        """Lists the parameters, as pairs of name and parameter. A tied weight is listed once, under its first name."""
         first: dict[int, tuple[str, Parameter]] = {}
         for name, state in self._named_state().items():
             if isinstance(state, Parameter):
@@ -128,34 +141,52 @@ class Module:
         return list(first.values())
 
     def parameters(self) -> list[Parameter]:
+        """Lists the parameters, frozen ones included."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the current values of all parameters and buffers. A tied weight stands under each of its names."""
+        """Returns copies of all parameters and buffers, as a dict of NumPy arrays.
+
+        A tied weight stands under each of its names. To save the weights, write `np.savez(path, **model.state_dict())`.
+        """
         with lock:
             return {name: state.numpy() for name, state in self._named_state().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
-        """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
+        """Loads weights and buffers. After an error, nothing has changed.
+
+        Args:
+            values: A dict of arrays by name, such as a `state_dict()` of ours or of PyTorch's, or what `np.load` reads.
+                For a checkpoint, use `mn.load_weights`.
+            strict: False passes over missing and unexpected names.
+        """
         load_values({name: state._variable for name, state in self._named_state().items()}, values, strict)
 
     def freeze(self) -> Self:
-        """Keeps training from changing the parameters. Batch norms hold their statistics, and normalise by those."""
+        """Keeps training from changing the module's parameters, and returns the module.
+
+        Its batch norms keep their running statistics too, and normalise by them. Its dropout stays on.
+        """
         for state in self._named_state().values():
             state._variable.frozen = True
         return self
 
     def unfreeze(self) -> Self:
+        """Undoes `freeze`, and returns the module."""
         for state in self._named_state().values():
             state._variable.frozen = False
         return self
 
     def eval(self) -> Self:
-        """Keeps it in evaluation mode during training: no dropout, and no new statistics. Parameters still train."""
+        """Keeps the module in evaluation mode even during training, and returns it.
+
+        Its dropout is off. Its batch norms keep their running statistics, and normalise by them. Its parameters still
+        train. You need not call it for inference, which is in evaluation mode anyway.
+        """
         return self.train(False)
 
     def train(self, mode: bool = True) -> Self:
-        """Ends `eval`."""
+        """Undoes `eval`, and returns the module. `mode=False` is `eval`. To train a model, use `mn.fit`."""
         if not isinstance(mode, bool | np.bool_):
             raise argument_error("train", f"it takes True or False, not {type(mode).__name__}; mn.fit trains a model")
         self._evaluating, above = not mode, (*_switching.get(), id(self))
@@ -171,7 +202,7 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """In `forward`, whether it is traced for training. Elsewhere, whether it would be. Assigning calls `train`."""
+        """In `forward`, whether this is training. Elsewhere, False after `eval`. Assigning it calls `train`."""
         graph = tracing.get()
         return not (self._evaluating or evaluating.get()) and (graph is None or graph._training)
 
@@ -194,7 +225,7 @@ class Module:
 
 
 class Sequential(Module):
-    """Applies layers, or plain functions, one after another."""
+    """Applies `layers` one after another. They may be modules or plain functions. It can be indexed and sliced."""
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for layer in layers:

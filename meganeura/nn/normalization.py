@@ -33,7 +33,7 @@ class _LastAxes(Module):
 
 
 class LayerNorm(_LastAxes):
-    """(x − mean) / √(variance + eps) · weight + bias over the last axes."""
+    """Applies `mn.layer_norm` over the last axes, which have the sizes `normalized_shape`."""
 
     def __init__(
         self,
@@ -50,7 +50,10 @@ class LayerNorm(_LastAxes):
 
 
 class RMSNorm(_LastAxes):
-    """x / √(mean(x²) + eps) · weight over the last axes."""
+    """Applies `mn.rms_norm` over the last axes, which have the sizes `normalized_shape`.
+
+    The default `eps` is 1e-6, which is not PyTorch's.
+    """
 
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float = 1e-6, elementwise_affine: bool = True
@@ -62,7 +65,7 @@ class RMSNorm(_LastAxes):
 
 
 class GroupNorm(Module):
-    """See `mn.group_norm`."""
+    """Applies `mn.group_norm` to `num_channels` channels in `num_groups` groups."""
 
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         self.num_groups, self.eps = num_groups, eps
@@ -103,15 +106,27 @@ class _BatchNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
-    """`BatchNorm2d` for (batch, channels) or (batch, channels, length)."""
+    """Batch normalisation of (batch, channels) or (batch, channels, length).
+
+    `num_features` and `momentum` are as for `nn.BatchNorm2d`.
+    """
 
     _further_axes: ClassVar = {2: "", 3: ", length"}
 
 
 class BatchNorm2d(_BatchNorm):
-    """Normalises each channel of (batch, channels, H, W): in training by the batch, otherwise by running statistics.
+    """Batch normalisation of (batch, channels, H, W).
 
-    With `momentum=None` those are the plain average of all batches so far. A frozen layer acts as in evaluation.
+    In training it normalises each channel by the batch's statistics, and updates its running ones. In evaluation, and
+    while it is frozen, it normalises by the running ones.
+
+    Training needs at least two values for each channel. One value is an error, except in the batch that is left over at
+    the end of an epoch of `mn.fit`. That batch is normalised as in evaluation.
+
+    Args:
+        num_features: The number of channels.
+        momentum: The share that each batch has in the running statistics. `None` gives the plain average of all batches
+            so far.
     """
 
     _further_axes: ClassVar = {4: ", height, width"}

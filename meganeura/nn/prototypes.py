@@ -40,12 +40,18 @@ def _unit(x: Tensor) -> Tensor:
 
 
 class PrototypeHead(Module):
-    """Maps (…, features) to (…, classes): `scale` times the cosine between the input and each class's prototype.
+    """A classifier head that scores each class by the cosine between the input and that class's prototype.
 
-    The prediction is the largest. The prototypes are fixed and well separated, or with `learned=True` trained from
-    there. Train with `head.loss`, a softmax over the scaled cosines. `head.cosine_loss`, the mean of (1 − cos)² to the
-    right prototype, is only for fixed prototypes: nothing in it keeps learned ones apart, so they and all outputs
-    collapse toward one direction, where that loss is zero whatever the labels.
+    It maps (…, `features`) to (…, `classes`). The prototypes start far apart. Up to features + 1 of them are the
+    corners of a regular simplex, and up to 2 · features are opposite pairs of orthogonal directions. More are pushed
+    apart from random directions, and more than 2,048 stay random.
+
+    Args:
+        learned: Whether the prototypes are trained. By default they are fixed.
+        scale: Multiplies the cosines.
+
+    Methods:
+        loss: The usual loss to train it with, which is `mn.cross_entropy`.
     """
 
     def __init__(self, features: int, classes: int, learned: bool = False, scale: float = 16.0) -> None:
@@ -66,7 +72,12 @@ class PrototypeHead(Module):
     loss = staticmethod(losses.cross_entropy)
 
     def cosine_loss(self, scores: Operand, labels: Operand, ignore_index: int = -100) -> Tensor:
-        """The mean of (1 − cos)² to each label's prototype, given this head's result."""
+        """The mean of (1 − cos)² to the prototypes of the `labels`, given the head's result as `scores`.
+
+        Labels that are `ignore_index` are skipped. Use this loss only with fixed prototypes. Nothing in it keeps
+        learned ones apart, so they and all outputs collapse toward one direction, where the loss is 0 whatever the
+        labels.
+        """
         scores, op = floats(scores), "cosine_loss"
         classes = scores.shape[-1]
         labels = losses.class_labels(op, scores, checked(labels, Bounds(op, 0, classes, ignore_index)))

@@ -41,9 +41,15 @@ def in_blocks(name: str, value: np.ndarray, format: BlockFormat) -> Quantized:
 
 
 def quantize(model: M, format: str, targets: str | Iterable[str] | None = None) -> M:
-    """Rounds the weights of linear layers to blocks of "int8" or "nf4", holds them so, and freezes them.
+    """Rounds the weights of the `model`'s linear layers to 8 or 4 bits, and freezes them. Returns the model.
 
-    `targets` are as for `add_lora`. By default all are taken but a pretrained model's head and tied ones.
+    You can then generate with it, or train adapters on it with `nn.add_lora`, which is known as QLoRA. A quantized
+    weight becomes float32 again if you unfreeze and train it.
+
+    Args:
+        format: "int8" or "nf4". [Quantized weights](support.md#quantized-weights) describes them.
+        targets: The layers to quantize, named as for `nn.add_lora`. By default it takes all but a pretrained
+            transformer's head and those with a tied weight.
     """
     blocks, layers = format_named("quantize: the format", format), linear_layers(model)
     if targets is None:

@@ -93,9 +93,9 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memory. It gives the last layer's h at every step, and every layer's last (h, c).
+    """A long short-term memory (LSTM) network.
 
-    With `lengths`, each sequence ends there: its later outputs are 0, and the reverse direction starts at its end.
+    `proj_size`, if it is not 0, projects each hidden state down to that size.
     """
 
     _gates, _cell = 4, lstm_cell
@@ -103,13 +103,20 @@ class LSTM(_Recurrent):
     def forward(
         self, x: Operand, hx: tuple[Operand, Operand] | None = None, lengths: Operand = None
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Returns `outputs, (h, c)`: the last layer's hidden state at every step, and every layer's last state.
+
+        Args:
+            hx: The first state `(h, c)`. By default it is zeros.
+            lengths: The length of each sequence, in place of PyTorch's packed sequences. A sequence's outputs are 0
+                from there on, its last state is the one at its end, and the reverse direction starts there.
+        """
         if hx is not None and not isinstance(hx, tuple | list):
             raise argument_error("LSTM", "the first state must be a pair (h, c)")
         return self._run(x, hx, lengths)
 
 
 class GRU(_Recurrent):
-    """Gated recurrent units. It gives the last layer's h at every step, and every layer's last h. See `LSTM`."""
+    """A network of gated recurrent units (GRU)."""
 
     _gates, _cell = 3, gru_cell
 
@@ -126,5 +133,6 @@ class GRU(_Recurrent):
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
 
     def forward(self, x: Operand, hx: Operand = None, lengths: Operand = None) -> tuple[Tensor, Tensor]:
+        """Returns `outputs, h`. `hx` is the first `h`, and `lengths` is as for `nn.LSTM`."""
         y, (h,) = self._run(x, None if hx is None else (hx,), lengths)
         return y, h

@@ -175,11 +175,21 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """softmax(q kᵀ · scale + bias) v on (batch, heads, time, width), without storing the scores.
+    """Scaled dot-product attention: `softmax(q @ kᵀ · scale + bias) @ v`.
 
-    `k` and `v` may have fewer heads or another length. `mask` (True attends) and `bias` broadcast to
-    (batch, heads, Tq, Tk). `causal` aligns the last query with the last key. `window` counts the keys seen, the
-    query's own included; without `causal` it reaches as far ahead too. A query that sees no key gives zeros.
+    It runs as flash attention, which does not store the scores. A query that sees no key gives zeros.
+
+    Args:
+        q, k, v: Queries, keys and values, of shape (batch, heads, time, width). `k` and `v` may have another length
+            than `q`, and fewer heads (grouped-query attention).
+        causal: Lets no query see a later key. If there are more keys than queries, the last query is aligned with the
+            last key. PyTorch aligns the first ones.
+        mask: Bools that broadcast to (batch, heads, queries, keys). True means that the query sees the key.
+        bias: Floats that broadcast to the same shape, and are added to the scores.
+        window: A sliding window: how many keys a query sees, its own included. Without `causal` it sees as far ahead
+            too.
+        scale: By default 1 / √width.
+        dropout: The probability of dropping an attention weight, in training.
     """
     q, k, v = floats(q), floats(k), floats(v)
     if getattr(causal, "ndim", 0):  # PyTorch has the mask in this place
@@ -274,9 +284,10 @@ def _spelled_out(*arguments: Any) -> list[Tensor]:
 
 
 def rope(x: Operand, positions: Operand = None, base: float = 10000.0) -> Tensor:
-    """Rotary position embedding of (…, time, width): rotates elements i and i + width/2 by position · base^(−2i/width).
+    """Rotary position embedding (RoPE) of (…, time, width), as in Llama.
 
-    `positions` is (time,), or (batch, time) for the first axis of `x`; by default 0, 1, 2, ….
+    It rotates each pair of elements i and i + width/2 by the angle `position · base^(−2i/width)`. `positions` has the
+    shape (time,) or (batch, time), and is 0, 1, 2, … by default.
     """
     x = floats(x)
     if x.ndim < 2 or x.shape[-1] % 2:

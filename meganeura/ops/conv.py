@@ -112,7 +112,7 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The cross-correlation of x (batch, in, H, W) with weight (out, in / groups, kH, kW)."""
+    """Convolves `x` of (batch, in, H, W) with a `weight` of (out, in / groups, kH, kW)."""
     return convolve("conv2d", *conv_operands("conv2d", 2, x, weight), bias, stride, padding, dilation, groups)
 
 
@@ -125,7 +125,7 @@ def conv1d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The cross-correlation of x (batch, in, length) with weight (out, in / groups, size)."""
+    """Convolves `x` of (batch, in, length) with a `weight` of (out, in / groups, size)."""
     return convolve("conv1d", *conv_operands("conv1d", 1, x, weight), bias, stride, padding, dilation, groups)
 
 
@@ -138,7 +138,7 @@ def conv3d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The cross-correlation of x (batch, in, D, H, W) with weight (out, in / groups, kD, kH, kW)."""
+    """Convolves `x` of (batch, in, D, H, W) with a `weight` of (out, in / groups, kD, kH, kW)."""
     return convolve("conv3d", *conv_operands("conv3d", 3, x, weight), bias, stride, padding, dilation, groups)
 
 
@@ -152,7 +152,10 @@ def conv_transpose2d(
     groups: int = 1,
     output_padding: Pair = 0,
 ) -> Tensor:
-    """The adjoint of `conv2d`, of x (batch, in, H, W) with weight (in, out / groups, kH, kW)."""
+    """The transposed convolution of `x` of (batch, in, H, W) with a `weight` of (in, out / groups, kH, kW).
+
+    `output_padding` adds rows and columns at the end of the result. It must be less than the stride.
+    """
     op = "conv_transpose2d"
     x, weight, form = floats(x), floats(weight), _form(op, 2, stride, padding, dilation, groups)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[0] or x.shape[1] % form.groups:

@@ -213,18 +213,18 @@ def bitwise(op: Op, *operands: Operand) -> Tensor:
 
 
 def abs(x: Operand) -> Tensor:
-    """|x|. The gradient at 0 is 0."""
+    """The absolute value. The gradient at 0 is 0."""
     return arithmetic(ABS, x)
 
 
 def sign(x: Operand) -> Tensor:
-    """−1, 0 or 1; NaN stays. The gradient is 0."""
+    """−1, 0 or 1, by the sign. NaN stays NaN. The gradient is 0."""
     x = stop_gradient(x)
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
 def floor(x: Operand) -> Tensor:
-    """The greatest whole number that is at most x, in the type of x. The gradient is 0."""
+    """Rounds down to a whole number, and keeps the type. The gradient is 0."""
     if not (x := stop_gradient(x)).dtype.is_float:
         return x
     whole = cast(cast(x, INT32), FLOAT32)
@@ -232,12 +232,12 @@ def floor(x: Operand) -> Tensor:
 
 
 def ceil(x: Operand) -> Tensor:
-    """The least whole number that is at least x, in the type of x. The gradient is 0."""
+    """Rounds up to a whole number, and keeps the type. The gradient is 0."""
     return -floor(-x) if (x := tensor(x)).dtype.is_float else x
 
 
 def round(x: Operand) -> Tensor:
-    """The nearest whole number, in the type of x; halves go to the even one. The gradient is 0."""
+    """Rounds to the nearest whole number, and keeps the type. Halves go to the even one. The gradient is 0."""
     if not (x := stop_gradient(x)).dtype.is_float:
         return x
     size = abs(x)  # whose distance from its floor is exact, as that of a small negative number is not
@@ -247,7 +247,7 @@ def round(x: Operand) -> Tensor:
 
 
 def exp(x: Operand) -> Tensor:
-    """eˣ."""
+    """The exponential, eˣ."""
     return apply(EXP, [floats(x)])
 
 
@@ -267,7 +267,7 @@ def log1p(x: Operand) -> Tensor:
 
 
 def sqrt(x: Operand) -> Tensor:
-    """√x."""
+    """The square root."""
     return apply(SQRT, [floats(x)])
 
 
@@ -282,12 +282,12 @@ def reciprocal(x: Operand) -> Tensor:
 
 
 def sin(x: Operand) -> Tensor:
-    """The sine of radians."""
+    """The sine of an angle in radians."""
     return apply(SIN, [floats(x)])
 
 
 def cos(x: Operand) -> Tensor:
-    """The cosine of radians."""
+    """The cosine of an angle in radians."""
     return apply(COS, [floats(x)])
 
 
@@ -307,18 +307,21 @@ def _extreme(name: str, op: Op, a: Operand, b: Operand) -> Tensor:
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """The larger of each pair; NaN if either is. A tie splits the gradient."""
+    """The larger of `a` and `b`, or NaN if either is NaN. In a tie, each gets half of the gradient."""
     return _extreme("maximum", MAX, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """The smaller of each pair; NaN if either is. A tie splits the gradient."""
+    """The smaller of `a` and `b`, or NaN if either is NaN. In a tie, each gets half of the gradient."""
     return _extreme("minimum", MIN, a, b)
 
 
 @may_be_identity
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
-    """`x` limited to the range. NaN passes, and so does the gradient at the bounds themselves."""
+    """Limits `x` to the range from `min` to `max`, as PyTorch's `clamp` does. Either bound may be left out.
+
+    NaN stays NaN. The gradient passes at the bounds themselves.
+    """
     x = tensor(x)
     joint_shape("clip", *_promoted(*(given for given in (x, min, max) if given is not None))[0])
     if min is not None:
@@ -327,7 +330,7 @@ def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """`a` where the condition holds, else `b`."""
+    """Takes `a` where `condition` is true, and `b` elsewhere. Use it in place of `if` and of `masked_fill`."""
     condition, ((a, b), dtype) = tensor(condition), _promoted(a, b)
     shape = joint_shape("where", condition, a, b)
     return apply(WHERE, [expand(x, shape) for x in (cast(condition, BOOL), cast(a, dtype), cast(b, dtype))])
@@ -345,10 +348,10 @@ def isfinite(x: Operand) -> Tensor:
 
 @may_be_identity
 def astype(x: Operand, dtype: Any) -> Tensor:
-    """`x` as float32, int32, int64 or bool. Floats become integers by rounding toward zero.
+    """Converts to the `dtype` "float32", "int32", "int64" or "bool".
 
-    As int32 they saturate, and NaN becomes 0. An int64 is held as int32, but where it or a result computed from it does
-    not fit, that is an error.
+    Floats become integers by rounding toward zero. [Types](numerics.md#types) says what happens to a number that does
+    not fit.
     """
     x, name = tensor(x), dtype_of("astype", dtype)
     if name == "int64":
@@ -357,7 +360,7 @@ def astype(x: Operand, dtype: Any) -> Tensor:
 
 
 def stop_gradient(x: Operand) -> Tensor:
-    """`x`, with no gradient flowing back through it."""
+    """Returns `x`, but lets no gradient flow back through it. It is PyTorch's `detach`."""
     return apply(STOP_GRADIENT, [tensor(x)])
 
 
@@ -368,7 +371,7 @@ def relu(x: Operand) -> Tensor:
 
 
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
-    """x where it is positive, else negative_slope · x."""
+    """`x` where it is positive, and `negative_slope` times `x` elsewhere."""
     x = floats(x)
     return where(x > 0, x, x * negative_slope)
 
@@ -379,7 +382,7 @@ def sigmoid(x: Operand) -> Tensor:
 
 
 def silu(x: Operand) -> Tensor:
-    """x · sigmoid(x)."""
+    """x · sigmoid(x), also called Swish."""
     return apply(SILU, [floats(x)])
 
 
@@ -394,7 +397,7 @@ def logsigmoid(x: Operand) -> Tensor:
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
-    """x · Φ(x), or with `approximate="tanh"` GPT-2's approximation of it."""
+    """x · Φ(x), where Φ is the normal distribution function. `approximate="tanh"` gives GPT-2's approximation."""
     if approximate not in ("none", "tanh"):
         raise argument_error("gelu", f'approximate must be "none" or "tanh", not {approximate!r}')
     return apply(GELU if approximate == "none" else GELU_TANH, [floats(x)])

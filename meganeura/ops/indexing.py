@@ -143,7 +143,10 @@ def pick(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
-    """The slices of `x` at `indices` along `axis`; by default of the flattened tensor."""
+    """The slices of `x` at `indices` along `axis`. Without an axis, `x` is flattened first.
+
+    To index a NumPy array by a tensor, write `mn.take(table, ids, axis=0)`.
+    """
     x = tensor(x)
     if axis is None:
         x, axis = x.reshape(-1), 0
@@ -152,7 +155,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Tensor:
-    """For each element of `indices`, the element of `x` at that position along `axis` and its own along the others."""
+    """Picks an element along `axis` for each of the `indices`, as in NumPy. It is PyTorch's `gather`."""
     x = tensor(x)
     if axis is None:
         x, axis = x.reshape(-1), 0
@@ -175,7 +178,11 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def put(x: Operand, indices: Operand, values: Operand, axis: int | None = None) -> Tensor:
-    """A new tensor: `x` with what `take(x, indices, axis)` would read replaced by `values`. The last repeat wins."""
+    """Returns a copy of `x` with `values` at `indices` along `axis`. Use it in place of `x[i] = v`.
+
+    It replaces what `take(x, indices, axis)` would read. If an index is repeated, its last value wins. Unlike NumPy's,
+    it does not change `x`.
+    """
     x, values = tensor(x), tensor(values)
     if axis is None:
         return put(x.reshape(-1), indices, values, 0).reshape(x.shape)
@@ -194,7 +201,7 @@ def put(x: Operand, indices: Operand, values: Operand, axis: int | None = None) 
 
 
 def one_hot(indices: Operand, num_classes: int) -> Tensor:
-    """Floats with a new last axis that is 1 at the index and 0 elsewhere."""
+    """Adds a last axis of `num_classes` floats, which are 1 at each of the `indices` and 0 elsewhere."""
     num_classes = integer("one_hot", "num_classes", num_classes, 1)
     indices = checked(indices, Bounds("one_hot", 0, num_classes))
     return cast(indices[..., None] == arange(num_classes), FLOAT32)
@@ -210,13 +217,13 @@ def _triangle(op: str, x: Operand, k: int, side: int) -> Tensor:
 
 @numpy_keywords
 def triu(x: Operand, k: int = 0) -> Tensor:
-    """The matrices on the last two axes with zeros below diagonal `k`, counted upward from the main one."""
+    """The upper triangle of the last two axes: zeros below diagonal `k`, where 0 is the main one and 1 is above it."""
     return _triangle("triu", x, k, 1)
 
 
 @numpy_keywords
 def tril(x: Operand, k: int = 0) -> Tensor:
-    """The matrices on the last two axes with zeros above diagonal `k`."""
+    """The lower triangle of the last two axes: zeros above diagonal `k`, where 0 is the main one and 1 is above it."""
     return _triangle("tril", x, k, -1)
 
 

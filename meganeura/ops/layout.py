@@ -163,7 +163,7 @@ CONCAT: Op = Op(
 
 @may_be_identity
 def reshape(x: Operand, shape: int | Iterable[int]) -> Tensor:
-    """The same elements in row-major order under another shape. One size may be −1."""
+    """Gives the elements another `shape`, in row-major order. One size may be −1. It is also PyTorch's `view`."""
     x = tensor(x)
     asked = sizes = integers("reshape", "a size", shape, -1)
     if asked.count(-1) == 1 and 0 not in asked:
@@ -185,7 +185,7 @@ def flatten(op: str, x: Tensor, start: int, end: int) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def squeeze(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
-    """`x` without those axes of size 1; by default without all of them."""
+    """Removes axes of size 1: those in `axis`, or by default all of them."""
     x = tensor(x)
     axes = axes_of("squeeze", x, axis)
     if axis is not None and any(x.shape[i] != 1 for i in axes):
@@ -196,7 +196,7 @@ def squeeze(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def expand_dims(x: Operand, axis: int | Iterable[int]) -> Tensor:
-    """`x` with new axes of size 1, which stand at `axis` in the result."""
+    """Adds an axis of size 1 at each position in `axis`. It is PyTorch's `unsqueeze`."""
     x, given = tensor(x), integers("expand_dims", "axis", axis)
     ndim, sizes = x.ndim + len(given), iter(x.shape)
     if len(axes := {axis_of("expand_dims", x, one, ndim) for one in given}) < len(given):
@@ -206,7 +206,7 @@ def expand_dims(x: Operand, axis: int | Iterable[int]) -> Tensor:
 
 @may_be_identity
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
-    """The axes in the order `axes`; by default reversed."""
+    """Puts the axes in the order `axes`, or by default reverses them. It is PyTorch's `permute`."""
     x = tensor(x)
     order = tuple(reversed(range(x.ndim))) if axes is None else axes_of("transpose", x, axes)
     if len(order) != x.ndim:
@@ -215,6 +215,7 @@ def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
 
 
 def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
+    """Exchanges the axes `first` and `second`. It is PyTorch's `transpose`."""
     first, second = axis_of("swapaxes", x, first), axis_of("swapaxes", x, second)
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
@@ -227,7 +228,7 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
 
 @may_be_identity
 def broadcast_to(x: Operand, shape: int | Iterable[int]) -> Tensor:
-    """`x` repeated along new leading axes and axes of size 1."""
+    """Repeats `x` along new leading axes and axes of size 1, to fill `shape`. It is PyTorch's `expand`."""
     x, sizes = tensor(x), integers("broadcast_to", "a size", shape, 0)
     if not broadcasts_to(x.shape, sizes):
         raise shape_error("broadcast_to", f"it does not broadcast to {sizes}", x)
@@ -280,10 +281,14 @@ def pad_mode(op: str, name: str, mode: str, plain: str) -> str:
 
 @may_be_identity
 def pad(x: Operand, widths: Any, value: float = 0, mode: str = "constant") -> Tensor:
-    """`x` with `value` around it. `widths` is a number, a (before, after) pair, or a pair for each axis.
+    """Adds elements before and after `x` along its axes.
 
-    With another `mode` the padding is made of `x`: "reflect" mirrors it about its ends, "replicate" (or "edge") repeats
-    those, and "circular" (or "wrap") repeats all of it.
+    Args:
+        widths: A (before, after) pair for each axis. As in NumPy, and unlike in PyTorch, the first axis comes first.
+            One pair or one number applies to all axes.
+        value: What to pad with, in the mode "constant".
+        mode: "constant", or a way to make the padding from `x`. "reflect" mirrors it about its ends, "replicate" (or
+            "edge") repeats its ends, and "circular" (or "wrap") repeats all of it.
     """
     x, mode = tensor(x), pad_mode("pad", "mode", mode, "constant")
     given = as_array(widths, f"pad's widths (at {user_line()})", INT32)
@@ -306,7 +311,7 @@ def pad(x: Operand, widths: Any, value: float = 0, mode: str = "constant") -> Te
 @may_be_identity
 @numpy_keywords
 def flip(x: Operand, axis: int | Iterable[int] | None = None) -> Tensor:
-    """The elements in reverse order along the axes; by default all of them."""
+    """Reverses the order of the elements along `axis`, or by default along all axes."""
     x = tensor(x)
     axes = axes_of("flip", x, axis)
     return sliced(x, [(n - 1, n, -1) if i in axes else (0, n, 1) for i, n in enumerate(x.shape)])
@@ -321,7 +326,7 @@ def _several(op: str, xs: Iterable[Operand]) -> list[Tensor]:
 @may_be_identity
 @numpy_keywords
 def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
-    """The tensors end to end along `axis`."""
+    """Joins the tensors `xs` end to end along `axis`. It is NumPy's `concatenate` and PyTorch's `cat`."""
     parts = _several("concat", xs)
     axis = axis_of("concat", parts[0], axis)
     if len({(x.ndim, replaced(x.shape, axis)) for x in parts}) > 1:
@@ -336,7 +341,7 @@ def concat(xs: Iterable[Operand], axis: int = 0) -> Tensor:
 
 @numpy_keywords
 def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
-    """Tensors of one shape along a new axis."""
+    """Joins the tensors `xs`, which have one shape, along a new axis."""
     parts = _several("stack", xs)
     shape = parts[0].shape
     if any(x.shape != shape for x in parts):
@@ -348,7 +353,11 @@ def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def split(x: Operand, sections_or_indices: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` in that many equal parts, or cut at those positions."""
+    """Cuts `x` along `axis`, and returns a list of the parts.
+
+    `sections_or_indices` is the number of equal parts, or a list of the positions to cut at. So `split(x, 3)` gives
+    three parts, as in NumPy, where PyTorch gives parts of three.
+    """
     x = tensor(x)
     axis = axis_of("split", x, axis)
     length = x.shape[axis]

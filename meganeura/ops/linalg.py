@@ -55,7 +55,7 @@ MATMUL = Op(  # whether each operand is read transposed
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """The matrix product over the last two axes, as in NumPy: leading axes broadcast, and vectors are accepted."""
+    """The matrix product `a @ b`, as in NumPy. Leading axes broadcast, and vectors are accepted."""
     a, b = tensor(a), tensor(b)
     if not a.ndim or not b.ndim:
         raise shape_error("matmul", "a scalar is no matrix; use *", a, b)
@@ -117,7 +117,7 @@ def _only(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
 
 @may_be_identity
 def einsum(equation: str, *operands: Operand) -> Tensor:
-    """NumPy's `einsum`. Operands are contracted from left to right, each pair as one matrix product."""
+    """NumPy's `einsum`, with an `equation` such as "bij,bjk->bik". The `operands` are multiplied from left to right."""
     xs = [tensor(x) for x in operands]
     terms, result = _parse(equation, xs)
     sizes: dict[str, int] = {}

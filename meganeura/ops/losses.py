@@ -62,11 +62,18 @@ def cross_entropy(
     reduction: str = "mean",
     weight: Operand = None,
 ) -> Tensor:
-    """−log softmax(logits)[label], with classes on the last axis.
+    """The loss for classification: −log softmax(logits) at each label.
 
-    `labels` are integers, or probabilities in the shape of `logits`. The mean is over labels that are not
-    `ignore_index`, and is 0 if there are none. `weight` has a factor for each class, and the mean over integer labels
-    then divides by the sum of theirs.
+    Args:
+        logits: Scores with the classes on the last axis. PyTorch has them on the second.
+        labels: Integer classes, in the shape of `logits` without its last axis. They may also be probabilities (soft
+            labels) in the shape of `logits`.
+        ignore_index: Labels with this value are skipped, as for padding. The mean is over all other labels, and is 0 if
+            there are none.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        weight: Class weights, one for each class, as for imbalanced data. The mean over integer labels then divides by
+            the sum of their weights. To train with them, pass
+            `loss=functools.partial(mn.cross_entropy, weight=weights)`.
     """
     op = "cross_entropy"
     logits, target = floats(logits), tensor(labels)
@@ -110,7 +117,13 @@ def cross_entropy(
 def binary_cross_entropy(
     logits: Operand, targets: Operand, reduction: str = "mean", pos_weight: Operand = None
 ) -> Tensor:
-    """−pos_weight · t · log sigmoid(z) − (1 − t) · log(1 − sigmoid(z)), for logits z."""
+    """The loss for binary and multi-label classification. It is PyTorch's `binary_cross_entropy_with_logits`.
+
+    Args:
+        logits: Scores before the sigmoid, not probabilities.
+        targets: Numbers from 0 to 1, in the shape of `logits`.
+        pos_weight: A factor for the loss of positive targets, as for imbalanced data. It may have one for each class.
+    """
     op = "binary_cross_entropy"
     z, t = _paired(op, logits, targets)
     if pos_weight is not None and not broadcasts_to((pos_weight := floats(pos_weight)).shape, z.shape):
@@ -120,20 +133,23 @@ def binary_cross_entropy(
 
 
 def mse_loss(prediction: Operand, target: Operand, reduction: str = "mean") -> Tensor:
-    """(prediction − target)²."""
+    """The mean squared error between `prediction` and `target`."""
     prediction, target = _paired("mse_loss", prediction, target)
     error = prediction - target
     return reduced("mse_loss", error * error, reduction)
 
 
 def l1_loss(prediction: Operand, target: Operand, reduction: str = "mean") -> Tensor:
-    """|prediction − target|."""
+    """The mean absolute error between `prediction` and `target`."""
     prediction, target = _paired("l1_loss", prediction, target)
     return reduced("l1_loss", elementwise.abs(prediction - target), reduction)
 
 
 def huber_loss(prediction: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    """e² / 2 for an error e of at most `delta`, and beyond that delta · (|e| − delta / 2)."""
+    """A loss that is squared for small errors between `prediction` and `target`, and linear for large ones.
+
+    It is e² / 2 for an error e of at most `delta`, and delta · (|e| − delta / 2) beyond that.
+    """
     prediction, target = _paired("huber_loss", prediction, target)
     if isinstance(delta, Tensor) or not delta > 0:
         raise argument_error("huber_loss", f"delta must be positive, and a plain number, not {delta}")
@@ -143,10 +159,14 @@ def huber_loss(prediction: Operand, target: Operand, reduction: str = "mean", de
 
 
 def kl_div(log_probs: Operand, target: Operand, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    """t · (log t − log_probs), which is 0 where t is. `target` is t, or with `log_target` its logarithm.
+    """The Kullback–Leibler divergence, as for distillation: t · (log t − log_probs), which is 0 where t is 0.
 
-    The mean is over all elements, as in PyTorch. "batchmean" divides the sum by the length of the first axis, and so
-    gives the mean divergence.
+    Args:
+        log_probs: The model's log-probabilities.
+        target: The probabilities t.
+        reduction: As in PyTorch, "mean" is over all elements. For the mean divergence pass "batchmean", which divides
+            the sum by the length of the first axis.
+        log_target: Says that `target` holds log-probabilities too.
     """
     _check_reduction("kl_div", reduction, "batchmean")
     log_q, target = _paired("kl_div", log_probs, target)

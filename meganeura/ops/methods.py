@@ -15,17 +15,17 @@ from .tensor import Method, Tensor
 
 
 def reshape(x: Tensor, *shape: Any) -> Tensor:
-    """The same elements in row-major order under another shape. One size may be −1."""
+    """Gives the elements another `shape`, as `mn.reshape` does. The sizes may be separate arguments."""
     return layout.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
 def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    """The axes from `start_dim` to `end_dim` as one; by default all of them."""
+    """Joins the axes from `start_dim` to `end_dim` into one. By default it joins all of them."""
     return layout.flatten("flatten", x, start_dim, end_dim)
 
 
 def transpose(x: Tensor, *axes: Any) -> Tensor:
-    """The axes in that order, as in NumPy; by default reversed."""
+    """Puts the axes in the order `axes`, as in NumPy. For PyTorch's `transpose`, use `swapaxes`."""
     if x.ndim == 2 and axes in ((0, 1), (-2, -1)):  # PyTorch would exchange them, and NumPy do nothing
         raise UsageError(f"transpose{axes} leaves a matrix as it is; write .T or .swapaxes (at {user_line()})")
     return layout.transpose(x, axes[0] if len(axes) == 1 else axes or None)

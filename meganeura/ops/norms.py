@@ -90,17 +90,27 @@ def _normalize(op: str, x: Operand, weight: Operand, bias: Operand, eps: float, 
 
 
 def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
-    """(x − mean) / √(variance + eps) · weight + bias over the last axis, or over as many axes as `weight` has."""
+    """Layer normalisation: `(x − mean) / √(variance + eps) · weight + bias`.
+
+    It works over the last axis, or over as many axes as `weight` has.
+    """
     return _normalize("layer_norm", x, weight, bias, eps, center=True)
 
 
 def rms_norm(x: Operand, weight: Operand = None, eps: float = 1e-6) -> Tensor:
-    """x / √(mean(x²) + eps) · weight over the last axis, or over as many axes as `weight` has."""
+    """RMS normalisation: `x / √(mean(x²) + eps) · weight`.
+
+    It works over the last axis, or over as many axes as `weight` has.
+    """
     return _normalize("rms_norm", x, weight, None, eps, center=False)
 
 
 def group_norm(x: Operand, groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
-    """Layer norm of each group of channels of (batch, channels, …), then a weight and a bias for each channel."""
+    """Group normalisation of (batch, channels, …).
+
+    The channels are cut into `groups`, and each group is normalised as by `mn.layer_norm`, with `eps`. `weight` and
+    `bias` have a number for each channel.
+    """
     x, groups = floats(x), integer("group_norm", "groups", groups, 1)
     if x.ndim < 2 or x.shape[1] % groups:
         raise shape_error("group_norm", f"needs (batch, channels, …) with channels divisible by {groups}", x)

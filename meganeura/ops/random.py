@@ -59,20 +59,20 @@ def _bits(op: str, shape: int | Iterable[int], count: int = 24) -> Tensor:
 
 
 def uniform(shape: int | Iterable[int] = ()) -> Tensor:
-    """Numbers in [0, 1), fresh at each call of the program."""
+    """Draws numbers evenly from 0 up to, but not including, 1."""
     return cast(_bits("random.uniform", shape), FLOAT32) * 2.0**-24
 
 
 def normal(shape: int | Iterable[int] = ()) -> Tensor:
-    """Standard normal numbers, fresh at each call of the program."""
+    """Draws numbers from the standard normal distribution."""
     radius = elementwise.sqrt(-2 * elementwise.log(1 - uniform(shape)))
     return radius * elementwise.cos(2 * math.pi * uniform(radius.shape))
 
 
 def integers(low: int, high: int | None = None, shape: int | Iterable[int] = ()) -> Tensor:
-    """Integers from `low` to `high` − 1, or without `high` from 0 to `low` − 1, fresh at each call of the program.
+    """Draws integers from `low` up to, but not including, `high`. Without `high`, it draws from 0 up to `low`.
 
-    There may be at most 2²⁴ to choose from: each is then as likely as any other to within one part in 128.
+    There may be at most 2²⁴ to choose from. Each is then as likely as any other, to within one part in 128.
     """
     op = "random.integers"
     low, high = (0, low) if high is None else (low, high)
@@ -84,10 +84,10 @@ def integers(low: int, high: int | None = None, shape: int | Iterable[int] = ())
 
 @numpy_keywords
 def categorical(logits: Operand, axis: int = -1, shape: int | Iterable[int] | None = None) -> Tensor:
-    """Positions along `axis`, drawn with the probabilities softmax(logits), fresh at each call of the program.
+    """Draws positions along `axis`, with the probabilities `softmax(logits)`. It stands for PyTorch's `multinomial`.
 
-    There is one for each distribution, or as many as `shape` says, to which the other axes must broadcast.
-    Where a logit is NaN, or all are −inf, the position is a valid one but means nothing.
+    By default there is one draw for each distribution. For more, give a `shape` to which the other axes broadcast. If a
+    logit is NaN, or all are −inf, the position is a valid one but means nothing.
     """
     op, logits = "random.categorical", floats(logits)
     logits = layout.moveaxis(logits, axis_of(op, logits, axis), -1)
@@ -108,7 +108,10 @@ def kept(op: str, shape: Iterable[int], p: float) -> tuple[Tensor, float]:
 
 @may_be_identity
 def dropout(x: Operand, p: float = 0.5) -> Tensor:
-    """In training, zeroes each element with probability `p` and scales the rest by 1 / (1 − p). Otherwise `x`."""
+    """In training, sets each element to 0 with probability `p`, and multiplies the others by 1 / (1 − p).
+
+    In evaluation it returns `x`.
+    """
     x = floats(x)
     if p == 0:
         return x

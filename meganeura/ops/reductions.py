@@ -183,7 +183,7 @@ def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum. Bools are counted."""
+    """The sum. Of bools, it counts those that are true."""
     return _along("sum", _counted(x), axis, keepdims, lambda x, axis: apply(REDUCE, [x], axis, "sum"))
 
 
@@ -213,14 +213,14 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element; NaN if there is one. Ties share the gradient."""
+    """The largest element, or NaN if there is one. Ties share the gradient. Unlike PyTorch's, it gives no positions."""
     return _extreme("max", tensor(x), axis, keepdims)
 
 
 @may_be_identity
 @numpy_keywords
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element; NaN if there is one. Ties share the gradient."""
+    """The smallest element, or NaN if there is one. Ties share the gradient. Unlike PyTorch's, it gives no positions."""
     return _extreme("min", tensor(x), axis, keepdims)
 
 
@@ -261,7 +261,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 @numpy_keywords
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
-    """The variance: the sum of squared deviations from the mean, over the count less `ddof`."""
+    """The variance. It divides by n − `ddof`, so by n as in NumPy. For PyTorch's default, pass `ddof=1`."""
     x = floats(x)
     axes = axes_of("var", x, axis)
     if (count := math.prod(x.shape[a] for a in axes)) <= ddof:
@@ -272,7 +272,7 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) ->
 
 @numpy_keywords
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
-    """The square root of `var`. Where that is 0 so is the gradient, as in PyTorch."""
+    """The standard deviation: the square root of `mn.var`, with the same `ddof`. Where it is 0, so is its gradient."""
     return _root(var(x, axis, keepdims, ddof))
 
 
@@ -292,7 +292,10 @@ def _scaled(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
 
 @numpy_keywords
 def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The Euclidean length √Σ x², without overflow. The gradient at 0 is 0."""
+    """The Euclidean (L2) length. The squares neither overflow nor vanish.
+
+    A vector of zeros has a gradient of 0, where that of `sqrt((x * x).sum())` is NaN.
+    """
     x = floats(x)
     axes = axes_of("norm", x, axis)
     unit, _, length = _scaled(x, axes)
@@ -302,7 +305,10 @@ def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @numpy_keywords
 def normalize(x: Operand, axis: Axes = -1) -> Tensor:
-    """`x` over its `norm`. A vector of zeros stays so, and has a gradient of 0."""
+    """Divides `x` by its `mn.norm`, to a length of 1. A vector of zeros stays so, and has a gradient of 0.
+
+    Unlike PyTorch's, it works along the last axis by default, and needs no `eps`.
+    """
     x = floats(x)
     _, x, length = _scaled(x, axes_of("normalize", x, axis))
     flat = length == 0
@@ -311,7 +317,7 @@ def normalize(x: Operand, axis: Axes = -1) -> Tensor:
 
 @numpy_keywords
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    """Running sums along `axis`; by default of the flattened tensor."""
+    """The running sums along `axis`. Without an axis, `x` is flattened first."""
     x = _counted(x)
     if axis is None:
         x, axis = layout.reshape(x, -1), 0

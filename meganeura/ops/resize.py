@@ -107,8 +107,12 @@ def upsample(
     align_corners: bool = False,
     size: Pair | None = None,
 ) -> Tensor:
-    """The axes after batch and channels resized by `factor`, or to `size`, as by PyTorch's `interpolate`.
+    """Resizes the axes after batch and channels, up or down. It is PyTorch's `interpolate`.
 
-    `mode` is "nearest", "bicubic", or "linear", "bilinear" or "trilinear", which all interpolate along each axis.
+    Args:
+        factor: By how much to resize: one number, or one for each axis.
+        mode: "nearest", "bicubic", or one of "linear", "bilinear" and "trilinear", which all mean the same here.
+        align_corners: Whether the corner elements of the input and of the result lie on each other.
+        size: The result's sizes, in place of `factor`.
     """
     return resized("upsample", x, factor, size, mode, align_corners)

@@ -24,10 +24,17 @@ def _segments(op: str, mode: str, x: Operand, ids: Operand, count: int) -> Tenso
 
 
 def segment_sum(x: Operand, ids: Operand, count: int) -> Tensor:
-    """`count` rows, of which row i is the sum of the rows of `x` whose id is i. The ids may come in any order."""
+    """Adds up the rows of `x` that have the same id, as a graph network does with its messages.
+
+    The result has `count` rows, and row i is the sum of the rows whose entry in `ids` is i. The ids may come in any
+    order, and a device gives the same bits in every run. It stands for PyTorch's `index_add` and `scatter_add`.
+    """
     return _segments("segment_sum", "add", x, ids, count)
 
 
 def segment_max(x: Operand, ids: Operand, count: int) -> Tensor:
-    """As `segment_sum`, with the maximum. A row that no id names is −inf, or the least int32. Ties share gradients."""
+    """The maximum of the rows of `x` that have the same id. `ids` and `count` are as for `mn.segment_sum`.
+
+    An id that does not occur gets −inf, or for integers the least int32. Ties share the gradient.
+    """
     return _segments("segment_max", "max", x, ids, count)

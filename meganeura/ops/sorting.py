@@ -94,13 +94,19 @@ def _ordered(op: str, x: Operand, axis: int | None, descending: bool) -> tuple[T
 
 @numpy_keywords
 def argsort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """The positions along `axis` that sort `x`. Equal elements keep their order, and NaN is the greatest."""
+    """The positions that sort `x` along `axis`, with the largest first if `descending`.
+
+    Equal elements keep their order. NaN counts as greater than all numbers.
+    """
     return _ordered("argsort", x, axis, descending)[1]
 
 
 @numpy_keywords
 def sort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """The elements along `axis` in the order of `argsort`."""
+    """The elements sorted along `axis`, with the largest first if `descending`.
+
+    The order is that of `mn.argsort`. Unlike PyTorch's, it gives no positions.
+    """
     return gather_along(*_ordered("sort", x, axis, descending))
 
 
@@ -111,7 +117,10 @@ class Top(NamedTuple):
 
 @numpy_keywords
 def topk(x: Operand, k: int, axis: int = -1, largest: bool = True) -> Top:
-    """The `k` largest elements along `axis`, the largest first, and their positions. Of equals the first are taken."""
+    """The `k` largest elements along `axis`, the largest first. Returns the pair `(values, indices)`.
+
+    With `largest=False` it takes the smallest. Among equal elements it takes the first.
+    """
     x, order, axis = _ordered("topk", x, axis, largest)
     if integer("topk", "k", k, 1) > x.shape[axis]:
         raise shape_error("topk", f"k={k} is more than the {x.shape[axis]} elements along axis {axis}", x)

@@ -50,40 +50,55 @@ class State(Tensor):
         return self
 
     def numpy(self) -> np.ndarray:
-        """A copy of the current value."""
+        """Returns a copy of the current value, as a NumPy array."""
         if graph := tracing.get():
             graph._looked_at.append(self._variable)
         return self._variable.read()
 
 
 class Parameter(State):
-    """A trained value, usable as a tensor in any traced function. `decay=False` exempts it from weight decay."""
+    """A weight that training changes. It can be used wherever a tensor can.
+
+    A parameter that is used in two places is one tied weight.
+
+    Args:
+        value: The initial value, as an array. It is copied, as float32.
+        decay: Whether weight decay applies to it. PyTorch has `requires_grad` in this place; for that, call `freeze`.
+    """
 
     def __init__(self, value: Any, decay: bool = True) -> None:
         super().__init__(Variable(as_array(value, "a parameter's value", FLOAT32), "parameter", decay))
 
     @property
     def frozen(self) -> bool:
-        """Whether training leaves it alone."""
+        """Whether training leaves it unchanged."""
         return self._variable.frozen
 
     def freeze(self) -> Self:
+        """Keeps training from changing it, as PyTorch's `requires_grad_(False)` does. Returns the parameter."""
         self._variable.frozen = True
         return self
 
     def unfreeze(self) -> Self:
+        """Lets training change it again. Returns the parameter."""
         self._variable.frozen = False
         return self
 
 
 class Buffer(State):
-    """State that is not trained. It stays on the device and is saved with the model."""
+    """State that is not trained, such as a running mean. It starts as a copy of the array `value`.
+
+    It can be used wherever a tensor can. It stays on the device, and is saved with the model.
+    """
 
     def __init__(self, value: Any) -> None:
         super().__init__(Variable(as_array(value, "a buffer's value"), "buffer"))
 
     def assign(self, value: Operand) -> None:
-        """Gives the buffer a new value when the call ends. Until then it reads as before; the last assignment wins."""
+        """Gives the buffer a new `value` at the end of the program's call. Use it inside `forward`.
+
+        Until the call ends, the buffer reads as before. If it is assigned twice, the last value wins.
+        """
         value = tensor(value)
         if not broadcasts_to(value.shape, self.shape):
             raise shape_error("assign", "the value must broadcast to the buffer's shape", self, value)

@@ -14,7 +14,22 @@ Method = Callable[..., "Tensor"]
 
 
 class Tensor(TensorAdvice):
-    """A value in a graph. It has a shape and a type, but no numbers until a program runs."""
+    """A value in a model. It has a shape and a type, but no numbers until a program runs.
+
+    To get numbers, run the code with `mn.compile`. Python cannot test a tensor with `if`, so choose with `mn.where`. A
+    tensor never changes: in place of `x[i] = v`, use `mn.put`.
+
+    Tensors have the operators `+ - * / // % ** @`, the comparisons, and `& | ~`. They can be indexed by integers,
+    slices, `None`, `...` and integer tensors. There is no `x[mask]`, because no shape may depend on values.
+
+    Methods:
+        sum, mean, max, min, argmax, squeeze, astype: The same as the functions of these names.
+
+    Attributes:
+        shape, ndim, size: As in NumPy.
+        dtype: The [type](numerics.md#types) of its elements, which equals "float32", "int32" or "bool".
+        T: The tensor with its axes reversed.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node

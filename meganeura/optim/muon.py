@@ -27,11 +27,21 @@ def _orthogonalised(x: Tensor) -> Tensor:
 
 
 class Muon(AdamW):
-    """For matrices, b ← momentum · b + g;  x ← x − lr · 0.2 √max(rows, columns) · orthogonalised(g + momentum · b).
+    """The Muon optimizer for weight matrices, with AdamW for all other parameters.
 
-    The factor gives the update the size of AdamW's, so one rate and one weight decay serve both. Matrices are the
-    parameters that only products and dense convolutions read. All others, such as embeddings, biases and gains, get
-    AdamW, and so do those in `exclude`: names, patterns such as "head.*", modules or parameters.
+        b ← momentum · b + g
+        x ← x − lr · 0.2 √max(rows, columns) · orthogonalised(g + momentum · b)
+
+    It orthogonalises by five Newton–Schulz iterations. The factor gives the update the size of AdamW's, so one `lr` and
+    one `weight_decay` serve both. A matrix is a parameter that only products and dense convolutions read. So
+    embeddings, biases and gains get AdamW.
+
+    Args:
+        momentum: The decay of b.
+        nesterov: False orthogonalises b itself.
+        exclude: Matrices that are to get AdamW too, such as an untied head. Give names, patterns such as "head.*",
+            modules or parameters.
+        betas, eps: For AdamW.
     """
 
     _checks: ClassVar[Checks] = {

@@ -107,7 +107,13 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
-    """v ← momentum · v + g;  x ← x − lr · v. Weight decay is added to the gradient."""
+    """Stochastic gradient descent, with optional `momentum`, which `nesterov` makes Nesterov's.
+
+        v ← momentum · v + g
+        x ← x − lr · v
+
+    `weight_decay` times the weight is added to the gradient.
+    """
 
     _checks: ClassVar[Checks] = {**Optimizer._checks, "momentum": setting, "nesterov": flag}
 
@@ -133,9 +139,17 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  x ← x − lr · m̂ / (√v̂ + eps). Weight decay is added to the gradient.
+    """The Adam optimizer, as in PyTorch.
 
-    m̂ and v̂ are m and v divided by 1 − βᵗ, or with `bias_correction=False` m and v themselves.
+        m ← β₁ · m + (1 − β₁) · g
+        v ← β₂ · v + (1 − β₂) · g²
+        x ← x − lr · m̂ / (√v̂ + eps)
+
+    Args:
+        betas: β₁ and β₂.
+        eps: Keeps the divisor above 0.
+        weight_decay: This times the weight is added to the gradient.
+        bias_correction: Whether m̂ and v̂ are m and v divided by 1 − βᵗ, or else m and v themselves.
     """
 
     _checks: ClassVar[Checks] = {**Optimizer._checks, "betas": _betas, "eps": setting, "bias_correction": flag}
@@ -178,7 +192,11 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam, with weight decay apart from the gradient: x ← x · (1 − lr · weight_decay) first."""
+    """Adam with decoupled weight decay. It is the default optimizer.
+
+    Each step first multiplies the weight by `1 − lr · weight_decay`. `betas`, `eps` and `bias_correction` are as for
+    `mn.Adam`.
+    """
 
     _decoupled = True
 

@@ -8,7 +8,10 @@ from .optimizers import setting
 
 
 def warmup_cosine(peak: float, warmup: int, total: int, floor: float = 0.0) -> Callable[[int], float]:
-    """Rises in `warmup` equal steps to `peak`, falls as a half cosine to `floor` at step `total`, and stays there."""
+    """A learning-rate schedule: a linear warm-up, and then a cosine decay. Pass it as an optimizer's `lr`.
+
+    The rate rises to `peak` in `warmup` steps. It then falls to `floor` at step `total`, and stays there.
+    """
     peak, floor = setting("the peak rate", peak), setting("the floor of the rate", floor)
     if not setting("warmup", warmup) <= setting("total", total) or 0 < warmup < 1:
         raise UsageError(f"warmup_cosine: warmup must be from 0 to total={total} steps, not {warmup}")

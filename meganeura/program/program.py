@@ -68,7 +68,16 @@ class Callee:
 
 
 class Program(Inspectable):
-    """A compiled graph, function or module. Each call sees the current parameters and returns new arrays."""
+    """A compiled model, as `mn.compile` returns it. Call it with arrays to get arrays.
+
+    The program of a function or module takes that function's arguments. Each may be an array, `None`, `True`, `False`
+    or a dict of those. The results are NumPy arrays, in the structure that the function returned. The first call with
+    new shapes, or with other flags, compiles. The program of a `mn.Graph` takes its inputs by name, and returns a dict
+    of its outputs.
+
+    Each call sees the model's current weights, and never overwrites an array that an earlier call returned. Calls from
+    several threads take turns.
+    """
 
     def __init__(self, target: Graph | Callable[..., Any], training: bool, settings: Settings) -> None:
         self._target, self._training, self._settings = target, training, settings
@@ -114,7 +123,7 @@ class Program(Inspectable):
 
     @property
     def taps(self) -> dict[str, np.ndarray]:
-        """The values that `mn.tap` marked in the last call, by their names."""
+        """A dict of the values that `mn.tap` marked in the last call."""
         with lock:
             if (callee := self._called) is None:
                 raise UsageError("there are no taps before the first call")
@@ -135,19 +144,27 @@ def compile(
     threads: int | None = None,
     precision: str = FLOAT32,
 ) -> Program:
-    """Compiles a graph, or a function or module once for each set of shapes that it is called with.
+    """Compiles a model for inference, and returns a `mn.Program`: a function from arrays to arrays.
 
-    A graph's program takes its inputs by name and returns a dict. A function's takes arrays and returns arrays in the
-    structure that the function returned. An argument may also be None, True, False or a dict, and a module PyTorch's.
+        logits = mn.compile(model)(x)
 
-    `device` is "cuda" (an NVIDIA card), "gpu" (any, through wgpu), "cpu", "reference" (NumPy in float64) or
-    "auto", the first of those that can run; "cuda:1" and "gpu:1" name one card.
-    `precision="bfloat16"` permits rounding the operands of products where that is faster. `optimize=False` skips every
-    rewrite and fusion. `on_cpu=["ssm_scan"]` runs the scans of a GPU program on the CPU. `training` turns dropout and
-    batch statistics on, and `seed` sets the random draws; by default it is that of `mn.seed`. `rules` are egglog files
-    with rewrites of your own. To stay within `memory_limit` bytes, values are computed again instead of kept. `tune`
-    times the variants of each costly kernel once, and keeps the fastest. `threads` is the number that the CPU's kernels
-    use, by default one for each core that the process may run on.
+    Args:
+        target: An `nn.Module`, any function of tensors, a `mn.Graph` or a PyTorch module.
+        device: Where it runs: "cuda", "gpu", "cpu" or "reference". "auto" takes the [best one that works](#devices).
+        optimize: False skips every rewrite and fusion, but uses the same kernels. It is for debugging.
+        on_cpu: The [parts of a GPU program](#running-parts-on-the-cpu) that are to run on the CPU.
+        training: Turns dropout and batch statistics on.
+        seed: Sets the random draws. By default they follow from `mn.seed`.
+        rules: Paths of egglog files with [rewrite rules of your own](../optimizer.md#your-own-rules).
+        memory_limit: The most bytes that the program may use. To stay within it, values are computed again instead of
+            kept, as with gradient checkpointing. Results keep their bits. If nothing fits, the error gives the least
+            that is needed. The driver's own memory is not counted.
+        tune: Times several variants of each costly kernel, and keeps the fastest. The choice is
+            [cached](../optimizer.md#tuning).
+        threads: How many threads the CPU's kernels use, at most 1,024. By default there is one for each core that the
+            process may use.
+        precision: "bfloat16" turns on [mixed precision](numerics.md#mixed-precision) where the device is faster with
+            it. The model's code, the types of its results and its checkpoints stay the same.
     """
     settings = Settings(
         device,

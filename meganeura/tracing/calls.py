@@ -280,10 +280,14 @@ def record(function: Callable[..., Any], arguments: Arguments, training: bool) -
 
 
 def trace(fn_or_module: Callable[..., Any], /, *example_arrays: Any, training: bool = False, **named: Any) -> Graph:
-    """The graph that the call builds. Only the arrays' shapes and types matter.
+    """Calls `fn_or_module` on tensors, and returns the `mn.Graph` that the call builds.
 
-    Inputs are named after the function's parameters. The output is "output", or one for each position or key of a
-    tuple or dict.
+    The graph's inputs are named after the function's parameters. Its output is named "output". If the function returns
+    a tuple or dict, there is an output for each position or key.
+
+    Args:
+        example_arrays, named: The function's arguments. Only their shapes and types matter.
+        training: Whether to trace in training mode, with dropout and batch statistics.
     """
     function = as_model(fn_or_module)
     return record(function, function_arguments(example_arrays, named, function), training)[0]

@@ -50,10 +50,17 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """−log of the probability of all alignments of `targets` (batch, length) with `log_probs` (time, batch, classes).
+    """The connectionist temporal classification (CTC) loss, for sequences whose alignment is unknown.
 
-    Each example uses its first `input_lengths` steps and `target_lengths` labels. The mean first divides each loss by
-    its number of labels. Where no alignment fits, the loss is inf, or with `zero_infinity` 0, and has no gradient.
+    The values are PyTorch's. The gradient is PyTorch's once it has passed through `log_softmax`. The mean first divides
+    each example's loss by its number of labels.
+
+    Args:
+        log_probs: Log-probabilities of shape (time, batch, classes).
+        targets: Labels, padded to (batch, length). PyTorch's concatenated form is not taken.
+        input_lengths, target_lengths: How many steps and how many labels each example has.
+        blank: The class that stands for no label.
+        zero_infinity: If no alignment fits, the loss is inf and has no gradient. This makes it 0 instead.
     """
     op, log_probs = "ctc_loss", floats(log_probs)
     if log_probs.ndim != 3 or (padded := tensor(targets)).ndim != 2 or len(padded) != log_probs.shape[1]:

@@ -25,7 +25,11 @@ _TAP = "<tap> "  # starts the name of an output that holds a tapped value
 
 
 class Graph:
-    """A model built by hand: declare inputs and parameters, compute with the tensors, and name the outputs."""
+    """A model that you build by hand: declare inputs and parameters, compute with them, and name the outputs.
+
+    Give it to `mn.compile`, `mn.Trainer` or `mn.fit` as you would a module. Its shapes are fixed, and so is its batch
+    size. Each `name` may be used only once.
+    """
 
     def __init__(self) -> None:
         self._inputs: dict[str, Node] = {}
@@ -39,40 +43,46 @@ class Graph:
         self._edits = 0  # lets a program see that the graph has grown since it was compiled
 
     def input(self, name: str, shape: int | Iterable[int], dtype: Any = FLOAT32) -> Tensor:
-        """A tensor that each call supplies under `name`."""
+        """Declares a tensor of that `shape` and `dtype`, which each call supplies under `name`.
+
+        The array that is supplied is cast to that type, but never from floats to integers.
+        """
         self._claim("input", name, self._inputs, self._variables)
         sizes, declared = integers("input", "a size", shape, 0), dtype_of("input", dtype)
         self._inputs[name] = node = make(INPUT, (), name, sizes, as_dtype(declared), owner=self)
         return widened(Tensor(node)) if declared == "int64" else Tensor(node)
 
     def parameter(self, name: str, value: Any, decay: bool = True) -> Parameter:
-        """A trained tensor that starts as a copy of `value`."""
+        """Declares an `nn.Parameter` that starts as a copy of `value`. `decay=False` exempts it from weight decay.
+
+        It stands under `name` in `state_dict()`.
+        """
         self._claim("parameter", name, self._inputs, self._variables)
         parameter = Parameter(value, decay)._owned_by(self)
         self._variables[name] = parameter._variable
         return parameter
 
     def buffer(self, name: str, value: Any) -> Buffer:
-        """State that is not trained; see `nn.Buffer`."""
+        """Declares an `nn.Buffer` that starts as a copy of `value`. It stands under `name` in `state_dict()`."""
         self._claim("buffer", name, self._inputs, self._variables)
         buffer = Buffer(value)._owned_by(self)
         self._variables[name] = buffer._variable
         return buffer
 
     def output(self, name: str, tensor: Operand) -> Tensor:
-        """Returns `tensor` from each call under `name`. Training minimises the output "loss"."""
+        """Makes each call return `tensor` under `name`. Training minimises the output that is named "loss"."""
         result = self._own("output", tensor)
         self._claim("output", name, self._outputs)
         self._outputs[name] = result._node
         return result
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the current values of the parameters and buffers."""
+        """Returns copies of all parameters and buffers, as a dict of NumPy arrays."""
         with lock:
             return {name: variable.read() for name, variable in self._named().items()}
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> None:
-        """Replaces those values. Unless `strict` is off, a missing or unexpected name is an error."""
+        """Loads a dict of `values`. A missing or unexpected name is an error, unless `strict` is False."""
         load_values(self._named(), values, strict)
 
     def _claim(self, op: str, name: str, *taken: Mapping[str, object]) -> None:
@@ -120,7 +130,11 @@ class Graph:
 
 
 def is_training() -> bool:
-    """Whether the function being traced is traced for training, and outside any module that `eval` was called on."""
+    """Returns whether the calling code is being traced for training.
+
+    That is so in `mn.fit`, in a `mn.Trainer` and with `compile(training=True)`, except inside a module on which `eval`
+    was called.
+    """
     graph = tracing.get()
     return graph is not None and graph._training and not evaluating.get()
 
@@ -136,9 +150,13 @@ def tap_names(outputs: Iterable[str]) -> dict[str, str]:
 
 @may_be_identity
 def tap(x: Operand, name: str) -> Tensor:
-    """`x`, kept under that name in the `.taps` of a trainer or program. `fit(watch_every=...)` logs its statistics.
+    """Returns `x`, and keeps it under `name` so that you can look at it. Use it in place of a print or a hook.
 
-    A repeated name gets .1, .2 and so on.
+    After a step or a call, the value is in `trainer.taps` or `program.taps`. It is what the step itself computed,
+    before its update. `fit(watch_every=...)` logs its statistics. A name that is used again gets `.1`, `.2` and so on.
+
+    The value is stored at every step, and is copied from the device only when you read it. To save memory, tap a mean
+    if that is all you need.
     """
     x = tensor(x)
     if not isinstance(name, str) or not name:
@@ -155,7 +173,14 @@ def tap(x: Operand, name: str) -> Tensor:
 
 
 def grad(y: Tensor, xs: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """The gradients of the scalar `y` with respect to each of `xs`: zeros for one that `y` does not depend on."""
+    """Returns the gradients of the scalar `y` with respect to each tensor in `xs`, as a list.
+
+    The gradients are tensors, so they can be part of a loss or be differentiated again. You do not need `grad` to
+    train: `mn.fit` and `mn.Trainer` differentiate the loss themselves.
+
+    A tensor that `y` does not depend on gets zeros. At a kink, such as `relu` has at 0, the gradient is PyTorch's. A
+    result that equals its operand, such as `x[:]`, has a gradient of its own.
+    """
     y, variables = tensor(y), [xs] if isinstance(xs, Tensor) else list(xs)
     if y.size != 1:
         raise shape_error("grad", "y must be a scalar; sum or average it first", y)

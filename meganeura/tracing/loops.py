@@ -60,11 +60,20 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `carry, y = step(carry, x)` for each x along the first axis of `xs`, and gives the last carry and the ys.
+    """A loop that is compiled once, however many steps it has. It is JAX's `lax.scan`.
 
-    Each of them may be a tensor, None, or a tuple, list or dict of those. Without `xs`, `length` counts the steps.
-    With `reverse` the steps go from the last x to the first, and each y stands where its x does. The step is traced and
-    compiled once, however many steps there are. It may use parameters, and each step has random draws of its own.
+    It calls `carry, y = step(carry, x)` for each `x` along the first axis of `xs`. It returns the last carry, and all
+    the `y` stacked along a new first axis. Each of these may be a tensor, `None`, or a tuple, list or dict of those.
+
+    Args:
+        step: A function, which may use parameters, dropout, `mn.grad` and another `scan`. Each step has random draws of
+            its own. It may not assign a buffer, train a batch norm or call `mn.tap`. Only what it returns may leave it.
+        carry: The first carry. It must keep its shape and type, so start a sum of floats with `0.0`.
+        length: The number of steps, if there is no `xs`. It is fixed when the program is compiled.
+        reverse: Goes from the last `x` to the first. Each `y` still stands where its `x` does.
+
+    For the gradient, the loop keeps each step's carry and the results of its products and sums. If a carry matters to
+    the loss, it must be finite after the last step too, or the gradients may be NaN.
     """
     rows, graph = _leaves(xs, "xs"), tracing.get()
     number = next(graph._loops) if isinstance(graph, Graph) else -next(_untraced)

@@ -18,11 +18,15 @@ from ...resources import extra
 def load_nnef(
     path: str | os.PathLike[str], *, trained: Iterable[str] | str = (), fixed: Iterable[str] | str = ()
 ) -> Module:
-    """The model in an NNEF folder or tar archive, as a module that can be compiled and trained.
+    """Reads an NNEF model as an `nn.Module`, as `mn.load_onnx` does for ONNX. It needs the extra `nnef`.
 
-    Its float variables are parameters under their labels, except single numbers, the statistics of batch norms, and
-    those in `fixed`. `trained` names exceptions to the first two. It takes its inputs by position or by name, with a
-    first axis of any length, and returns a tensor, or a dict if the graph has several outputs.
+    Float variables become parameters under their labels. Single numbers and the statistics of batch norms become
+    buffers. The first axis of each input may have any length, so a model that was saved for one example trains on
+    batches. [NNEF](support.md#nnef) lists the limits.
+
+    Args:
+        path: The model's folder, its `graph.nnef`, or a tar archive.
+        trained, fixed: Labels of variables that are to be trained, or not to be, whatever the default is.
     """
     extra("nnef", "nnef")
     from ..model import NetworkModel

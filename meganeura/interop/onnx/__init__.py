@@ -24,13 +24,21 @@ from ...tracing.graph import Graph
 def load_onnx(
     path: str | os.PathLike[str], *, trained: Iterable[str] | str = (), fixed: Iterable[str] | str = ()
 ) -> Module:
-    """The model in an ONNX file, as a module that can be compiled and trained.
+    """Reads an ONNX file as an `nn.Module`, which can be compiled and trained. It needs the extra `onnx`.
 
-    Its weights are parameters under their names in the file. It takes its inputs by position or by name, and returns
-    a tensor, or a dict if the model has several outputs. Symbolic sizes are bound at each call.
+    The module takes its inputs by position, or by their names in the file. It returns a tensor, or a dict if there are
+    several outputs. Symbolic sizes are bound at each call, and must agree between the inputs.
 
-    Where the file does not tell whether a tensor is a weight, training is an error until it is frozen, or named in
-    `trained` or `fixed`. `trained="*"` stands for all such tensors that are not in `fixed`.
+    ONNX does not say which tensors are weights. Where [the file leaves that in
+    doubt](support.md#which-onnx-tensors-are-trained), the model runs, but training it is an error that names the
+    tensors. Freeze those, or pass their names here.
+
+    Args:
+        path: The file.
+        trained: Names of tensors that are trained as they are stored, and not tied to another. "*" stands for all that
+            are in doubt and not in `fixed`.
+        fixed: Names of tensors that are not trained, whatever the file says. Name here what was frozen in PyTorch,
+            which no file shows.
     """
     extra("onnx", "onnx")
     from ..model import NetworkModel
@@ -54,11 +62,20 @@ def export_onnx(
     batch_axis: int | Mapping[str, int] | None = 0,
     **named: Any,
 ) -> None:
-    """Writes the forward pass of a module, function or graph, in evaluation mode, in standard ONNX operators.
+    """Writes a model's forward pass as an ONNX file, to deploy it with another run time. It needs the extra `onnx`.
 
-    Only the examples' shapes and types matter. `batch_axis` takes any length in the file, if the model allows that: it
-    is one axis for all inputs that are as long there as the first, or a dict of axes by input, or None. Weights keep
-    their names, and beyond 2 GiB they go into a second file, whose name ends in ".data".
+    The model is traced in evaluation mode. [Exported files](support.md#exported-onnx-files) says what the file holds.
+    An old file is replaced only when the new one is whole.
+
+    Args:
+        model: A module, a function, a compiled program or a PyTorch module. A `mn.Graph` needs no examples, and keeps
+            its shapes.
+        path: The file to write. Weights beyond 2 GiB go into a second file, with ".data" added to the name, which must
+            stay beside it.
+        example_arrays, named: The model's arguments. Only their shapes and types matter.
+        batch_axis: The one axis that may have any length in the file. A number means that axis of the first input, and
+            of all inputs that are as long there. So 1 frees the length of a text. A dict such as
+            `{"x": 1, "lengths": 0}` gives the axis of each input. `None` fixes all sizes.
     """
     extra("onnx", "onnx")
     from .export.model import export, export_graph

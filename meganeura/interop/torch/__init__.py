@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 
 
 def from_torch(module: Any) -> TorchModel:
-    """A module that computes what the PyTorch module does, from a copy of its weights.
+    """Converts a PyTorch `module` into an `nn.Module`, with a copy of its weights. It needs the extra `torch`.
 
-    It has the same names, ties and frozen weights, and takes the same arguments, in any shapes. `.to_torch()` copies
-    the weights and buffers back into the original, and returns that.
+    `mn.fit`, `mn.Trainer` and `mn.compile` take PyTorch modules as they are. Convert one to add LoRA adapters, or to
+    make it a part of a larger model. [PyTorch](support.md#pytorch) says what a module may contain.
+
+    The result has the same weight names, ties and frozen weights. It takes the same arguments, in any shapes. Its
+    method `.to_torch()` copies the weights and buffers back into the original, with any adapters merged in, and returns
+    the original.
     """
     if not isinstance(module, extra("torch", "torch").nn.Module):
         raise UsageError(f"from_torch takes an instance of torch.nn.Module, not {module!r:.80}")
