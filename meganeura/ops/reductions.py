@@ -213,14 +213,14 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @may_be_identity
 @numpy_keywords
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element, or NaN if there is one. Ties share the gradient. Unlike PyTorch's, it gives no positions."""
+    """The largest element, or NaN if there is one. Ties share the gradient. It gives only values, not positions."""
     return _extreme("max", tensor(x), axis, keepdims)
 
 
 @may_be_identity
 @numpy_keywords
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element, or NaN if there is one. Ties share the gradient. Unlike PyTorch's, it gives no positions."""
+    """The smallest element, or NaN if there is one. Ties share the gradient. It gives only values, not positions."""
     return _extreme("min", tensor(x), axis, keepdims)
 
 
