@@ -171,9 +171,15 @@ class _Body(nn.Module):
 
 
 class TextEncoder(Encoder):
-    """It is called with (batch, time) `input_ids`, and may be given `attention_mask` and `token_type_ids`.
+    """A pretrained BERT, DistilBERT, RoBERTa or XLM-RoBERTa. Its result depends on its [head](support.md#heads).
 
-    One with a head may also be given `labels`, and then returns the loss.
+    Call it as `model(input_ids, attention_mask=None, token_type_ids=None)`. All three have the shape (batch, time). No
+    token sees the places where the mask is 0. A model with a head also takes `labels`, and then returns the loss.
+
+    Attributes:
+        context: The most tokens that it takes.
+        pooler: Of a model without a head: `model.pooler(hidden)` gives the `pooler_output` of `transformers`. It is
+            `None` if the file has no pooler.
     """
 
     context: int  # the most tokens that it takes

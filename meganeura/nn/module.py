@@ -46,7 +46,7 @@ class Module:
     Attributes that are parameters, buffers or modules are found by themselves, also inside lists and dicts. Each is
     named by its path, such as `blocks.0.qkv.weight`. There is no need to call `super().__init__()`.
 
-    Calling a module gives a `mn.Tensor`, which has no numbers. To get them, call `mn.compile(module)(x)`.
+    Calling a module gives an `mn.Tensor`, which has no numbers. To get them, call `mn.compile(module)(x)`.
     `print(module)` shows a summary: its tree, the shapes of its weights, and how many are trained and frozen.
 
     An array cannot replace a parameter or a buffer, so assign `nn.Parameter(array)`. Training warns of a parameter that

@@ -72,7 +72,7 @@ class Program(Inspectable):
 
     The program of a function or module takes that function's arguments. Each may be an array, `None`, `True`, `False`
     or a dict of those. The results are NumPy arrays, in the structure that the function returned. The first call with
-    new shapes, or with other flags, compiles. The program of a `mn.Graph` takes its inputs by name, and returns a dict
+    new shapes, or with other flags, compiles. The program of an `mn.Graph` takes its inputs by name, and returns a dict
     of its outputs.
 
     Each call sees the model's current weights, and never overwrites an array that an earlier call returned. Calls from
@@ -144,12 +144,12 @@ def compile(
     threads: int | None = None,
     precision: str = FLOAT32,
 ) -> Program:
-    """Compiles a model for inference, and returns a `mn.Program`: a function from arrays to arrays.
+    """Compiles a model for inference, and returns an `mn.Program`: a function from arrays to arrays.
 
         logits = mn.compile(model)(x)
 
     Args:
-        target: An `nn.Module`, any function of tensors, a `mn.Graph` or a PyTorch module.
+        target: An `nn.Module`, any function of tensors, an `mn.Graph` or a PyTorch module.
         device: Where it runs: "cuda", "gpu", "cpu" or "reference". "auto" takes the [best one that works](#devices).
         optimize: False skips every rewrite and fusion, but uses the same kernels. It is for debugging.
         on_cpu: The [parts of a GPU program](#running-parts-on-the-cpu) that are to run on the CPU.

@@ -132,7 +132,7 @@ class Graph:
 def is_training() -> bool:
     """Returns whether the calling code is being traced for training.
 
-    That is so in `mn.fit`, in a `mn.Trainer` and with `compile(training=True)`, except inside a module on which `eval`
+    That is so in `mn.fit`, in an `mn.Trainer` and with `compile(training=True)`, except inside a module on which `eval`
     was called.
     """
     graph = tracing.get()

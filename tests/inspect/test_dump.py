@@ -187,7 +187,8 @@ def test_every_field_is_documented():
         return set(x if isinstance(x, dict) else ()).union(*map(fields, children))
 
     documents = [loaded(stepped("cpu"), stage) | {"rules_fired": 0, "stopped": 0} for stage in GRAPH_STAGES]
-    assert fields(documents) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/inspecting.md").read_text(encoding="utf-8")))
+    page = (ROOT / "docs/reference/files.md").read_text(encoding="utf-8")
+    assert fields(documents) <= set(re.findall(r"`(\w+)`", page.partition("## Dumps as JSON")[2]))
 
 
 def test_json_is_strict_about_numbers_that_are_not_finite():

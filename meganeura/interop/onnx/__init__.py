@@ -68,7 +68,7 @@ def export_onnx(
     An old file is replaced only when the new one is whole.
 
     Args:
-        model: A module, a function, a compiled program or a PyTorch module. A `mn.Graph` needs no examples, and keeps
+        model: A module, a function, a compiled program or a PyTorch module. An `mn.Graph` needs no examples, and keeps
             its shapes.
         path: The file to write. Weights beyond 2 GiB go into a second file, with ".data" added to the name, which must
             stay beside it.

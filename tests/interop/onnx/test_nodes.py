@@ -23,8 +23,8 @@ from meganeura.interop.operators import OPERATORS, OPSETS, find
 from meganeura.interop.operators.integers import SMALL
 from tests.support import GPU, ROOT
 
-PAGE = (ROOT / "docs/onnx.md").read_text(encoding="utf-8")
-# The page's table of attributes that are refused.
+PAGE = (ROOT / "docs/reference/support.md").read_text(encoding="utf-8")
+# The page's list of attributes that are refused.
 REFUSED = {
     "to": lambda op, value: value not in TYPES,
     "dtype": lambda op, value: value not in TYPES,
@@ -182,8 +182,8 @@ def test_every_op_has_a_case(cases):
 
 
 def test_the_page_gives_the_ops_and_the_count(cases):
-    listed = re.findall(r"^\| [a-z ,]+ \| `([A-Z][\w ]+)` \|$", PAGE, re.MULTILINE)
-    assert sorted(" ".join(listed).split()) == sorted(OPERATORS)
+    listed = re.findall(r"^- \*\*[\w ]+:\*\* (.*(?:\n  .*)*)", PAGE, re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(listed))) == sorted(OPERATORS)
     assert f"{len(OPERATORS)} ops" in PAGE and f"opsets {OPSETS[0]} to {OPSETS[-1]}" in PAGE
     assert all(f"`{name}" in PAGE for name in REFUSED)
     version, count = re.search(r"onnx (\d+\.\d+), ([\d,]+) of", PAGE).groups()
