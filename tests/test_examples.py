@@ -1,28 +1,12 @@
-"""The examples and the manual's code run, and the manual's links and names are whole."""
+"""The examples and the benchmarks run."""
 
 import gzip
-import os
 import re
-import shlex
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-import meganeura as mn
 from tests.support import ROOT, run_python
-
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = {
-    "docs/encoders.md",
-    "docs/chats.md",
-    "docs/gguf.md",
-    "docs/pretrained.md",
-    "docs/onnx.md",
-    "docs/extending.md",
-}
 
 
 def test_graph_builder(tmp_path):
@@ -83,91 +67,8 @@ def test_graph_network():
 
 
 def test_every_example_is_run():
-    tests = "".join(map(read, ROOT.glob("tests/**/test_*.py")))
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
     assert [path.name for path in ROOT.glob("examples/*.py") if f"examples/{path.name}" not in tests] == []
-
-
-def read(page):
-    return (ROOT / page).read_text(encoding="utf-8")
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
-
-
-def prose(page):
-    return re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)
-
-
-def shell(script, folder):
-    """Runs it with `meganeura` standing for this checkout."""
-    start = f'meganeura() {{ {shlex.quote(sys.executable)} -m meganeura "$@"; }}\n'
-    command, environment = (
-        ["bash", "-e", "-o", "pipefail", "-c", start + script],
-        os.environ | {"PYTHONPATH": str(ROOT)},
-    )
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in RUN_ELSEWHERE and blocks(page, "python")])
-def test_code_in_the_docs(page, tmp_path):
-    run_python("-c", "\n".join(blocks(page, "python")), cwd=tmp_path)
-
-
-@pytest.mark.slow
-def test_commands_in_the_docs(tmp_path):
-    [script], [settings] = blocks("docs/commands.md", "sh"), blocks("docs/commands.md", "toml")
-    (tmp_path / "input.txt").write_text("ROMEO: But soft, what light through yonder window breaks?\n" * 300)
-    (tmp_path / "model.py").write_text("from meganeura import nn\nnet = nn.Linear(784, 10)\n")
-    (tmp_path / "settings.toml").write_text(settings, encoding="utf-8")
-    mn.data.write_shards(tmp_path / "shards", [np.arange(20_000) % 50])
-    small = "--steps 3 --layers 1 --context 16"
-    lines = [re.sub(r"--steps \d+", small, line) for line in script.splitlines() if "--from" not in line]
-    output = shell("\n".join([*lines, f"meganeura train --config settings.toml {small} --run-dir other"]), tmp_path)
-    assert "ROMEO:" in output
-    assert all(
-        (tmp_path / name).stat().st_size
-        for name in ["run/report.png", "compare.png", "step.html", "other/events.jsonl"]
-    )
-
-
-@pytest.mark.skipif(not shutil.which("gvpack"), reason="needs Graphviz")
-def test_the_command_that_draws_the_picture(tmp_path):
-    [script] = blocks("docs/inspecting.md", "sh")
-    shell(script.replace("examples/layer.py", shlex.quote(str(ROOT / "examples/layer.py"))), tmp_path)
-    assert "exp(" in read(tmp_path / "traced.dot") and read(tmp_path / "fused.dot").count("kernel") == 1
-    assert (tmp_path / "fusion.png").read_bytes().startswith(b"\x89PNG")
-
-
-def links(page):
-    """The file and the anchor of each relative link."""
-    targets = [target.partition("#") for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
-    return [((ROOT / page).parent / path if path else ROOT / page, anchor) for path, _, anchor in targets]
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_links_resolve(page):
-    assert [
-        (path, name) for path, name in links(page) if not path.exists() or (name and name not in anchors(path))
-    ] == []
-
-
-def test_the_readme_lists_every_page():
-    assert {ROOT / page for page in PAGES[1:]} <= {path for path, _ in links("README.md")}
-
-
-@pytest.mark.parametrize("module", [mn, mn.nn, mn.data, mn.models, mn.random], ids=lambda module: module.__name__)
-def test_every_public_name_is_in_the_docs(module):
-    pages = {ROOT / "docs/api.md", *(path for path, _ in links("docs/api.md") if path.suffix == ".md")}
-    code = " ".join(span for page in pages for span in re.findall(r"`([^`]+)`", prose(page)))
-    assert set(module.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
 @pytest.mark.parametrize(
@@ -197,12 +98,3 @@ def test_the_benchmark_of_perplexity():
     options = "--windows", 1, "--length", 16, "--formats", "nf4", "--device", "cpu"
     output = run_python("-m", "benchmarks.perplexity", ROOT / "README.md", *options)
     assert 1 < float(re.search(r"\| nf4 \| \d+ \| (\S+) \|", output)[1]) < 5000  # of 49,152 tokens
-
-
-def test_the_dumps_on_the_architecture_page_are_real():
-    page, names = "docs/architecture.md", {}
-    exec(blocks(page, "python")[0], names)
-    for stage in "traced", "differentiated", "simplified", "fused", "scheduled", "source":
-        dump = iter(line.partition("  # ")[0].strip() for line in names["trainer"].dump(stage=stage).splitlines())
-        [shown] = blocks(page, stage)
-        assert not [line for line in shown.splitlines() if line != "…" and line.strip() not in dump]

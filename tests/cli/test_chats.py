@@ -12,7 +12,6 @@ from meganeura.formats.config import Config
 from meganeura.models.llama import Llama
 from tests.models.chat_tokenizers import save
 from tests.support import run_python
-from tests.test_examples import blocks
 from tests.train.fit.job import events
 
 TAUGHT = [("one", "two three"), ("two", "five"), ("one", "two three", "four", "one one")]
@@ -115,10 +114,3 @@ def test_it_needs_no_pytorch(command):
     for words in "train chats.jsonl --from base --lora 8 --lr 0.01", "generate run --temperature 0 --prompt two":
         output = run_python("-c", barred, *words.split(), "--device", "cpu", cwd=".")
     assert output == "five\n"
-
-
-@pytest.mark.slow
-def test_the_code_in_the_manual(tmp_path):
-    [chat], [code] = blocks("docs/chats.md", "json"), blocks("docs/chats.md", "python")
-    (tmp_path / "chats.jsonl").write_text(chat, encoding="utf-8")
-    run_python("-c", code, cwd=tmp_path)

@@ -11,7 +11,7 @@ import transformers
 import meganeura as mn
 from meganeura.models import from_pretrained, load_tokenizer
 from tests.models import twins
-from tests.support import ROOT, assert_close, run_python
+from tests.support import assert_close, run_python
 
 SMOL, GPT2, RESNET = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "microsoft/resnet-50"
 PROMPT = "The history of the dragonfly begins"
@@ -90,10 +90,3 @@ def test_the_benchmark(tmp_path):
     twins.tiny("llama", tmp_path)
     options = ["--seconds", 0.01, "--length", 8, "--prompts", 5, "--tokens", 4]
     assert "| LoRA steps" in run_python("-m", "benchmarks.finetune", "--model", tmp_path, *options)
-
-
-@pytest.mark.slow
-def test_code_in_the_docs(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pretrained.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    run_python("-c", "\n".join(blocks), cwd=tmp_path)

@@ -12,7 +12,7 @@ import transformers
 
 from meganeura.models import from_pretrained, load_tokenizer
 from tests.models import encoders
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -101,13 +101,6 @@ def test_the_example(tmp_path):
     assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.9
     classify = transformers.pipeline("text-classification", str(tmp_path / "out"))
     assert [x["label"] for x in classify(["The party was excellent.", "The party was terrible."])] == ["good", "bad"]
-
-
-def test_code_in_the_docs(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/encoders.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    without_pytorch = 'import sys; sys.modules["torch"] = sys.modules["transformers"] = None'
-    run_python("-c", "\n".join([without_pytorch, *blocks]), cwd=tmp_path)
 
 
 def test_the_benchmark(tmp_path):

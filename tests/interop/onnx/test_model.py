@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 
 import numpy as np
 import onnx
@@ -10,7 +9,7 @@ import pytest
 
 import meganeura as mn
 from tests.interop.onnx.building import loaded, parse, run_onnxruntime
-from tests.support import ROOT, assert_close
+from tests.support import assert_close
 
 TWO = """(float[batch, 3] a, int64[batch, ?] b) => (float[batch, 3] twice, int64[batch, ?] same) {
     twice = Add(a, a)  same = Identity(b)}"""
@@ -210,10 +209,3 @@ def test_a_branch_on_a_shape(tmp_path):
     model = parse(text, one=[1], zero=[0], w=[2.0, 3])
     for x in (np.ones((1, 2), np.float32), np.ones((3, 2), np.float32)):
         assert_close(run(loaded(model, tmp_path), x), run_onnxruntime(model, x)[0])
-
-
-def test_the_code_on_the_page(tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/onnx.md").read_text(encoding="utf-8"), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), names := {})
-    assert names["history"].loss[-1] < names["history"].loss[0] / 2

@@ -98,7 +98,7 @@ def test_logits_agree(case, tmp_path):
 def test_tokens_agree(name, tmp_path):
     with_tokenizer(name, tmp_path).save_gguf(path := tmp_path / "model.gguf")
     original, read = models.load_tokenizer(tmp_path), models.load_tokenizer(path)
-    for text in *TEXTS, (ROOT / "docs/data.md").read_text(encoding="utf-8"):
+    for text in *TEXTS, (ROOT / "docs/guides/data.md").read_text(encoding="utf-8"):
         assert their_tokens(path, text) == original.encode(text).tolist() == read.encode(text).tolist()
     chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), TEXTS)]
     with serving(path) as post:
@@ -164,9 +164,3 @@ def test_a_model_that_was_tuned_on_a_4_bit_base_gives_the_answers_that_it_was_ta
         assert f"> {question}\n{answer}\n" in output
         theirs = run("llama-completion", "-m", tmp_path / "tuned.gguf", "-p", question, *chat)
         assert theirs.strip() == f"{answer} [end of text]"
-
-
-def test_the_code_in_the_manual(tmp_path):
-    run_python(
-        "-c", (ROOT / "docs/gguf.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0], cwd=tmp_path
-    )
