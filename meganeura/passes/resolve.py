@@ -121,7 +121,7 @@ class Resolved:
                 return node.inputs[0]
             return shared(node) if optimize and node.reads("constant") else node
 
-        self.traced = traced
+        self.traced, self.training = traced, training
         self.computation = replace(chosen.rebuild(resolve), inputs=(*traced.inputs, *[key._node][: self._draws]))
         found = of_all_steps([node for node, *_ in self._on_device], self.computation)
         self._on_device = [(node, bounds, at) for node, (_, bounds, at) in zip(found, self._on_device)]

@@ -29,7 +29,7 @@ class Stages:
     def __init__(self, resolved: Resolved, whole: Computation, settings: Settings, lasting: bool = False) -> None:
         """`whole` is the user's computation, `resolved`, with whatever a trainer or a program has added."""
         self.traced, self.settings, self.whole, self.lasting = resolved.traced, settings, whole, lasting
-        self._own = resolved.computation
+        self._own, self.training = resolved.computation, resolved.training
         # As they are now. A stored type may change while this is compiled, or before it is scheduled again.
         self._moves = {x.variable: x.variable.moves for x in toposort(whole.roots) if x.variable}
         self.stored = {variable: variable.stored for variable in self._moves}

@@ -168,6 +168,16 @@ def test_what_went_is_marked_with_its_rule_in_words(opened, gpt):
     assert page.locator("#simplified .removed").count() == 0
 
 
+def test_a_recognised_formula_is_marked_and_names_its_rule(opened):
+    (program := mn.compile(lambda x: x / (1 + mn.exp(-x)), "cpu"))(np.ones(4))
+    page = opened("differentiated", program)
+    assert page.locator("#before .op.removed .name").all_text_contents() == ["neg", "exp", "add"]
+    assert "silu" in text(page, ".rewrites")
+    page = opened("simplified", program)
+    page.locator("#before .op", has_text="silu").click()
+    assert "silu" in text(page, ".makers")
+
+
 def test_a_weight_in_a_folded_layer_is_found_with_its_readers(opened, gpt):
     page, name = opened("fused", gpt), "blocks.3.attention.proj.weight"
     assert page.locator("svg", has_text=name).count() == 0

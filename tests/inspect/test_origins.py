@@ -143,6 +143,19 @@ def test_before_is_the_differentiated_graph_with_its_fates(stage):
     assert words["transpose-into-right"] == "a @ b.T reads b transposed"
 
 
+def test_a_formula_that_was_recognised_is_marked_as_it_was_written():
+    def model(x):
+        h = mn.dropout(mn.tanh(x), 0.5)
+        return h / (1 + mn.exp(-h))
+
+    document = loaded(called(model, X), "differentiated")
+    [silu] = (x for x in document["graph"]["ops"] if x["op"] == "silu")
+    marked = {x["op"]: x for x in document["before"]["ops"] if "fate" in x}
+    expected = {"neg": "removed", "exp": "removed", "add": "removed", "div": "rewritten"}
+    assert {name: x["fate"] for name, x in marked.items()} == expected
+    assert all(set(x["by"]) & set(silu["rules"]) for x in marked.values())
+
+
 def test_each_of_several_ops_with_one_value_gets_its_own_rule():
     def gradient(x):
         return mn.grad(mn.sin(x).sum(), [x])[0] + mn.cos(x)

@@ -17,7 +17,7 @@ from ...ops.layout import CONCAT
 from ...pipeline.stages import Stages
 from ...schedule import Launch, Region
 from ..origins import lead_of
-from .fates import fates
+from .fates import Fate, fates, traced_fates
 from .listing import attributes
 from .repeats import outline
 from .running import sources_of
@@ -184,12 +184,11 @@ def _in_loops(graph: KernelGraph) -> Iterator[Node]:
                 yield from (*part.computation.roots, *_in_loops(part))
 
 
-def _differentiated(stages: Stages, later: _Graph, lines: _Lines) -> Record:
-    graph = _Graph(stages.differentiated)
-    record = graph.record(lines)
-    for i, fate in fates(list(graph.ids), later.ids, stages.effort.changes, stages.settings.rules):
+def _before(stages: Stages, stage: str, found: Iterable[tuple[int, Fate]], lines: _Lines) -> Record:
+    record = _Graph(getattr(stages, stage)).record(lines)
+    for i, fate in found:
         record["ops"][i] |= fate._asdict()
-    return {"stage": "differentiated", **record}
+    return {"stage": stage, **record}
 
 
 def _rules(stages: Stages, content: Record) -> list[Record]:
@@ -216,9 +215,10 @@ def document(stages: Stages, stage: str) -> Record:
         graph = _Graph(getattr(stages, stage))
         content = {"graph": graph.record(lines)}
     if stage == "differentiated":
-        content["before"] = {"stage": "traced", **_Graph(stages.traced).record(lines)}
+        content["before"] = _before(stages, "traced", traced_fates(stages), lines)
     elif stage != "traced":
-        content["before"] = _differentiated(stages, graph, lines)
+        found = fates(toposort(stages.differentiated.roots), graph.ids, stages.effort.changes, stages.settings.rules)
+        content["before"] = _before(stages, "differentiated", found, lines)
     return {
         "format": "meganeura dump",
         "version": _VERSION,

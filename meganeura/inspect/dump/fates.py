@@ -1,4 +1,4 @@
-"""What became of each op of the differentiated graph."""
+"""What became of each op of the differentiated graph, and of the traced one."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...egraph import Effort, recognise
 from ...egraph.rules import RuleFile, explanations
 from ...ir import Node, toposort
 from ...ir.loops import AT, CARRY, ENTER, EXITS, LOOP, STEP
 from ...ir.node import RESULT
-from ...passes.ancestors import Change
+from ...passes.ancestors import Change, numbered
+from ...passes.resolve import Resolved
+from ...pipeline.stages import Stages
 
 _LOWERED = {RESULT, STEP, AT, CARRY, ENTER, LOOP, *EXITS}  # beside the composites
 
@@ -59,3 +62,16 @@ def fates(
             yield i, Fate("removed", rules or rules_of(gone), next((j for j in chain if j in living), None))
         elif rules:
             yield i, Fate("rewritten", rules, None)
+
+
+def traced_fates(stages: Stages) -> Iterator[tuple[int, Fate]]:
+    """Of the ops that rules replaced before differentiation. Compiling keeps no track of those, so it is done again."""
+    settings, effort = stages.settings, Effort(without=stages.settings.without)
+    if not settings.optimize:
+        return
+    own = Resolved(numbered(stages.traced), stages.training, settings.optimize).computation
+    later = toposort(recognise(own, own.roots, settings.target, settings.rules, effort).roots)
+    for i, (fate, by, equal) in fates(ops := toposort(stages.traced.roots), later, effort.changes, settings.rules):
+        # Some rules hold back where a trainer takes the gradient of a gradient.
+        if by and not ops[i].op.mark and stages.effort.rules_fired.keys() >= set(by):
+            yield i, Fate("removed" if fate == "removed" else "rewritten", by, equal)

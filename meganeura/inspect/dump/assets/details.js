@@ -86,7 +86,7 @@ class Details {
 
   rewrites() {
     const { graph, before, rules } = this.program;
-    if (before?.stage !== "differentiated") return null;
+    if (!before) return null;
     const ops = drawnOps(before);
     const count = (fate) => [fate, ops.filter((op) => op.fate === fate).length];
     const counts = [["ops before", ops.length], ...["removed", "rewritten", "lowered"].map(count)];
@@ -97,6 +97,7 @@ class Details {
       uses.sort((a, b) => b[1] - a[1]),
       row,
     );
+    if (before.stage === "traced") return rows.length > 0 && section("rewrites", "What the rewrites did", rows);
     const shared = ops.filter((op) => op.equal && !op.by.length).length;
     const rest = shared > 0 && note(`${counted(shared, "op")} went because another computes the same.`);
     return section("rewrites", "What the rewrites did", figures(totals), rows, rest);
@@ -227,6 +228,7 @@ class Details {
       isIdle &&
         section("help", "No work", note("It has its operand's elements in the same order, so it needs no kernel.")),
       this.list("rules", "Rules", op.fate ? op.by : op.rules),
+      op.fate && this.list("makers", "Made by", op.rules),
       this.list("equal", "Its value now comes from", op.equal?.around ? [op.equal] : []),
       this.works([op]),
       linesSection([op]),
