@@ -19,15 +19,19 @@ from .events import FILE
 from .folder import Folder
 from .results import read_results
 
-_PAR = 0.01  # of the perplexity
+_PAR = 0.01
 
 
 def compared(loss: float, other: float) -> dict[str, Any]:
-    """A loss that is not finite is behind any that is."""
+    """Par is within 1% both of the perplexity and of the loss: the first alone would hold of any two small losses.
+
+    A loss that is not finite is behind any that is.
+    """
     delta = loss - other
     ratio = math.inf if delta > 700 else math.exp(delta)
     finite = math.isfinite(loss), math.isfinite(other)
-    ahead, behind = (ratio < 1 - _PAR, ratio > 1 + _PAR) if all(finite) else finite
+    apart = abs(ratio - 1) > _PAR or abs(delta) > _PAR * abs(other)
+    ahead, behind = (apart and delta < 0, apart and delta > 0) if all(finite) else finite
     return {"loss_delta": delta, "ppl_ratio": ratio, "verdict": "ahead" if ahead else "behind" if behind else "par"}
 
 

@@ -56,6 +56,13 @@ def test_the_verdicts(tmp_path):
     assert found[0]["loss_delta"] == 0 and [x["ppl_ratio"] for x in found[5:]] == [None] * 4
 
 
+@pytest.mark.parametrize("other", [1e-3, -1e-3])
+def test_small_losses_are_par_only_within_a_hundredth_of_themselves(other, tmp_path):
+    replay(tmp_path / "other", [other] * 5)
+    replay(tmp_path / "run", other + np.array([9e-6, 11e-6, -9e-6, -11e-6, 5e-3]), compare_with=tmp_path / "other")
+    assert " ".join(x["verdict"] for x in events(tmp_path / "run", "compare")) == "par behind par ahead behind"
+
+
 @pytest.mark.parametrize("broken_at", [None, 5, 7])
 def test_a_run_ends_at_the_step_at_which_it_has_stayed_behind(broken_at, tmp_path):
     replay(tmp_path / "other", [1] * 12)
