@@ -26,11 +26,12 @@ def _is_module(value: Any) -> bool:
 def _parts(items: Iterable[tuple[Any, Any]], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     """Weights, modules and a Sequential's functions, also from inside lists and dicts."""
     for key, item in (pair for pair in items if id(pair[1]) not in above):
+        name = str(key) if str(key).isprintable() else repr(key)
         if isinstance(item, State) or _is_module(item) or (isinstance(key, int) and callable(item)):
-            yield str(key), item
+            yield name, item
         elif isinstance(item, list | tuple | dict):
             inner = _parts(item.items() if isinstance(item, dict) else enumerate(item), (*above, id(item)))
-            yield from ((f"{key}.{name}", x) for name, x in inner)
+            yield from ((f"{name}.{rest}", x) for rest, x in inner)
 
 
 def _described(state: State) -> str:
@@ -62,11 +63,13 @@ def _row(name: str, module: Any, path: str, above: tuple[int, ...], seen: dict[i
 def _lines(rows: Iterable[_Row], indent: str) -> Iterator[tuple[str, ...]]:
     """Neighbours in a list that are alike stand once."""
 
-    def likeness(row: _Row) -> object:
+    def likeness(placed: tuple[int, _Row]) -> object:
+        place, row = placed
         owner, _, last = row.name.rpartition(".")
-        return (owner, row[1:]) if last.isdigit() else row
+        return (owner, int(last) - place, row[1:]) if last.isdecimal() else place
 
-    for _, (row, *others) in itertools.groupby(rows, likeness):
+    for _, alike in itertools.groupby(enumerate(rows), likeness):
+        row, *others = (row for _, row in alike)
         name = f"{row.name}-{others[-1].name.rpartition('.')[2]}" if others else row.name
         kind = f"{len(others) + 1} x {row.kind}, each" if others else row.kind
         yield f"{indent}{name}: {kind}" if name else kind, row.weights, *(f"{n:,}" * bool(n) for n in row.counts)

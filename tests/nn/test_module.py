@@ -71,6 +71,12 @@ def test_printing_shows_the_tree():
     ]
 
 
+def test_a_printed_range_has_no_gap_and_a_name_no_control_character():
+    net = nn.Module()
+    net.a, net.b = [nn.ReLU(), None, nn.ReLU(), nn.ReLU()], {"\x1b[2J\n": nn.ReLU()}
+    assert str(net).splitlines()[2:] == ["  a.0: ReLU", "  a.2-3: 2 x ReLU, each", r"  b.'\x1b[2J\n': ReLU"]
+
+
 def test_arrays_are_copied_in_and_out():
     given = np.ones(2, np.float32)
     net = Net()

@@ -11,6 +11,11 @@ from typing import Any, Self
 from ...resources import imported
 
 
+def _figure(name: str, value: float) -> str:
+    form = "" if isinstance(value, int) else ".2e" if 0 < abs(value) < 1e-3 else ".4f"
+    return f"{name if name.isprintable() else repr(name)} {value:{form}}"
+
+
 class _Terminal:
     """Each validation is a line above the bar."""
 
@@ -89,13 +94,9 @@ class Progress:
 
     def show(self, losses: Sequence[float]) -> None:
         if self._view and (recent := losses[self._drawn :]):
-            self._view.update(len(losses), f"loss {sum(recent) / len(recent):.4f}")
+            self._view.update(len(losses), _figure("loss", sum(recent) / len(recent)))
             self._drawn = len(losses)
 
     def validation(self, figures: Mapping[str, float]) -> None:
         if self._view:
-            texts = (
-                f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}"
-                for name, value in figures.items()
-            )
-            self._view.validation("validation: " + "  ".join(texts))
+            self._view.validation("validation: " + "  ".join(map(_figure, figures, figures.values())))

@@ -56,6 +56,16 @@ def test_any_history_is_drawn_in_a_few_kilobytes(losses, text):
     assert text in drawn(svg)[0][0] and len(svg) < 10_000
 
 
+def test_progress_shows_a_small_loss_and_no_control_character(capsys):
+    w, data = mn.nn.Parameter(0.0), np.full(2, 3e-5)
+
+    def model(x):
+        return {"loss": 0 * w + x.mean(), "[b]\x1b[2J": x.sum() * 1e4}
+
+    mn.fit(model, data, validation=data, device="reference", progress=True)
+    assert r"validation: loss 3.00e-05  '[b]\x1b[2J' 0.6000  step 1" in capsys.readouterr().err
+
+
 CELL = """
 import meganeura as mn
 from tests.train.fit.job import Model, X, Y, train
