@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 from collections.abc import Mapping
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -84,9 +85,17 @@ class StepLoss(NDArrayOperatorsMixin):
             return getattr(float(self), name) if of_floats else missing(self, name, OF_STEPS)
 
 
-def _encodable(encoder: json.JSONEncoder, o: Any, others: Any = json.JSONEncoder.default) -> Any:
-    return float(o) if isinstance(o, StepLoss) else others(encoder, o)
+@cache
+def teach_json() -> None:
+    """Lets `json` write a `StepLoss`. It is called when a user first gets one, so importing and `fit` change nothing.
 
+    `json` asks an object nothing, and reads the stored value of a subclass of float, which would have to be known
+    already. So its one hook is wrapped, which is called only for what `json` would otherwise refuse.
+    """
+    others = json.JSONEncoder.default
 
-# `json` asks an object nothing, and reads a subclass of float without calling it. This is its only hook.
-json.JSONEncoder.default = _encodable  # type: ignore[method-assign, assignment]
+    @wraps(others)
+    def default(self: json.JSONEncoder, o: Any) -> Any:
+        return float(o) if isinstance(o, StepLoss) else others(self, o)
+
+    json.JSONEncoder.default = default  # type: ignore[method-assign]

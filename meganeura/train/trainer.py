@@ -39,7 +39,7 @@ from .objective import Loss, Model, Objective
 from .parts import Parts, Weighing
 from .ranks import Ranks, world
 from .selection import chosen_parameters, reached_parameters, warn_of_strays
-from .step_loss import StepLoss
+from .step_loss import StepLoss, teach_json
 from .steps import Call, Parameters, Sums, applying_step, summing_step, whole_step
 from .sums import Tallies
 from .update import OptimizerState, Recipe
@@ -182,6 +182,7 @@ class Trainer(Inspectable):
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
         """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
+        teach_json()
         with self._lock:
             rate = self._rate()
             summed = bool(self._parts.waiting) or self._ranks.size > 1
@@ -193,6 +194,7 @@ class Trainer(Inspectable):
 
         The batch is copied and waits for the step. Using its loss before that costs a forward pass.
         """
+        teach_json()
         with self._lock:
             (call := self._call(True, args, kwargs)).variant.resolved.refuse_lone()
             return self._parts.add(call, self._inputs(call), more=True)
