@@ -59,7 +59,7 @@ def _gathered(folder: Path) -> tuple[dict[str, Series], Tokens, str]:
             pairs = {name: name for name in {"step": [*_CURVES, "skipped"], "eval": ["loss"]}.get(kind, ())}
             for name, field in ({event[_MAPS[kind][0]]: _MAPS[kind][1]} if kind in _MAPS else pairs).items():
                 series[kind][name][int(event["step"])] = number(event[field])
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise misstated(folder, event, error) from None
     if not series["step"]:
         raise UsageError(f"the log of {folder} has no steps yet")

@@ -17,7 +17,7 @@ from .drawing import drawing
 class History:
     """`loss` has a float for each step. `validation` has a dict for each evaluation: "loss", the metrics and "step".
 
-    Both cover the whole run, also what came before a resume. `reason` says why it ended,"""
+    Both cover the whole run, also what came before a resume. `reason` says why it ended."""
 
     trainer: Trainer = field(repr=False)
     loss: list[float] = field(default_factory=list, repr=False)

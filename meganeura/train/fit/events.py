@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..step_loss import StepLoss
 
 SCHEMA = 1
 FILE = "events.jsonl"
+PLACE = "kind", "t", "phase", "step"  # the fields that say what and when an event is
 # Steps are most of a log, and `json` takes five times as long over one. Nine digits are all that a float32 has.
 _STEP = (
     '{"kind": "step", "t": %.4f, "phase": "train", "step": %d, "loss": %.9g, "lr": %.9g, "grad_norm": %.9g, '
@@ -41,15 +42,18 @@ def line(kind: str, t: float, **fields: Any) -> str:
         return _encode(_strict(event)) + "\n"
 
 
+def beside(fields: Collection[str], figures: Mapping[str, float]) -> dict[str, float]:
+    """A model's figures, with a prime after a name that one of the `fields` has."""
+    return {unused(name, {*fields, *figures}) if name in fields else name: x for name, x in figures.items()}
+
+
 def step_line(t: float, step: int, result: StepLoss, lr: float, throughput: str) -> str:
     """`throughput` is a number as text, since many steps share one."""
     loss, norm, skipped = result._value, result._norm, result._skipped
     if math.isfinite(loss + norm) and not result._outputs:
         return _STEP % (t, step, loss, lr, norm, throughput, "true" if skipped else "false")
     figures = {"loss": loss, "lr": lr, "grad_norm": norm, "throughput": float(throughput), "skipped": skipped}
-    for name, value in result._outputs.items():
-        figures[unused(name, {*figures, "kind", "t", "phase", "step"})] = value
-    return line("step", t, phase="train", step=step, **figures)
+    return line("step", t, phase="train", step=step, **figures, **beside([*PLACE, *figures], result._outputs))
 
 
 class EventFile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..watch import Watch
 from .callbacks import Callback, History, Run
 from .comparison import Comparison
 from .evaluation import Evaluator
-from .events import SCHEMA, EventFile
+from .events import PLACE, SCHEMA, EventFile, beside
 from .folder import Folder
 from .interrupts import Interrupted, Interrupts
 from .journal import Journal
@@ -149,10 +149,9 @@ class Loop:
         self._journal.record(
             "run_start", None, schema=SCHEMA, **about, resumed_from=trainer.steps or None, config=options.config
         )
-        for callback in options.callbacks:
-            callback.on_start(self._run)
-        if self._saver:
-            self._saver.rate.start()
+        with self._saver.rate.starting() if self._saver else nullcontext():
+            for callback in options.callbacks:
+                callback.on_start(self._run)
         watchful = self._saver is not None or self._ranks.size > 1  # otherwise no signal is held back
         with undivided.often(), closing(self._servings()) as servings:
             while True:
@@ -231,9 +230,13 @@ class Loop:
                 trainer._applying(calls[-1])
             # All is compiled before anything changes: Ctrl-C ends the compiler too, and half a step cannot be saved.
             add_watched = self._watching(calls[0]) if watched else None
-            if self._tokens:
-                self._tokens.count(calls, serving.counted)
-            loss = trainer._apply(calls, rate, serving.counted, True) if summed else trainer._take(calls[0], rate)
+            uncount = self._tokens.count(calls, serving.counted) if self._tokens else None
+            try:
+                loss = trainer._apply(calls, rate, serving.counted, True) if summed else trainer._take(calls[0], rate)
+            except BaseException:
+                if uncount:
+                    uncount()
+                raise
         self._run._last, self._run.lr = loss, rate
         self._run._offset, self._run._mark, self._epoch_ending = serving.offset, serving.mark, serving.final
         due, self._unwatched = self._journal.step(loss, rate, serving.examples), calls[0]
@@ -294,9 +297,8 @@ class Loop:
         if "average" in trainer._state.copies:
             with trainer.averaged():
                 figures |= {f"ema_{name}": value for name, value in self._evaluator(self._pause).items()}
-        validations.append({**figures, "step": trainer.steps})
-        own = {name: value for name, value in figures.items() if name not in ("kind", "t", "phase", "step")}
-        self._journal.record("eval", **own)
+        validations.append({**beside(["step"], figures), "step": trainer.steps})
+        self._journal.record("eval", **beside(PLACE, figures))
         if self._comparison:
             self._journal.add(self._comparison.events("validation", trainer.steps, figures["loss"]))
         self._bar.validation(validations[-1])

@@ -8,6 +8,7 @@ from ...errors import UsageError
 from ...ops.arguments import integer
 from ...optim.optimizers import setting
 from .callbacks import Callback, Run
+from .rates import coming_rates
 from .stopping import is_maximized, refuse_unfit_monitor
 
 
@@ -43,5 +44,6 @@ class ReduceOnPlateau(Callback):
             return
         state["waited"] += 1
         if state["waited"] >= self.patience:
-            state["waited"], rate = 0, run.trainer._rate()
+            state["waited"] = 0
+            rate = coming_rates(run.trainer.optimizer, run.step, run.step + 1).sum() * run.trainer.lr_factor
             run.trainer.lr_factor *= min(1.0, max(self.factor, self.min_lr / rate)) if rate else self.factor

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,37 +32,59 @@ class _Recorded:
         return float(self.values[step - self.start])
 
 
-def _values(optimizer: Optimizer, start: int, stop: int) -> np.ndarray:
+def coming_rates(optimizer: Optimizer, start: int, stop: int) -> np.ndarray:
+    """Fewer if the schedule ends, as it may with its run."""
     values = []
-    with suppress(Exception):  # a schedule may end with its run
+    with suppress(Exception):
         for step in range(start, stop):
             values.append(optimizer._rate(step))
     return np.array(values, np.float64)
 
 
 class AssignedRate:
-    """Only what callbacks assign after the start is kept, so a resumed run may otherwise be given another rate."""
+    """Only what callbacks assign is kept, so a resumed run may otherwise be given another rate.
+
+    The "start_rate" is from `on_start`, and gives way if that assigns one again. The "rate" is from later on.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._started = trainer, False
-        self._first: object = None  # None after a resume with a saved rate, which then stays saved
-        self.resumed: np.ndarray | None = None
+        # The optimizer's before and after `on_start`. None with a resumed "rate", which then stays saved.
+        self._given: object = None
+        self._first: object = None
+        self._resumed: dict[str, np.ndarray] = {}
 
-    def start(self) -> None:
-        """After the callbacks' `on_start`, which may have made their schedule again."""
-        optimizer, step, saved, self._started = self._trainer.optimizer, self._trainer.steps, self.resumed, True
-        if saved is None:
-            self._first = optimizer.lr
-        elif not saved.ndim:
+    def resume(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._resumed = {name: arrays[name] for name in ("rate", "start_rate") if name in arrays}
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around the callbacks' `on_start`, which may make their schedule again."""
+        given = self._trainer.optimizer.lr
+        yield
+        if "rate" in self._resumed:
+            self._assign(self._resumed["rate"])
+        else:
+            if self._resumed and self._trainer.optimizer.lr is given:
+                self._assign(self._resumed["start_rate"])
+            self._given, self._first = given, self._trainer.optimizer.lr
+        self._started = True
+
+    def _assign(self, saved: np.ndarray) -> None:
+        optimizer, step = self._trainer.optimizer, self._trainer.steps
+        if not saved.ndim:
             optimizer.lr = float(saved)
-        elif not np.array_equal(_values(optimizer, step, step + len(saved)), saved):
+        elif not np.array_equal(coming_rates(optimizer, step, step + len(saved)), saved):
             optimizer.lr = _Recorded(step, saved)
 
-    def saved(self, end: int | None) -> np.ndarray | None:
+    def saved(self, end: int | None) -> dict[str, np.ndarray]:
         """A number; or a schedule's coming values, since a function cannot be saved. `end` is the run's last step."""
         optimizer, step = self._trainer.optimizer, self._trainer.steps
-        if not self._started or optimizer.lr is self._first:
-            return self.resumed
+        if not self._started:
+            return self._resumed
+        if optimizer.lr is self._given:
+            return {}
+        name = "start_rate" if optimizer.lr is self._first else "rate"
         if not callable(optimizer.lr):
-            return np.array(optimizer.lr, np.float64)
-        return _values(optimizer, step, step + _NO_END if end is None else max(step, end) + _PAST_THE_END)
+            return {name: np.array(optimizer.lr, np.float64)}
+        return {name: coming_rates(optimizer, step, step + _NO_END if end is None else max(step, end) + _PAST_THE_END)}

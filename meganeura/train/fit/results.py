@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UsageError
-from .events import misstated, number, read_events
-
-_PLACE = "kind", "t", "phase", "step"
+from .events import PLACE, misstated, number, read_events
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Results:
             self.loss[step := int(event["step"])] = number(event["loss"])
             self.seconds[step], self.highest_rate = number(event["t"]), max(self.highest_rate, number(event["lr"]))
         elif kind == "eval":
-            figures = {name: float(x) for name, x in event.items() if name not in _PLACE and isinstance(x, int | float)}
+            figures = {k: number(x) for k, x in event.items() if k not in PLACE and isinstance(x, int | float | None)}
             self.validation[int(event["step"])] = {"loss": number(event["loss"]), **figures}
 
     @property

@@ -77,8 +77,7 @@ class Saver:
             arrays |= {f"generators{rank}": x["states"] for rank, x in enumerate(drawn)}
             arrays |= {f"freq/{name}": x for name, x in counts.items()}
             arrays["loss"] = np.array(self.history.loss, np.float32)
-            if (rate := self.rate.saved(last_step)) is not None:
-                arrays["rate"] = rate
+            arrays |= self.rate.saved(last_step)
             saved.arrays.update({f"run/{name}": array for name, array in arrays.items()})
             models = [*self.models, *([trainer._ran.variant.described] if trainer._ran else [])]
             saved.header["run"] = {
@@ -146,7 +145,8 @@ class Saver:
             self.tokens.start_from(saved.under("run/freq"))
         self.journal.start_at(kept["t"])
         self.saved_at, self.shuffled, self.models = kept["t"], position["shuffled"], [] if anyway else kept["models"]
-        self._unsought, self.rate.resumed = (position, saved.under("run")), saved.arrays.get("run/rate")
+        self._unsought = position, saved.under("run")
+        self.rate.resume(saved.under("run"))
         if events:
             events.cut(kept["events"])
             self._announce()

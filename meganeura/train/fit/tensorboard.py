@@ -12,9 +12,9 @@ from typing import Any
 from ...errors import UsageError
 from ...formats.files import as_path
 from ...resources import extra
-from ...tracing.calls import unused
 from ..step_loss import StepLoss
 from .callbacks import Callback, Run
+from .events import beside
 
 
 class TensorBoard(Callback):
@@ -74,9 +74,7 @@ class TensorBoard(Callback):
                 while self._steps and self._steps[0][2]._log is None:
                     step, when, result, rate = self._steps.popleft()
                     figures = {"loss": result._value, "lr": rate, "grad_norm": result._norm}
-                    for name, value in result._outputs.items():
-                        figures[unused(name, figures)] = value
-                    self._write("train", step, when, figures)
+                    self._write("train", step, when, figures | beside(figures, result._outputs))
                 self._writer.flush()
 
     _before_checkpoint = _flush

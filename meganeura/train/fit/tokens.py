@@ -92,21 +92,34 @@ class Tokens:
         whole = replace(own, outputs={}, updates=tuple(updates))
         return _Counter(Compiled(call.variant.resolved, whole, self._trainer._settings), list(lookups), size)
 
-    def count(self, calls: Sequence[Call], counted: bool) -> None:
-        """For batches that are about to be taken. Their ids may depend on the weights, and on the step's draws."""
-        trainer = self._trainer
-        counters = [self._counter(call) for call in calls]
-        inputs = [trainer._inputs(call, later) for later, call in enumerate(calls)]
-        for counter, own in zip(counters, inputs):
-            if counter.program and counted:
-                if self._unread + counter.ids > INT_MAX:
-                    self._read()
-                counter.program.run(own)
-                self._unread += counter.ids
+    def count(self, calls: Sequence[Call], counted: bool) -> Callable[[], None]:
+        """For batches that are about to be taken. Their ids may depend on the weights, and on the step's draws.
 
-    def _read(self) -> None:
+        It gives what takes the counts back if the step does not come about, for a checkpoint may follow.
+        """
+        trainer, steps = self._trainer, self._trainer.steps
+        batches = [(self._counter(call), trainer._inputs(call, later)) for later, call in enumerate(calls)]
+
+        def run(sign: int) -> None:
+            for counter, inputs in batches:
+                if counter.program and counted:
+                    if self._unread + counter.ids > INT_MAX:
+                        self._read(sign)
+                    counter.program.run(inputs)
+                    self._unread += counter.ids
+
+        def uncount() -> None:
+            if trainer.steps == steps:
+                self._read()
+                run(-1)
+                self._read(-1)
+
+        run(1)
+        return uncount
+
+    def _read(self, sign: int = 1) -> None:
         for table, recent in self._recent.items():
-            self._own[table] = self._own.get(table, 0) + recent.read().astype(np.int64)
+            self._own[table] = self._own.get(table, 0) + sign * recent.read().astype(np.int64)
             recent.write(np.zeros(recent.shape, np.int32))
         self._unread = 0
 

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 
 import meganeura as mn
 from meganeura import nn
+from meganeura.train.fit.results import read_results
+from tests.support import run_python
 from tests.train.fit.job import X, Y, events
 
 KEPT = (np.arange(40) % 5 < np.arange(40) // 8).astype(np.float32) + (np.arange(40) % 8 == 0)
@@ -66,6 +68,34 @@ def test_steps_that_are_read_together_keep_their_own_outputs(tmp_path):
     mn.fit(model, [np.full(1 + i % 2, i) for i in range(50)], device="cpu", run_dir=tmp_path)
     found = [(x.get("one"), x.get("two")) for x in events(tmp_path, "step")]
     assert found == [(None, 2 * i) if i % 2 else (i, None) for i in range(50)]
+
+
+def test_a_validation_keeps_figures_that_have_the_names_of_fields(tmp_path):
+    w = nn.Parameter(0.0)
+
+    def model(x):
+        return {"loss": w * x.sum(), "t": x.min(), "t'": x.mean(), "step": x.max(), "undefined": x.min() * np.nan}
+
+    history = mn.fit(model, np.arange(3.0), validation=np.arange(3.0, 6), device="reference", run_dir=tmp_path)
+    assert [history.validation[0][name] for name in ("t", "t'", "step'", "step")] == [3, 4, 5, 1]
+    logged = read_results(tmp_path).validation[1]
+    assert [logged[name] for name in ("t''", "t'", "step'")] == [3, 4, 5] and math.isnan(logged["undefined"])
+
+
+UNTOUCHED = """
+import json
+own = json.JSONEncoder.default
+import meganeura as mn
+w = mn.nn.Parameter(1.25)
+trainer = mn.fit(lambda x: w * x, [1.0], optimizer=mn.SGD(0), device="reference").trainer
+assert json.JSONEncoder.default is own
+json.JSONEncoder.default = lambda self, o: "another library's"
+assert json.dumps([trainer.accumulate(1.0), 1j]) == json.dumps([1.25, "another library's"])
+"""
+
+
+def test_json_is_left_alone_until_a_user_gets_a_steps_result():
+    run_python("-c", UNTOUCHED)
 
 
 def test_a_steps_result_goes_where_a_float_does(device, caplog):

@@ -64,6 +64,10 @@ def test_it_works_on_top_of_a_schedule():
     assert applied([mn.ReduceOnPlateau(0.5, 2, min_delta=0.1)], falling) == pytest.approx(expected)
 
 
+def test_a_plateau_at_the_end_of_a_schedule():
+    assert applied([mn.ReduceOnPlateau(0.5, 1)], lambda step: [1, 2, 4][step], scores=[1, 1, 1]) == [1, 2, 2]
+
+
 def halving(run):
     run.trainer.optimizer.lr *= 0.5 if run.step % 3 == 0 else 1
 
@@ -90,6 +94,17 @@ class Restoring(mn.Callback):
         run.trainer.optimizer.lr *= 0.9
 
 
+class Finding(mn.Callback):
+    """It chooses the rate once, before the run's first step."""
+
+    def __init__(self, lr):
+        self.lr = lr
+
+    def on_start(self, run):
+        if not run.step:
+            run.trainer.optimizer.lr = self.lr
+
+
 @pytest.mark.parametrize(
     ("callback", "lr"),
     [
@@ -98,9 +113,12 @@ class Restoring(mn.Callback):
         (wrapping, falling),
         (replacing, falling),
         (Restoring(), 1.0),
+        (Finding(0.25), 1.0),
+        (Finding(falling), 1.0),
     ],
 )
-def test_what_a_callback_does_to_the_rate_is_resumed(callback, lr, tmp_path):
+def test_what_a_callback_does_to_the_rate_is_resumed(callback, lr, tmp_path, monkeypatch):
+    monkeypatch.setattr(rates, "_PAST_THE_END", 2)
     expected = applied([callback], lr)
     for step in 5, 6, 10:
         with pytest.raises(AssertionError):
@@ -112,6 +130,12 @@ def test_what_a_callback_does_to_the_rate_is_resumed(callback, lr, tmp_path):
 def test_a_rate_that_no_callback_assigned_may_be_changed(tmp_path):
     applied([], 1.0, tmp_path, epochs=2)
     assert applied([], 0.5, tmp_path, epochs=3) == [0.5]
+
+
+def test_a_rate_that_each_start_assigns_may_be_changed(tmp_path):
+    for epochs, lr in (2, 0.25), (3, 0.5):
+        (callback := mn.Callback()).on_start = lambda run, lr=lr: setattr(run.trainer.optimizer, "lr", lr)
+        assert applied([callback], 1.0, tmp_path, epochs=epochs)[-1] == lr
 
 
 def test_a_recorded_schedule_says_where_it_ends(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Drift by token, against counts and distances that NumPy takes from the data and the weights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,35 @@ def test_a_run_that_goes_back_to_a_checkpoint_counts_each_batch_once(accumulate,
     train(tmp_path / "run", accumulate=accumulate, resume=True)
     assert [x["freq"] for x in rows(tmp_path / "run", 7)] == counts(*[IDS] * accumulate, IDS[:8])
     assert_alike(figures(tmp_path / "run"), figures(tmp_path / "whole"), 1e-4)
+
+
+@pytest.mark.parametrize(("accumulate", "method"), [(1, "_take"), (2, "_apply")])
+def test_a_step_that_ctrl_c_prevents_is_not_counted(accumulate, method, tmp_path, monkeypatch):
+    """As when it ends the compiler of one more program."""
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    def before_the_third(run):
+        if run.step == 2:
+            monkeypatch.setattr(run.trainer, method, interrupted)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, accumulate=accumulate, callbacks=before_the_third)
+    assert [x["step"] for x in events(tmp_path, "checkpoint")] == [2]
+    train(tmp_path, accumulate=accumulate, resume=True)
+    assert [x["freq"] for x in rows(tmp_path, 7)] == counts(*[IDS] * accumulate, IDS[:8])
+
+
+def tied(table, ids):
+    return mn.cross_entropy(table[ids] @ table.T, ids)
+
+
+def test_a_tied_embedding_of_a_function_counts_only_its_lookups(tmp_path):
+    for steps in 2, 7:
+        table = nn.Parameter(np.eye(12, 4))
+        train(tmp_path, partial(tied, table), steps=steps, resume=True)
+    assert [x["freq"] for x in rows(tmp_path, 7)] == counts(IDS, IDS[:8])
 
 
 def test_counts_pass_32_bits(tmp_path, monkeypatch):
