@@ -36,12 +36,22 @@ def ssm_scan(
     h0: Operand = None,
     return_state: bool = False,
 ) -> Any:
-    """For channel i and state s:  h[t] = exp(Δ[t,i] · a[i,s]) · h[t−1] + Δ[t,i] · b[t,s] · x[t,i], and
-    y[t,i] = Σₛ h[t] · c[t,s] + d[i] · x[t,i].
+    """Mamba's selective scan. For channel i and state s, it computes
 
-    `x` and `delta` are (batch, T, D), `a` is (D, S), `b` and `c` are (batch, T, S), `d` is (D,), and `h0`, the state
-    before the first step, is (batch, D, S). With `return_state` the result is y and the last state. All have
-    gradients, but no second derivatives.
+        h[t] = exp(delta[t,i] · a[i,s]) · h[t−1] + delta[t,i] · b[t,s] · x[t,i]
+        y[t,i] = Σₛ h[t] · c[t,s] + d[i] · x[t,i]
+
+    Args:
+        x, delta: Of shape (batch, time, channels), as the result y is.
+        a: Of shape (channels, states). If it is positive, the growth over 16 steps must stay within float32 on a GPU.
+        b, c: Of shape (batch, time, states).
+        d: Of shape (channels,).
+        h0: The state before the first step, of shape (batch, channels, states).
+        return_state: Returns the pair of y and the last state.
+
+    All seven inputs have gradients, also through the returned state, but there are no second derivatives. Only every
+    16th state is stored for the backward pass. Write `mn.softplus(delta)` and `y * mn.silu(z)` as they are: the
+    optimizer folds both into the scan's kernels.
     """
     x, delta, a, b, c = map(floats, (x, delta, a, b, c))
     if x.ndim != 3 or a.ndim != 2:
