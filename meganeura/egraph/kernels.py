@@ -118,9 +118,9 @@ class FlatGraph:
         return {node for node, length in chain.items() if length == _MOST_VIEWS}
 
     def room(self, node: Node, target: Target) -> int:
-        """How many tensors the node's kernel may bind beside its own. A scan that needs more runs on the CPU."""
+        """How many tensors the node's kernel may bind beside its own. The host binds all of an op's operands."""
         room = target.max_buffers - len(self.writes.get(node, [node]))
-        return max(room, len(node.inputs)) if node.op.archetype == "scan" else room
+        return max(room, len(node.inputs)) if node.op.part in self.computation.host_parts else room
 
     def kernel(self, roots: Sequence[Key], resolve: Callable[[Key], tuple[Node, Sequence[Key] | None]]) -> Fused:
         """Builds a kernel from its results down. `resolve` gives a key's tensor and operands; None means a load."""

@@ -88,7 +88,7 @@ CASTS = {
     for to in ANY
 }
 ROUND = elementwise("to_bfloat16", BFLOAT16.convert, None, BFLOAT16, takes=((),), cost=3)  # only a pass makes one
-# Its operand, stored, because it passes between two devices.
+# Its operand, stored, because it passes between two devices or is to be bound as one tensor.
 HANDOVER = Op("handover", same, lambda x: x)
 
 

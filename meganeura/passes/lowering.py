@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+from itertools import accumulate
 from typing import Any
 
 from ..ir import Computation, Node, Target, toposort
 from ..ir.node import RESULT
 from ..ops import Tensor, layout
+from ..ops.core import HANDOVER, apply
 from .ancestors import Change
+
+
+def _within_bindings(node: Node, target: Target) -> Node:
+    """If the op's kernel would bind too many tensors, the smallest are copied into one, and read through views."""
+    operands = sorted(dict.fromkeys(x for x in node.inputs if x.number is None), key=lambda x: x.size)
+    if (excess := len(operands) + 1 - target.max_buffers) <= 0:
+        return node
+    small = [x for x in operands if x.dtype.is_float][: excess + 1]
+    joined = apply(HANDOVER, [layout.concat([Tensor(x).reshape(-1) for x in small])])  # so that fusion stores it
+    starts = accumulate((x.size for x in small), initial=0)
+    views = {x: layout.narrow(joined, 0, start, x.size).reshape(x.shape)._node for x, start in zip(small, starts)}
+    return node.with_inputs([views.get(x, x) for x in node.inputs])
 
 
 def lower(
@@ -36,6 +50,11 @@ def lower(
         _, start, shape = node.attrs
         return layout.narrow(Tensor(node.inputs[0]), 0, start, math.prod(shape)).reshape(shape)._node
 
+    def fitted(node: Node) -> Node:
+        """Fusion cuts all other kernels where they would bind too much."""
+        whole = node.op.writes_itself and node.op.part not in computation.host_parts
+        return _within_bindings(node, target) if whole else node
+
     def shared(node: Node) -> Node:
         first = seen.setdefault((node.op, node.inputs, node.exact_attrs), node)
         if changes is not None and (ancestor := node.origin.ancestor) not in (None, first.origin.ancestor):
@@ -44,4 +63,4 @@ def lower(
 
     while any(node.op.lowering for node in toposort(computation.roots)):  # a lowering may use other composites
         computation = computation.rebuild(lowered)
-    return (computation.rebuild(located) if several else computation).rebuild(shared)
+    return (computation.rebuild(located).rebuild(fitted) if several else computation).rebuild(shared)

@@ -32,8 +32,6 @@ def _misfit(node: Node, target: Target) -> str | None:
     for kernel in (x for x in own if x.op.part and x not in node.inputs):
         if kernel.op.too_long and (why := kernel.op.too_long(*kernel.attrs)):
             return str(why)
-        if (buffers := len(kernel.inputs) + 1) > target.max_buffers:
-            return f"a kernel needs {buffers} buffers, and the adapter binds {target.max_buffers}"
         if kernel.nbytes > target.max_bytes:
             return f"a kernel writes {kernel.nbytes:,} bytes, and the adapter binds {target.max_bytes:,}"
     return None

@@ -111,21 +111,11 @@ def test_a_state_that_the_cpu_writes_and_the_gpu_reads(rng):
     assert_close(*results)
 
 
-@pytest.mark.parametrize(
-    ("limits", "reason"),
-    [
-        ({}, "needs 9 buffers, and the adapter binds 8"),
-        (
-            {"max-storage-buffers-per-shader-stage": 16, "max-storage-buffer-binding-size": 8192},
-            "the adapter binds 8,192",
-        ),
-    ],
-)
-@pytest.mark.slow_cases("limits1")
-def test_a_scan_beyond_the_adapters_limits_falls_back(limits, reason, expected):
-    trainer, losses = train(Gpu(DEFAULT_LIMITS | limits))
+@pytest.mark.slow
+def test_a_scan_beyond_the_adapters_limits_falls_back(expected):
+    trainer, losses = train(Gpu(DEFAULT_LIMITS | {"max-storage-buffer-binding-size": 8192}))
     assert_close(losses, expected[1], 1e-5)
-    assert reason in trainer.report.on_cpu["ssm_scan"] and reason in str(trainer.report)
+    assert "the adapter binds 8,192" in trainer.report.on_cpu["ssm_scan"] and "binds 8,192" in str(trainer.report)
 
 
 def test_other_devices_accept_on_cpu_and_a_wrong_part_is_an_error(monkeypatch):
