@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from ..errors import UsageError
 from ..ir import Computation, Node, Op, Variable, make, originating, toposort
+from ..ir.kernel import is_alias
 from ..ir.loops import AT, CARRY, ENTER, EXITS, FINAL, LOOP, STACK, Loop, has_loops, open_steps, sequence
 from ..ir.node import STATE
 from ..ir.types import INT32
 from ..ops import Tensor
-from ..ops.core import BROADCAST, RESHAPE, apply, cast, full
+from ..ops.core import BROADCAST, apply, cast, full
 from ..ops.indexing import GATHER, SCATTER
 
 
@@ -63,8 +64,8 @@ def _standing_for(node: Node) -> Tensor:
 
 
 def _is_free(node: Node) -> bool:
-    """Whether a kernel has it at no cost, and in less memory than a copy."""
-    return node.op.generated or node.op in (BROADCAST, RESHAPE)
+    """Whether a kernel has it at no cost, and in less memory than a copy. No two operands then share memory."""
+    return node.op.generated or node.op is BROADCAST or is_alias(node)
 
 
 def _body(loop: Loop, around: Computation) -> tuple[Body, list[Node], dict[Node, int]]:

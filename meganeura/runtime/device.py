@@ -93,7 +93,8 @@ class Device(ABC, Generic[M]):
 
     def allocate_variables(self, variables: Iterable[Variable]) -> None:
         """Gives the variables that are new here a replica, which every program on this device uses."""
-        new = [variable for variable in variables if self.space not in variable.replicas]
+        # By size, so that a GPU's pack needs one binding for those that it updates as vectors, and one for the others.
+        new = sorted((x for x in variables if self.space not in x.replicas), key=lambda x: x.nbytes)
         # Moments and sums start blank. They lie apart, so that weights which outlive their trainer do not hold them.
         # A large narrow weight lies alone, for it leaves its place if it is widened.
         alone = {x: [x] for x in new if x.stored.is_narrow and x.nbytes >= _ALONE}

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir import Target
 from .. import blocks_of, ceil_div, render, round_up
-from .emit import POOLS, WgslKernel
+from .bindings import ShaderLaunch, Slot, bindings
+from .emit import POOLS, VECTOR, WgslKernel
 
 _MOST_GROUPS = 65535  # along one axis
 _MOST_ENTRIES = 16384  # of a table: what WebGPU guarantees for a uniform buffer
@@ -17,23 +18,10 @@ _DECLARED = re.compile(r"^(?:fn|alias|const) (\w+)", re.MULTILINE)
 _ACCESSORS = r"(?:load|store)(?:_vector)?\d+"
 
 
-class ShaderLaunch(NamedTuple):
-    """A launch, with the memory, offset and length of each slot."""
-
-    number: int
-    kernel: WgslKernel
-    slots: Sequence[tuple[Any, int, int]]
-
-    @property
-    def views(self) -> list[tuple[Any, bool]]:
-        """What a pack must bind for each slot: its memory, and whether as vec4."""
-        return [(memory, type == "vec4<f32>") for (memory, _, _), type in zip(self.slots, self.kernel.types)]
-
-
 class Shader(NamedTuple):
     code: str
     grid: tuple[int, int]
-    buffers: Sequence[tuple[Any, int, int | None]]  # memory, offset and length; None for all of it
+    buffers: Sequence[Slot]  # which never overlap
     table: Sequence[int]  # the last binding, if there is one
 
 
@@ -56,18 +44,29 @@ def split(launches: Sequence[ShaderLaunch], target: Target) -> Iterator[list[Sha
     while launches:
         first, *others = launches
         taken, left = [first], []
-        views, kernels, entries = set(first.views), {first.kernel}, len(first.slots)
+        memories, kernels, entries = first.memories, {first.kernel}, len(first.slots)
         for launch in others:
-            bound = views.union(launch.views)
+            bound = memories | launch.memories
             fits = len(bound) <= target.max_buffers and entries + len(launch.slots) <= _MOST_ENTRIES
             fits = fits and launch.kernel.threads == first.kernel.threads
             if fits and _shared_bytes(launch.kernel, *kernels) <= target.shared_bytes:
                 taken.append(launch)
-                views, kernels, entries = bound, kernels | {launch.kernel}, entries + len(launch.slots)
+                memories, kernels, entries = bound, kernels | {launch.kernel}, entries + len(launch.slots)
             else:
                 left.append(launch)
-        yield taken
+        yield from _bindable(taken, target)
         launches = left
+
+
+def _bindable(launches: list[ShaderLaunch], target: Target) -> Iterator[list[ShaderLaunch]]:
+    """If their vectors and scalars alternate too often in memory, those with vectors go apart, or else half of them."""
+    if len(launches) == 1 or len(set(bindings(launches).values())) <= target.max_buffers:
+        yield launches
+        return
+    launches = sorted(launches, key=lambda launch: VECTOR in launch.kernel.types)
+    cut = sum(VECTOR not in launch.kernel.types for launch in launches) % len(launches) or len(launches) // 2
+    for part in launches[:cut], launches[cut:]:
+        yield from _bindable(part, target)
 
 
 def shader(launches: Sequence[ShaderLaunch]) -> Shader:
@@ -77,14 +76,24 @@ def shader(launches: Sequence[ShaderLaunch]) -> Shader:
         return Shader(code, grid, [(memory, offset, round_up(n, 16)) for memory, offset, n in slots], ())
     # Kernels that work in workgroup memory take longest, so they start first. Any fixed order lets shaders repeat.
     launches = sorted(launches, key=lambda launch: (-_shared_bytes(launch.kernel), launch.kernel.code))
-    views = {view: i for i, view in enumerate(dict.fromkeys(view for launch in launches for view in launch.views))}
+    bound = bindings(launches)
+    numbers = {x: i for i, x in enumerate(dict.fromkeys(bound[slot] for launch in launches for slot in launch.slots))}
     alike: dict[tuple[WgslKernel, tuple[int, ...]], list[ShaderLaunch]] = {}
     for launch in launches:
-        alike.setdefault((launch.kernel, tuple(views[view] for view in launch.views)), []).append(launch)
+        alike.setdefault((launch.kernel, tuple(numbers[bound[slot]] for slot in launch.slots)), []).append(launch)
     members = tuple(_Member(*key, len(group)) for key, group in alike.items())
-    code, grid = _code(members, tuple("vec4<f32>" if wide else "i32" for _, wide in views), packed=True)
-    table = [offset // 4 for group in alike.values() for launch in group for _, offset, _ in launch.slots]
-    return Shader(code, grid, [(memory, 0, None) for memory, _ in views], table + [0] * (-len(table) % 4))
+    code, grid = _code(members, tuple("vec4<i32>" if x.wide else "i32" for x in numbers), packed=True)
+    table = [(x[1] - bound[x].offset) // 4 for group in alike.values() for launch in group for x in launch.slots]
+    return Shader(code, grid, [x[:3] for x in numbers], table + [0] * (-len(table) % 4))
+
+
+def slices(launch: ShaderLaunch, count: int) -> list[Shader]:
+    """A long launch as several dispatches of one shader. Each one's table has its range of workgroups."""
+    kernel, each = launch.kernel, ceil_div(launch.kernel.groups, count)
+    member = _Member(kernel._replace(groups=each), tuple(range(len(launch.slots))), 1)
+    code, grid = _code((member,), kernel.types, packed=False, sliced=True)
+    buffers = shader([launch]).buffers
+    return [Shader(code, grid, buffers, (i, min(i + each, kernel.groups), 0, 0)) for i in range(0, kernel.groups, each)]
 
 
 def _renamed(code: str, suffix: str) -> str:
@@ -93,18 +102,21 @@ def _renamed(code: str, suffix: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _code(members: tuple[_Member, ...], bindings: tuple[str, ...], packed: bool) -> tuple[str, tuple[int, int]]:
+def _code(
+    members: tuple[_Member, ...], types: tuple[str, ...], packed: bool, sliced: bool = False
+) -> tuple[str, tuple[int, int]]:
     parts, groups, entries = [], 0, 0
     for i, (kernel, numbers, launches) in enumerate(members):
         suffix = f"_of{i}" if packed else ""
-        slots = [{"binding": n, "type": t, "wide": t == "vec4<f32>"} for n, t in zip(numbers, kernel.types)]
+        slots = [{"binding": n, "type": t, "wide": t == VECTOR} for n, t in zip(numbers, kernel.types)]
         span = {"first_group": groups, "first_entry": entries, "groups": kernel.groups, "launches": launches}
         parts.append({"code": _renamed(kernel.code, suffix), "suffix": suffix, "slots": slots, **span})
         groups, entries = groups + launches * kernel.groups, entries + launches * len(slots)
     grid = blocks_of(groups, ceil_div(groups, _MOST_GROUPS))
-    context = {"members": parts, "bindings": bindings, "table": packed * ceil_div(entries, 4), "grid": grid}
+    context = {"members": parts, "bindings": types, "table": packed * ceil_div(entries, 4), "grid": grid}
     pools = [(POOLS[type][0], type, length) for type, length in _pools(member.kernel for member in members).items()]
-    return render("wgsl/shader.wgsl", context | {"threads": members[0].kernel.threads, "pools": pools}), grid
+    context |= {"threads": members[0].kernel.threads, "pools": pools, "sliced": sliced}
+    return render("wgsl/shader.wgsl", context), grid
 
 
 @cache

@@ -15,6 +15,7 @@ class WgslWriter(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.wide: set[int] = set()  # the slots that are bound as arrays of vec4
+        self.scalar_stores: set[int] = set()
         self._lane: int | None = None
 
     def vec4_in_memory(self, value: int, first: Index, step: int) -> list[Piece] | None:
@@ -102,4 +103,5 @@ class WgslWriter(Writer):
         return f"load{slot}({self.index(index)}{f' + {row[0]} * {row[2]}' if row else ''})"
 
     def save(self, slot: int, index: Index, value: str) -> str:
+        self.scalar_stores.add(slot)
         return f"store{slot}({self.index(index)}, {value});"
