@@ -115,11 +115,13 @@ def _spelled(value: Any) -> str:
 
 def _signature(call: str, function: Any) -> str:
     words: list[str] = []
-    for x in parameters(function):
+    for x in (found := parameters(function)):
         if x.kind is x.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")
         stars = {x.VAR_POSITIONAL: "*", x.VAR_KEYWORD: "**"}.get(x.kind, "")
         words.append(stars + x.name + ("" if x.default is x.empty else f"={_spelled(x.default)}"))
+    if unnamed := sum(x.kind is x.POSITIONAL_ONLY for x in found):
+        words.insert(unnamed, "/")
     text = textwrap.fill(f"{call}({', '.join(words)})", 88, subsequent_indent="    ", break_on_hyphens=False)
     return f"```\n{text}\n```"
 

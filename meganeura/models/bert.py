@@ -174,7 +174,8 @@ class TextEncoder(Encoder):
     """A pretrained BERT, DistilBERT, RoBERTa or XLM-RoBERTa. Its result depends on its [head](support.md#heads).
 
     Call it as `model(input_ids, attention_mask=None, token_type_ids=None)`. All three have the shape (batch, time). No
-    token sees the places where the mask is 0. A model with a head also takes `labels`, and then returns the loss.
+    token sees the places where the mask is 0, and the mask takes no memory of time × time. A model with a head also
+    takes `labels`, and then returns the loss.
 
     Attributes:
         context: The most tokens that it takes.

@@ -48,6 +48,7 @@ class Module:
 
     Calling a module gives an `mn.Tensor`, which has no numbers. To get them, call `mn.compile(module)(x)`.
     `print(module)` shows a summary: its tree, the shapes of its weights, and how many are trained and frozen.
+    Neighbours that are alike stand once there, and a tied weight counts once.
 
     An array cannot replace a parameter or a buffer, so assign `nn.Parameter(array)`. Training warns of a parameter that
     a module uses but does not hold, such as one of a layer that is made in `forward`.
