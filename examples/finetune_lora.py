@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained language model with LoRA on a text file, by default on Python's own help pages.
 
-It needs `pip install "meganeura[hub]"`. The end of the text is held out. The adapter alone is saved in OUT/adapter, for
+It needs the extra `hub`. The end of the text is held out. The adapter alone is saved in OUT/adapter, for
 `nn.load_lora` or peft, and the merged model in OUT/merged, for `models.from_pretrained` or transformers.
 """
 

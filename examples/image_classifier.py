@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained image model on FOLDER/train and FOLDER/val, which hold a folder of images for each class.
 
-It needs `pip install "meganeura[hub,images]"`. Without a folder it draws discs, squares and triangles to tell apart.
+It needs the extras `hub` and `images`. Without a folder it draws discs, squares and triangles to tell apart.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Teaches a chat model new answers, with adapters on a 4-bit base, and saves it for llama.cpp.
 
-It needs `pip install "meganeura[gguf,hub]"`. Without a file, it learns three facts about an island that does not exist.
+It needs the extras `gguf` and `hub`. Without a file, it learns three facts about an island that does not exist.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Fine-tunes DistilBERT to classify texts. It needs `pip install "meganeura[hub]"`.
+"""Fine-tunes DistilBERT to classify texts. It needs the extra `hub`.
 
 Without a file, it learns from which of five modules of Python a line of documentation comes.
 """

@@ -1,21 +1,26 @@
 """What is found outside the code: rule files, kernel templates, the cache and the extras."""
 
+from __future__ import annotations
+
 import importlib
 import os
 import threading
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import UsageError
 from .process import undivided
 
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
-def resource(folder: str) -> Path:
-    """`rewrites` or `kernels`: inside the package once installed, beside it in a checkout."""
+
+def resource(name: str) -> Path:
+    """`rewrites`, `kernels` or `pyproject.toml`: inside the package once installed, beside it in a checkout."""
     package = Path(__file__).resolve().parent
-    return package / folder if (package / folder).is_dir() else package.parent / folder
+    return package / name if (package / name).exists() else package.parent / name
 
 
 def imported(module: str) -> Any:
@@ -32,7 +37,38 @@ def extra(module: str, name: str) -> Any:
     try:
         return imported(module)
     except ImportError:
-        raise UsageError(f'this needs the package {module}: pip install "meganeura[{name}]"') from None
+        raise UsageError(f"this needs the package {module}: {install_command(name)}") from None
+
+
+@cache
+def _project() -> dict[str, Any]:
+    """An installed package's metadata would not do: a checkout has none, and an editable install's grows stale."""
+    return imported("tomllib").loads(resource("pyproject.toml").read_text(encoding="utf-8"))
+
+
+def extras() -> dict[str, str]:
+    """Those for users, and what each is for."""
+    return _project()["tool"]["meganeura"]["extras"]
+
+
+def requirements(extra: str | None = None) -> list[Requirement]:
+    """What an extra, or else the package itself, needs on this system."""
+    project = _project()["project"]
+    lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    parsed = map(imported("packaging.requirements").Requirement, lines)
+    return [x for x in parsed if not x.marker or x.marker.evaluate()]
+
+
+def is_met(requirement: Requirement) -> bool:
+    try:
+        return requirement.specifier.contains(installed_version(requirement.name), prereleases=True)
+    except ImportError:
+        return False
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's packages. Our own name is on no index, where it could fetch a stranger's package."""
+    return "pip install " + " ".join(f'"{x.name}{x.specifier}"' for x in requirements(extra))
 
 
 @cache

@@ -22,6 +22,7 @@ from safetensors.numpy import load, save
 
 from ..errors import TrainingError, UsageError
 from ..process import usable_cores
+from ..resources import install_command
 
 _PRESENT, _FAILED, _EXITED = range(3)
 _PATIENCE = 30  # seconds that a failed rank waits for the others to hear of it, before it kills them
@@ -162,8 +163,9 @@ def _wait_for_all_ranks_to_start() -> Ranks:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        library = "impi-rt" if sys.platform == "win32" else "mpich"
         raise UsageError(
             f"distributed=True needs mpi4py and an MPI library ({str(error).splitlines()[0]}); "
-            '`pip install "meganeura[mpi]" mpich` brings both'
+            f"`{install_command('mpi')} {library}` brings both"
         ) from None
     return _World(MPI) if MPI.COMM_WORLD.size > 1 else Ranks()

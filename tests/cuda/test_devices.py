@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura import runtime
+from meganeura import resources, runtime
 from meganeura.cli import main
 from meganeura.runtime import open_device
 from meganeura.runtime.cuda import backend, driver, has_card
@@ -59,7 +59,7 @@ def test_other_names_are_refused(name):
 
 def test_one_warning_where_a_card_lies_idle(cards, monkeypatch):
     monkeypatch.setattr(backend, "cards", driver._started.__wrapped__)
-    monkeypatch.setattr(driver, "installed_version", lambda name: "3.5.1")
+    monkeypatch.setattr(resources, "installed_version", lambda name: "3.5.1")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [open_device("auto").name for _ in range(2)] == ["cpu"] * 2

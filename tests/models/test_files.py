@@ -284,7 +284,7 @@ print(type(meganeura.models.from_pretrained(sys.argv[1])).__name__)
         "tokenizers": lambda: load_tokenizer(tmp_path),
     }.items():
         monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(mn.Error, match=rf'{module}: pip install "meganeura\[hub\]"'):
+        with pytest.raises(mn.Error, match=rf'{module}: pip install .*"{module}[<>]'):
             attempt()
 
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import glob
 import importlib.util
-import re
 from functools import cache
 from typing import Any, NamedTuple
 
 from ...errors import DeviceError
 from ...process import Unforkable
-from ...resources import imported, installed_version
+from ...resources import imported, install_command, installed_version, is_met, requirements
 
 LEAST_CAPABILITY = 80
 # Up to 13.2, NVIDIA's assembler gets some uses of Hopper's product instruction wrong, and Triton may bring such a one.
 ASSEMBLER = "nvidia-cuda-nvcc"
-_PACKAGES = {"triton": [3, 6], "cuda-bindings": [12, 9], ASSEMBLER: [13, 3]}
 _DRIVER = Unforkable("the CUDA driver", DeviceError)
 _TOO_OLD = "NVIDIA's driver is too old for this Triton or cuda-bindings; update the driver"
 _FAULT = (
@@ -46,7 +44,7 @@ class Card(NamedTuple):
     @property
     def is_held_back(self) -> bool:
         """Whether it is a Hopper that must use the older product instruction, for its driver is too old."""
-        return self.capability == 90 and self.driver < _installed(ASSEMBLER)[0]
+        return self.capability == 90 and self.driver < int(installed_version(ASSEMBLER).partition(".")[0])
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
@@ -62,19 +60,12 @@ def has_card() -> bool:
     return bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
-def _installed(package: str) -> list[int]:
-    """Its version. PyTorch may have brought an older one."""
-    try:
-        return [int(x) for x in re.findall(r"\d+", installed_version(package))[:2]]
-    except ImportError:
-        return []
-
-
 @cache
 def _started() -> Any:
-    if any(_installed(package) < least for package, least in _PACKAGES.items()):
-        needed = ", ".join(f"{package} {major}.{minor}" for package, (major, minor) in _PACKAGES.items())
-        raise DeviceError(f'device="cuda" needs at least {needed}: pip install "meganeura[cuda]"')
+    if not (needed := requirements("cuda")):
+        raise DeviceError('device="cuda" needs Linux; here, device="gpu" runs on NVIDIA\'s cards too')
+    if not all(map(is_met, needed)):  # PyTorch may have brought older ones
+        raise DeviceError(f'device="cuda" needs packages that are absent or too old: {install_command("cuda")}')
     try:
         if not getattr(importlib.util.find_spec("cuda"), "submodule_search_locations", None):
             raise ImportError("a file called cuda.py hides it; rename that")

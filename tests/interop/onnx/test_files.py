@@ -43,7 +43,7 @@ def test_importing_is_light():
 
 def test_without_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(mn.Error, match=r'pip install "meganeura\[onnx\]"'):
+    with pytest.raises(mn.Error, match=r'pip install "onnx>='):
         mn.load_onnx("model.onnx")
 
 
