@@ -12,9 +12,10 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import Error, nearest
-from . import compare, devices, dump, generate, report, train
+from . import compare, demo, devices, dump, generate, report, train
 
 _COMMANDS = {
+    "demo": demo,
     "train": train,
     "generate": generate,
     "dump": dump,
