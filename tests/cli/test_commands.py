@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.cli import main, report
-from tests.support import run_python
+from meganeura.cli import demo, main, report
 from tests.train.fit.job import contents, events, train
 
 SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device cpu --sample 0 --watch-every 0"
@@ -88,22 +87,11 @@ def test_dump(command, tmp_path):
     assert (tmp_path / "step.dot").read_text().startswith("digraph")
 
 
-def test_devices(tmp_path):
-    output = run_python("-m", "meganeura", "devices")
-    assert (
-        re.search(r"^gpu:0 +.*\(\w+, ", output, re.M)
-        and "compiled by" in output
-        and re.search("^auto +([cg]pu|cuda)", output, re.M)
-    )
-    bare = run_python(
-        "-m",
-        "meganeura",
-        "devices",
-        CC="no-such-cc",
-        VK_DRIVER_FILES=tmp_path / "none",
-        VK_ICD_FILENAMES=tmp_path / "none",
-    )
-    assert "install its Vulkan" in bare and "Install gcc" in bare and re.search("^auto +cpu on NumPy", bare, re.M)
+@pytest.mark.slow
+def test_the_demo_stops_in_time_and_leaves_no_file(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_SECONDS", 0)
+    assert re.search(r"^1 steps in .* on cpu: .*\n\nThe .{300}\n\nTo train", command("demo --device cpu"), re.M | re.S)
+    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
 
 
 @pytest.mark.parametrize(
