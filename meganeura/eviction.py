@@ -12,7 +12,7 @@ from .errors import UsageError
 
 _DEFAULT_LIMIT = 2**29
 _BLOCK = 4096
-_FOLDERS = ("plans", "tuned", "c", "cubins")
+_FOLDERS = ("plans", "tuned", "c", "cubins", "adapters")
 _OURS = re.compile(r"[0-9a-f]{32}(\.draft-\w+)?")  # the folder may hold a user's files too
 _room = Counter[tuple[Path, int]]()  # the bytes that this process may add before it looks again
 

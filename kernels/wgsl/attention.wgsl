@@ -217,9 +217,10 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
       s{{ c }} *= {{ scale }};
 {% if bias is not none %}
       let bias{{ c }} = {{ own_lanes("fetch_bias(b, own_head, member, row + #, t%d_at)" % c) }};
-      seen{{ c }} &= bitcast<vec{{ R }}<i32>>(bias{{ c }}) != vec{{ R }}(-0x800000);
+      let bits{{ c }} = vec{{ R }}({% for r in range(R) %}bits_of(bias{{ c }}[{{ r }}]), {% endfor %});
+      seen{{ c }} &= bits{{ c }} != vec{{ R }}(-0x800000);
 {% if filled %}
-      filled{{ c }} |= bitcast<vec{{ R }}<i32>>(bias{{ c }}) == vec{{ R }}(0x7f800000);
+      filled{{ c }} |= bits{{ c }} == vec{{ R }}(0x7f800000);
       seen{{ c }} &= !filled{{ c }};
 {% endif %}
       s{{ c }} += bias{{ c }};
@@ -253,8 +254,8 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
       weights[{{ at }}] = p{{ c }} * keep{{ c }};
 {% else %}
 {% set peak, log_total, delta = ["stats%d.x" % c, "stats%d.y" % c, "stats%d.z" % c] if part == "keys" else ["peak", "log_total", "delta"] %}
-      // The select keeps a driver from adding the two statistics first.
-      let p{{ c }} = select(Own(), exp(select(s{{ c }} - {{ peak }}, Own(), s{{ c }} == Own({{ peak }})) - {{ log_total }}), seen{{ c }});
+      let below{{ c }} = {{ own_lanes("difference(s%d[#], %s)" % (c, peak if part == "keys" else "peak[#]")) }};
+      let p{{ c }} = select(Own(), exp(below{{ c }} - {{ log_total }}), seen{{ c }});
       weights[{{ at }}] = select(Own(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }}{{ " & !filled%d" % c if fill }});
 {% if part == "keys" %}
       spare[{{ at }}] = p{{ c }} * keep{{ c }};

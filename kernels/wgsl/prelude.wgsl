@@ -1,19 +1,34 @@
 {# What a WGSL kernel may call; a shader gets only the functions that it uses.
-   Drivers assume that no float is NaN or infinite, so those are made and tested by their bits. #}
+   Drivers assume that no float is NaN or infinite, so those are made and tested by their bits.
+   A compiler that sees through the bits still folds such tests away. In the form "opaque", bits pass through a zero
+   that is known only at run time. runtime/wgpu/arithmetic.py finds the form that an adapter needs. #}
 {% import "math.jinja" as math %}
 {% macro fn(name) %}fn {{ name }}(x: f32) -> f32{% endmacro %}
 fn splat(x: f32) -> f32 { return x; }
 fn splat_int(x: i32) -> i32 { return x; }
 fn muladd(a: f32, b: f32, c: f32) -> f32 { return c + a * b; }
+{% if form | default("plain") == "opaque" %}
+fn set_zero(zero: u32) { opaque_zero = i32(zero); }
+var<private> opaque_zero: i32;
+{# Two operators, so that the one does not cancel the other. #}
+fn bits_of(x: f32) -> i32 { return bitcast<i32>(x) ^ opaque_zero; }
+fn from_bits(x: i32) -> f32 { return bitcast<f32>(x | opaque_zero); }
+fn where_f32(c: bool, a: f32, b: f32) -> f32 { return from_bits(select(bitcast<i32>(b), bitcast<i32>(a), c)); }
+{% else %}
+fn set_zero(zero: u32) {}
 fn bits_of(x: f32) -> i32 { return bitcast<i32>(x); }
-fn bits_f32(x: f32) -> i32 { return bits_of(x); }
 fn from_bits(x: i32) -> f32 { return bitcast<f32>(x); }
+fn where_f32(c: bool, a: f32, b: f32) -> f32 { return select(b, a, c); }
+{% endif %}
+fn bits_f32(x: f32) -> i32 { return bits_of(x); }
 fn clamp_index(x: i32, high: i32) -> i32 { return clamp(x, 0, high); }
-{% for t in ["f32", "i32", "bool"] %}
+{% for t in ["i32", "bool"] %}
 fn where_{{ t }}(c: bool, a: {{ t }}, b: {{ t }}) -> {{ t }} { return select(b, a, c); }
 {% endfor %}
 fn isnan_f32(x: f32) -> bool { return (bits_of(x) & 0x7fffffff) > 0x7f800000; }
 fn isfinite_f32(x: f32) -> bool { return (bits_of(x) & 0x7fffffff) < 0x7f800000; }
+{# The choice keeps a driver from regrouping the difference with a later term. #}
+fn difference(a: f32, b: f32) -> f32 { return where_f32(a == b, 0.0, a - b); }
 {% for kind in ["max", "min"] %}
 fn {{ kind }}_i32(a: i32, b: i32) -> i32 { return {{ kind }}(a, b); }
 fn {{ kind }}_f32(a: f32, b: f32) -> f32 {
@@ -82,7 +97,7 @@ fn pow_f32(base: f32, power: f32) -> f32 {
     return result;
   }
   if ((base < 0.0) & !whole & isfinite_f32(base)) { return from_bits(0x7fc00000); }
-  let size = select(exp(power * log_f32(abs(base))), 1.0, eq_f32(abs(base), 1.0));
+  let size = where_f32(eq_f32(abs(base), 1.0), 1.0, exp(power * log_f32(abs(base))));
   return select(size, -size, (base < 0.0) & whole & (fract(power * 0.5) != 0.0));
 }
 fn exp_f32(x: f32) -> f32 { return exp(x); }

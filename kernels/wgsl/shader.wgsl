@@ -36,6 +36,7 @@ fn store{{ name }}(i: i32, x: {{ t }}) { {{ element }} = bitcast<{{ stored }}>(x
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+  set_zero(id.z);  // grids have two axes
   let group = id.x{% if grid[1] > 1 %} + id.y * {{ grid[0] }}u{% endif %};
 {% if table %}
 {% for member in members %}

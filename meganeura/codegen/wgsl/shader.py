@@ -12,6 +12,7 @@ from .. import blocks_of, ceil_div, render, round_up
 from .bindings import ShaderLaunch, Slot, bindings
 from .emit import POOLS, VECTOR, WgslKernel
 
+FORMS = "plain", "opaque"  # of the prelude
 _MOST_GROUPS = 65535  # along one axis
 _MOST_ENTRIES = 16384  # of a table: what WebGPU guarantees for a uniform buffer
 _DECLARED = re.compile(r"^(?:fn|alias|const) (\w+)", re.MULTILINE)
@@ -120,14 +121,14 @@ def _code(
 
 
 @cache
-def _prelude() -> dict[str, str]:
-    functions = re.split(r"^(?=fn )", render("wgsl/prelude.wgsl", {}), flags=re.MULTILINE)[1:]
+def _prelude(form: str) -> dict[str, str]:
+    functions = re.split(r"^(?=fn )", render("wgsl/prelude.wgsl", {"form": form}), flags=re.MULTILINE)[1:]
     return {text[3 : text.index("(")]: text for text in functions}
 
 
-def with_prelude(code: str) -> str:
+def with_prelude(code: str, form: str = FORMS[0]) -> str:
     """The code with the prelude's functions that it launches. Parsing all of them would slow every shader's start."""
-    parts, unused = [code], dict(_prelude())
+    parts, unused = [code], dict(_prelude(form))
     for part in parts:
         parts += [unused.pop(name) for name in re.findall(r"(\w+)\(", part) if name in unused]
     return "\n".join(parts)
