@@ -9,14 +9,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from . import eviction
 from .resources import cache_dir, egglog_version, resource
+from .staging import move, staging
 
 _FORMAT = 1
 
@@ -42,10 +41,9 @@ class Record:
         content = json.dumps(value).encode()
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=f"{self._path.name}.draft-", dir=self._path.parent) as folder:
-                draft = Path(folder, "entry")
-                draft.write_bytes(self._digest(content) + b"\n" + content)
-                os.replace(draft, self._path)
+            with staging(self._path.parent, f"{self._path.name}.draft-") as folder:
+                (draft := folder / "entry").write_bytes(self._digest(content) + b"\n" + content)
+                move(draft, self._path)
             eviction.added(self._path)
 
     def read(self) -> Any:

@@ -1,6 +1,7 @@
 """Threads, signals, forks and memory: what must be minded of the process that we run in."""
 
 import gc
+import math
 import os
 import signal
 import threading
@@ -11,7 +12,10 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from .errors import Error
+import psutil
+
+from . import cgroups
+from .errors import DeviceError, Error
 
 # Held while a program runs and its results are read. Programs share variables and queues, so one thread runs at a time.
 lock = threading.RLock()
@@ -21,6 +25,7 @@ if hasattr(os, "register_at_fork"):
 ECHO = 1.0  # seconds within which a second Ctrl-C is the first again, as a launcher passes it on
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_UNCHECKED = 2**24  # bytes that may be taken between two looks at a container's memory
 _raw = signal._signal  # type: ignore[attr-defined]  # without the enums, which take as long as a small model's step
 
 
@@ -132,8 +137,44 @@ def collector_paused() -> Iterator[None]:
 
 
 def usable_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """Those that the process may run on. macOS binds it to none."""
+    own = psutil.Process()
+    return set((hasattr(own, "cpu_affinity") and own.cpu_affinity()) or range(os.cpu_count() or 1))
 
 
-def physical_bytes() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
+def usable_threads(bytes_each: int = 1) -> int:
+    """How many threads or worker processes can be busy at once, within a container's limits."""
+    return max(1, math.ceil(min(len(usable_cores()), cgroups.cores(), _tightest()[0] // bytes_each)))
+
+
+def usable_bytes() -> int:
+    """The machine's memory, or a container's."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory())])
+
+
+physical_bytes = usable_bytes
+
+
+def _tightest() -> tuple[int, int]:
+    """The bytes that are free below the nearest limit, and that limit."""
+    return min(((max(0, limit - taken), limit) for limit, taken in cgroups.memory()), default=(2**63, 2**63))
+
+
+_unchecked = 0
+
+
+def require_memory(nbytes: int, purpose: str, advice: str = "use a smaller model") -> None:
+    """Before so much more is taken. A container grants any allocation, and kills the process once it is used."""
+    global _unchecked
+    _unchecked += nbytes
+    if _unchecked < _UNCHECKED:
+        return
+    _unchecked = 0
+    if nbytes + _UNCHECKED > _tightest()[0]:
+        gc.collect()
+        free, limit = _tightest()
+        if nbytes + _UNCHECKED > free:
+            raise DeviceError(
+                f"{purpose} needs {nbytes + _UNCHECKED:,} more bytes, but only {free:,} of the container's {limit:,} "
+                f"are free; raise its memory limit, or {advice}"
+            )

@@ -1,10 +1,10 @@
 """Faults around a program end in the right result or a clear error."""
 
-import shutil
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,8 +68,8 @@ def test_a_cache_that_takes_nothing_only_costs_time(fault, tmp_path, monkeypatch
 
     monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path / "cache"))
     if fault == "full":
-        copy = shutil.copy
-        monkeypatch.setattr(shutil, "copy", lambda a, b: (full if str(tmp_path) in str(b) else copy)(a, b))
+        write = Path.write_bytes
+        monkeypatch.setattr(Path, "write_bytes", lambda a, b: (full if tmp_path in a.parents else write)(a, b))
     else:
         (tmp_path / "cache").touch()
     assert mn.compile(lambda x: x * 3, "cpu")(2.0) == 6

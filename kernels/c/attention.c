@@ -40,13 +40,13 @@ for (int v = 0; v < {{ V }}; v++)
 {% set found = rows_in_memory(operand.value, operand.index(var("t", other), var("d", operand.width)), "t", "d") %}
 const float *{{ name }} = (float *){{ name }}_copy;
 {% if found %}
-const long {{ name }}_row = {{ found.index.stride_in("t") }};
+const long long {{ name }}_row = {{ found.index.stride_in("t") }};
 {
   const int t = t0, d = 0;
   {{ point(name, found) | indent(2) }}
 }
 {% else %}
-const long {{ name }}_row = {{ d.vectors * W }};
+const long long {{ name }}_row = {{ d.vectors * W }};
 for (int t = t0; t < t0 + count; t++)
   for (int dv = 0; dv < {{ d.vectors }}; dv++) {
     {{ d.setup }}

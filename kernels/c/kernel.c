@@ -3,6 +3,6 @@ static __attribute__((noinline)) void NAME_task(const int task, vf *restrict scr
 {%- for dtype in kernel.slots %}, {{ dtype.spelling["c element"] }} *restrict b{{ loop.index0 }}{% endfor %}) {
 {% block body %}{% endblock %}
 }
-void NAME(void *const *slots, int task, void *scratch) {
+EXPORT void NAME(void *const *slots, int task, void *scratch) {
   NAME_task(task, scratch{% for dtype in kernel.slots %}, slots[{{ loop.index0 }}]{% endfor %});
 }

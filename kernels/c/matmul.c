@@ -89,17 +89,17 @@ const int k = w;
       const int rows = MIN({{ band_rows }}, {{ p.m }} - i0);
       const float *a = (float *)band;
 {% if left_along == "memory" %}
-      const long a_row = {{ left_address.index.stride_in("i") // (1 + pair) }}, a_step = 1;
+      const long long a_row = {{ left_address.index.stride_in("i") // (1 + pair) }}, a_step = 1;
       const int i = i0, k = w0 * {{ 1 + pair }};
       {{ point("a", left_address) | indent(6) }}
 {% elif left_along == "k" %}
-      const long a_row = {{ stretch }}, a_step = 1;
+      const long long a_row = {{ stretch }}, a_step = 1;
       for (int i = i0; i < i0 + rows; i++)
         for (int wv = w0 / W; wv * W < w0 + depth; wv++) {
           {{ along("band[(i - i0) * %d + wv - w0 / W]" % (stretch // W), left, left_index(b, i, ks.index), left_address) | indent(10) }}
         }
 {% elif in_tiles %}
-      const long a_row = {{ stretch }};
+      const long long a_row = {{ stretch }};
       for (int wv = w0 / W; wv * W < w0 + depth; wv++)
         for (int iv = i0 / W; iv * W < i0 + rows; iv++) {
           {{ iv.setup }}
@@ -111,7 +111,7 @@ const int k = w;
           UNROLL for (int u = 0; u < W; u++) band[(iv * W - i0 + u) * {{ stretch // W }} + wv - w0 / W] = square[u];
         }
 {% else %}
-      const long a_row = 1, a_step = {{ band_rows }};
+      const long long a_row = 1, a_step = {{ band_rows }};
       for (int iv = i0 / W; iv * W < i0 + rows; iv++) {
         {{ iv.setup }}
         for (int w = w0; w < w0 + depth; w++) {
@@ -138,7 +138,7 @@ const int k = w;
           // What the epilogue will touch of this tile arrives while it is multiplied.
           if (w0 + depth == {{ words }})
             UNROLL for (int u = 0; u < 6; u++) {
-              const long at = ((long)b * {{ p.m }} + i0 + r + u) * {{ p.n }} + (first_vector + v) * W;
+              const long long at = ((long long)b * {{ p.m }} + i0 + r + u) * {{ p.n }} + (first_vector + v) * W;
 {% for slot in streamed %}
 {% for line in range(0, panel_vectors * W, 16) %}
               __builtin_prefetch(b{{ slot }} + at + {{ line }}, 0, 2);

@@ -14,8 +14,8 @@ INLINE vf dot_pairs(vf a, vf b, vf sum) {
 #define TILES_BEGIN(shapes) __asm__ volatile("ldtilecfg %0" ::"m"(shapes))
 #define TILES_END() __asm__ volatile("tilerelease")
 #define TILE_ZERO(t) __asm__ volatile("tilezero %%tmm" #t ::)
-#define TILE_LOAD(t, p, pitch) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t ::"r"(p), "r"((long)(pitch)) : "memory")
-#define TILE_STORE(t, p, pitch) __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" ::"r"(p), "r"((long)(pitch)) : "memory")
+#define TILE_LOAD(t, p, pitch) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t ::"r"(p), "r"((long long)(pitch)) : "memory")
+#define TILE_STORE(t, p, pitch) __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" ::"r"(p), "r"((long long)(pitch)) : "memory")
 #define TILE_DOT(sum, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sum ::)
 #endif
 
@@ -43,7 +43,7 @@ static const struct __attribute__((aligned(64))) {
 } tile_shapes = {1, {0}, { {{- "64, " * 8 -}} }, { {{- "16, " * 8 -}} }};
 
 // 32 rows of two vectors, as four tiles. `depth` is a multiple of 16.
-INLINE void multiply_tiles(int depth, const float *a, long a_row, const vf *b, vf *c, int c_row, int add) {
+INLINE void multiply_tiles(int depth, const float *a, long long a_row, const vf *b, vf *c, int c_row, int add) {
 {% for t in range(4) %}
   if (add) TILE_LOAD({{ t }}, c + {{ t // 2 * 16 }} * c_row + {{ t % 2 }}, 64 * c_row);
   else TILE_ZERO({{ t }});

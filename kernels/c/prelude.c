@@ -213,8 +213,8 @@ INLINE void transpose(vf *rows) {
 // The register tile of every product: c[r] (+)= sum over k of a[r, k] * b[k], for rows of `vectors` vectors.
 // `rows` and `vectors` are constants wherever this is used.
 {% macro multiply(name, instruction) %}
-INLINE void {{ name }}(int rows, int vectors, int depth, const float *a, long a_row, long a_step, const vf *b, int b_step,
-                     vf *c, int c_row, int add) {
+INLINE void {{ name }}(int rows, int vectors, int depth, const float *a, long long a_row, long long a_step,
+                     const vf *b, int b_step, vf *c, int c_row, int add) {
   vf sums[6][4];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
   _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, b += b_step) {

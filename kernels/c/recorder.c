@@ -20,7 +20,7 @@ typedef struct {
   uintptr_t x, y;
 } Dispatch;
 
-void record(const Wgpu *wgpu, void *device, const Dispatch *dispatches, int count, void **buffers, int copies) {
+EXPORT void record(const Wgpu *wgpu, void *device, const Dispatch *dispatches, int count, void **buffers, int copies) {
   for (int copy = 0; copy < copies; copy++) {
     void *encoder = wgpu->create_encoder(device, NULL), *pass = wgpu->begin_pass(encoder, NULL);
     for (const Dispatch *d = dispatches; d < dispatches + count; d++) {

@@ -2,12 +2,8 @@
 //
 // Each thread first takes the tasks of its own share of a pack, so the same rows stay in the same core's cache from
 // one pack to the next, and then helps with the others'. A pack is over when its tasks are done, whoever did them.
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <time.h>
 
 typedef struct {
   void (*kernel)(void *const *slots, int task, void *scratch);
@@ -34,25 +30,19 @@ typedef struct {
   double *times;            // if wanted: when each pack starts, and when the last ends
 } Job;
 
-static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t wake = PTHREAD_COND_INITIALIZER, more_wanted = PTHREAD_COND_INITIALIZER;
+static Lock one_caller = NEW_LOCK, sleep_lock = NEW_LOCK;
+static Condition wake = NEW_CONDITION, more_wanted = NEW_CONDITION;
 static _Atomic(const Job *) current;
 static atomic_int jobs_started, inside, sleepers, wanted_threads;
 static int workers;
 
 static void relax(int spins) {
-  if (spins > 2000) sched_yield();  // whoever we wait for may need this core
+  if (spins > 2000) give_way();  // whoever we wait for may need this core
 #if defined(__x86_64__)
   __asm__ volatile("pause");
 #elif defined(__aarch64__)
   __asm__ volatile("yield");
 #endif
-}
-
-static double seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
 static void work(const Job *job, int me) {
@@ -79,23 +69,22 @@ static void work(const Job *job, int me) {
   }
 }
 
-static void *worker(void *number) {
-  const int me = (int)(size_t)number;
+static void worker(int me) {
   for (int seen = 0;;) {
     if (me >= atomic_load(&wanted_threads)) {  // left over from a program with more threads
-      pthread_mutex_lock(&sleep_lock);
-      while (me >= atomic_load(&wanted_threads)) pthread_cond_wait(&more_wanted, &sleep_lock);
-      pthread_mutex_unlock(&sleep_lock);
+      acquire(&sleep_lock);
+      while (me >= atomic_load(&wanted_threads)) wait_for(&more_wanted, &sleep_lock);
+      release(&sleep_lock);
     }
     // A training loop comes back within microseconds; only an idle program puts its workers to sleep.
     const double patience = seconds() + 500e-6;
     for (int spins = 0; atomic_load(&jobs_started) == seen && seconds() < patience; spins++) relax(spins);
     if (atomic_load(&jobs_started) == seen) {
-      pthread_mutex_lock(&sleep_lock);
+      acquire(&sleep_lock);
       atomic_fetch_add(&sleepers, 1);
-      while (atomic_load(&jobs_started) == seen) pthread_cond_wait(&wake, &sleep_lock);
+      while (atomic_load(&jobs_started) == seen) wait_for(&wake, &sleep_lock);
       atomic_fetch_sub(&sleepers, 1);
-      pthread_mutex_unlock(&sleep_lock);
+      release(&sleep_lock);
     }
     seen = atomic_load(&jobs_started);
     atomic_fetch_add(&inside, 1);
@@ -103,52 +92,39 @@ static void *worker(void *number) {
     if (job && me < job->threads) work(job, me);
     atomic_fetch_sub(&inside, 1);
   }
-  return NULL;
 }
 
 // A forked child has none of the threads, and starts its own.
 static void forget_workers(void) {
-  one_caller = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-  wake = more_wanted = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+  one_caller = sleep_lock = (Lock)NEW_LOCK;
+  wake = more_wanted = (Condition)NEW_CONDITION;
   current = NULL;
   workers = 0, inside = 0, sleepers = 0;
 }
 
-__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, forget_workers); }
-
-static void start_workers(int wanted) {
-  sigset_t all, before;  // signals are for Python's threads
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  // If the system refuses a thread, those that exist do its share.
-  for (pthread_t thread; workers < wanted && !pthread_create(&thread, NULL, worker, (void *)(size_t)(workers + 1)); workers++)
-    pthread_detach(thread);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-}
-
-void run_plan(const Pack *packs, int count, int threads, Counter *counters, char *scratch, long long scratch_bytes,
-              double *times) {
+EXPORT void run_plan(const Pack *packs, int count, int threads, Counter *counters, char *scratch,
+                     long long scratch_bytes, double *times) {
   const Job job = {packs, count, threads, counters, scratch, scratch_bytes, times};
-  pthread_mutex_lock(&one_caller);
-  if (workers < threads - 1) start_workers(threads - 1);
+  acquire(&one_caller);
+  while (workers < threads - 1 && start_worker(workers + 1)) workers++;  // if one is refused, the others do its share
   memset(counters, 0, sizeof(Counter) * count * (threads + 1));
   if (threads > 1) {
     if (atomic_exchange(&wanted_threads, threads) < threads) {
-      pthread_mutex_lock(&sleep_lock);
-      pthread_cond_broadcast(&more_wanted);
-      pthread_mutex_unlock(&sleep_lock);
+      acquire(&sleep_lock);
+      wake_all(&more_wanted);
+      release(&sleep_lock);
     }
     atomic_store(&current, &job);
     atomic_fetch_add(&jobs_started, 1);
     if (atomic_load(&sleepers)) {
-      pthread_mutex_lock(&sleep_lock);
-      pthread_cond_broadcast(&wake);
-      pthread_mutex_unlock(&sleep_lock);
+      acquire(&sleep_lock);
+      wake_all(&wake);
+      release(&sleep_lock);
     }
   }
   work(&job, 0);
   if (times) times[count] = seconds();
   atomic_store(&current, NULL);
   for (int spins = 0; atomic_load(&inside); spins += spins < 1 << 20) relax(spins);
-  pthread_mutex_unlock(&one_caller);
+  release(&one_caller);
 }

@@ -17,6 +17,7 @@ from ..errors import UsageError
 from ..formats.files import Folder, as_path, reading
 from ..ir.types import as_array, as_numeric
 from ..ops.arguments import integers
+from ..process import usable_threads
 from .classes import numbered
 from .dataset import Dataset, drawing
 from .pixels import Box, is_image, pillow, read_pixels
@@ -159,6 +160,6 @@ class ImageFolder(Dataset):
         """Outside of `fit`, each call has new draws."""
         key, self._calls = drawing.get() or (self._calls,), self._calls + 1
         images = np.empty((np.size(numbers), 3, *self.size), np.float32)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:  # Pillow releases the GIL
+        with ThreadPoolExecutor(min(usable_threads(), _MOST_THREADS)) as pool:  # Pillow releases the GIL
             list(pool.map(partial(self._fill, key), np.ravel(numbers).tolist(), images))
         return images.reshape(*np.shape(numbers), *images.shape[1:]), self.labels[numbers]

@@ -16,6 +16,7 @@ from ..errors import RangeError, UsageError
 from ..formats.files import as_path, reading
 from ..ir.types import INT32, as_array, as_numeric, extremes
 from ..ops.arguments import integer, is_several
+from ..staging import move
 from .arrays import read_npy
 from .dataset import Dataset
 
@@ -50,7 +51,7 @@ def _paths(place: Place) -> list[Path]:
         found = [Path(name) for name in glob.glob(os.fspath(place))]
     if not found:
         raise UsageError(f"there are no shards (.npy or .bin) at {place}")
-    return sorted(found)
+    return sorted(found, key=lambda path: path.parts)  # Windows would order paths without regard to case
 
 
 def _open(path: Path, dtype: Any) -> _Shard:
@@ -152,7 +153,7 @@ def write_shards(folder: Place, documents: Iterable[Any], tokens_each: int = 2**
         paths.append(home / f"{len(paths):06}.npy")
         with open(draft := home / ".partial", "wb") as file:
             np.save(file, room[:used].astype(np.uint16) if least >= 0 and greatest < 2**16 else room[:used])
-        draft.replace(paths[-1])
+        move(draft, paths[-1])
 
     try:
         home.mkdir(parents=True, exist_ok=True)

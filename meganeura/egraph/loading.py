@@ -46,8 +46,8 @@ def load(sources: Sources) -> tuple[Any, dict[str, str]]:
             kept = (x for x in commands if not (isinstance(x, bindings.RuleCommand) and x.rule.name in sources.without))
             egraph.run_program(*kept)
     run_text(egraph, "(push)" + sources.setup)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name, rows in sources.tables.items():
-            (path := Path(folder, f"{name}.tsv")).write_text(rows)
+            (path := Path(folder, f"{name}.tsv")).write_bytes(rows.encode())
             egraph.run_program(bindings.Input(bindings.RustSpan(name, 0, 0), name, str(path)))
     return egraph, add_users_rules(egraph, sources.users, sources.stage)

@@ -12,14 +12,22 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from ..errors import CompileError, UsageError
+from ..process import usable_bytes
 from .loading import Sources, count_rows, load, run_text
 from .rules import RuleFile
 
 NODE_LIMIT, TIME_LIMIT = "node limit", "time limit"
+_STATUSES = {NODE_LIMIT: 71, TIME_LIMIT: 72}  # with which the other process ends
+_WATCH_SECONDS = 0.005
 _idle: list[subprocess.Popen[bytes]] = []  # kept, because starting one takes longer than most trials
 
 if hasattr(os, "register_at_fork"):
@@ -27,8 +35,6 @@ if hasattr(os, "register_at_fork"):
 
 
 def _process() -> subprocess.Popen[bytes]:
-    if os.name != "posix":
-        raise UsageError("rules of your own are tried out under limits of time and memory, which need Linux or macOS")
     while _idle:
         if (process := _idle.pop()).poll() is None:
             return process
@@ -37,14 +43,14 @@ def _process() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        # Threads would count toward its memory.
+        # Threads that spin would count toward its time.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"},
     )
 
 
 def _send(process: subprocess.Popen[bytes], request: Any) -> None:
     assert process.stdin
-    with contextlib.suppress(BrokenPipeError):  # its exit status tells why
+    with contextlib.suppress(OSError):  # its exit status tells why
         process.stdin.write(json.dumps(request).encode() + b"\n")
         process.stdin.flush()
 
@@ -69,14 +75,15 @@ def _end_idle() -> None:
 class Trial:
     def __init__(self, seconds: float, most_bytes: int) -> None:
         self.seconds = seconds  # what is left of the processor's time, which a pause or a busy machine does not use up
-        self._process, self._most_bytes = _process(), most_bytes
+        # A step that passes takes as much again in this process.
+        self._process, self._most_bytes = _process(), min(most_bytes, usable_bytes() // 4)
         weakref.finalize(self, _release, self._process)
 
     def attempt(self, step: Sources | str) -> int | str:
         """Loads the sources or runs a program. Gives the rows after it, or the limit that it met."""
         assert self._process.stdout
         try:
-            _send(self._process, [step, max(self.seconds, 1e-6), self._most_bytes])
+            _send(self._process, [step, self.seconds, self._most_bytes])
             if reply := self._process.stdout.readline():
                 rows, self.seconds = json.loads(reply)
                 return int(rows)
@@ -85,42 +92,59 @@ class Trial:
             _end(self._process)  # its answer would go to the next trial
             raise
         _end(self._process)
-        if status >= 0:
-            raise CompileError(f"the process that tries out your rules in egglog failed, with status {status}")
-        return TIME_LIMIT if status == -signal.SIGPROF else NODE_LIMIT
+        if status == _STATUSES[TIME_LIMIT]:
+            return TIME_LIMIT
+        # A crash, which is a signal or on Windows a large status, means that the system has refused it memory.
+        if status == _STATUSES[NODE_LIMIT] or status not in range(256):
+            return NODE_LIMIT
+        raise CompileError(f"the process that tries out your rules in egglog failed, with status {status}")
 
 
-def _limit_memory(nbytes: int) -> None:
-    import resource  # not on Windows
+@contextlib.contextmanager
+def _limited(deadline: float, most_bytes: int) -> Iterator[None]:
+    """Ends the process if the block passes either. A thread can watch, since egglog runs without Python's lock.
 
-    _, most = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (nbytes if most == resource.RLIM_INFINITY else min(nbytes, most), most))
+    The system's own limits would not do: macOS refuses one on memory, and Windows has neither.
+    """
+    done, own = threading.Event(), psutil.Process()
+
+    def check() -> None:
+        if own.memory_info().rss > most_bytes:
+            os._exit(_STATUSES[NODE_LIMIT])
+        if time.process_time() > deadline:
+            os._exit(_STATUSES[TIME_LIMIT])
+
+    def watch() -> None:
+        while not done.wait(_WATCH_SECONDS):
+            check()
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+    check()
 
 
 def serve() -> None:
-    """The other process. The system ends it when a step runs out of time or memory."""
-    import resource
-
+    """The other process."""
     from egglog.bindings import EggSmolError
 
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the program, which then ends this
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    egraph = None
+    egraph, idle_bytes = None, psutil.Process().memory_info().rss
     for request in map(json.loads, sys.stdin):
         if request is None:
             egraph = None
             continue
         step, seconds, nbytes = request
-        _limit_memory(nbytes)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        try:
-            if isinstance(step, str):
-                run_text(egraph, step)
-            else:
-                egraph, _ = load(Sources._make([*step[:-1], [RuleFile(*file) for file in step[-1]]]))
-            rows = count_rows(egraph)
-        except (EggSmolError, UsageError):  # the real e-graph meets the same error, and reports it
-            rows = 0
-        left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([rows, left]), flush=True)
+        with _limited(deadline := time.process_time() + seconds, idle_bytes + nbytes):
+            try:
+                if isinstance(step, str):
+                    run_text(egraph, step)
+                else:
+                    egraph, _ = load(Sources._make([*step[:-1], [RuleFile(*file) for file in step[-1]]]))
+                rows = count_rows(egraph)
+            except (EggSmolError, UsageError):  # the real e-graph meets the same error, and reports it
+                rows = 0
+        print(json.dumps([rows, deadline - time.process_time()]), flush=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
-import tempfile
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from safetensors.numpy import save_file
 from ..errors import UsageError
 from ..ir.types import FLOAT32, DType, Shape
 from ..resources import extra
+from ..staging import move, staging
 
 Folder = str | os.PathLike[str]
 _VERSION = "1"  # in the metadata of the weights that we write
@@ -114,6 +116,14 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+            import fcntl
+
+            with suppress(OSError):  # network drives lack it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as for a folder that a container shares with its host
+            raise
     finally:
         os.close(descriptor)
 
@@ -124,7 +134,8 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     mode = path.stat().st_mode  # the umask's; safetensors makes a file that only its owner can read
     # safetensors takes an array's memory as it lies.
     save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, path, metadata)
-    path.chmod(mode)
+    with suppress(PermissionError):  # some drives, such as FAT's, have no modes
+        path.chmod(mode)
     sync(path)
 
 
@@ -132,15 +143,15 @@ def write_folder(folder: Path, name: str, tensors: dict[str, np.ndarray], others
     """Writes the safetensors file `name` and other files. None replaces an old one until all are on the disk."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+        with staging(folder, ".saving-") as drafts:
             for other, content in others.items():
-                for home in staging, folder:
+                for home in drafts, folder:
                     Path(home, other).parent.mkdir(exist_ok=True)
-                Path(staging, other).write_bytes(content)
-                sync(Path(staging, other))
+                (drafts / other).write_bytes(content)
+                sync(drafts / other)
             # transformers wants to be told that the layouts are PyTorch's.
-            write_tensors(Path(staging, name), tensors, {"format": "pt", "meganeura": _VERSION})
+            write_tensors(drafts / name, tensors, {"format": "pt", "meganeura": _VERSION})
             for each in (name, *others):
-                Path(staging, each).replace(folder / each)
+                move(drafts / each, folder / each)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot write to {folder}: {getattr(error, 'strerror', error)}") from None

@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from safetensors.numpy import load, save
 from ..errors import UsageError
 from ..formats.files import as_path, sync, write_tensors
 from ..ir.blocks import FORMATS, Quantized
+from ..staging import move, staging
 from .ranks import Ranks
 
 _VERSION = 2
@@ -83,12 +83,12 @@ def write(path: str | os.PathLike[str], saved: Saved, frozen: Collection[str] = 
     saved = _as_words(saved)
     header, home = json.dumps({"version": _VERSION, **saved.header}), path.parent
     try:
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=home) as folder:
-            written = Path(folder, "checkpoint")
+        with staging(home, PARTIAL) as folder:
+            written = folder / "checkpoint"
             # One entry, because safetensors orders several at random.
             metadata = {"meganeura": f'{header[:-1]}, "crc32": "{_checksum(header, saved.arrays)}"}}'}
             write_tensors(written, saved.arrays, metadata)
-            written.replace(path)
+            move(written, path)
         sync(home)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot write the checkpoint {path}: {getattr(error, 'strerror', error)}") from None

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
+from .. import cgroups
 from ..errors import TrainingError, UsageError
 from ..process import usable_cores
 from ..resources import install_command
@@ -73,10 +74,11 @@ class _World(Ranks):
         self._comm = mpi.COMM_WORLD.Dup()
         self.rank, self.size = self._comm.rank, self._comm.size
         host = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
-        # Ranks that the launcher has not bound to cores of their own divide them.
+        # Ranks that the launcher has not bound to cores of their own divide them. All divide a container's quota.
         cores, firsts = usable_cores(), np.zeros(host.size, np.int64)
         host.Allgather(np.array([min(cores)], np.int64), firsts)
-        self.local_rank, self.threads = host.rank, max(1, len(cores) // int((firsts == min(cores)).sum()))
+        share = min(len(cores) / int((firsts == min(cores)).sum()), cgroups.cores() / host.size)
+        self.local_rank, self.threads = host.rank, max(1, int(share))
         self._in_place, self._gone = mpi.IN_PLACE, ""
         self._known: BaseException | None = None  # the last failure that all have heard of
         atexit.register(lambda: self._leave(_EXITED, getattr(sys, "last_value", None)))

@@ -7,8 +7,8 @@ import pytest
 
 import meganeura as mn
 from meganeura.codegen.c.emit import emit, prelude
-from meganeura.resources import resource
 from meganeura.runtime.cpu import Cpu, find_compiler
+from meganeura.runtime.cpu.compiler import runtime_source
 from tests import sanitize
 from tests.support import against_reference, archetypes, finish, plan_of, run_python, start_python
 
@@ -84,9 +84,7 @@ def test_on_arm(arrays, tmp_path):
           fwrite(arena, 1, sizeof arena, stdout);
         }}"""
     sources = [kernel.source.replace("NAME", f"kernel{i}") for i, kernel in enumerate(kernels)]
-    (tmp_path / "plan.c").write_text(
-        "\n".join([(resource("kernels") / "c/runtime.c").read_text(), prelude(4), *sources, main])
-    )
+    (tmp_path / "plan.c").write_text("\n".join([runtime_source(), prelude(4), *sources, main]))
     flags = [word for word in find_compiler().command[1:] if "native" not in word]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, "-static", "plan.c", "-pthread", "-lm"], cwd=tmp_path, check=True)
     memory = program._last.executable.launchers[0].chunks[0].bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +16,7 @@ from ...formats.config import Config
 from ...ir.types import Shape
 from ...nn.lora import Unread, unread_weights
 from ...process import lock
+from ...staging import move, staging
 from ..generation import Generation
 from ..llama_settings import form_of
 from ..saving import Savable, described
@@ -91,9 +91,9 @@ def save(model: Savable, given: files.Folder, quantize: Any, generation: Generat
     names |= {name: Unread(x.shape, x.copy) for name, x in divisors.items()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with lock, tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as staging:
-            _write(draft := Path(staging, "model"), metadata, names, kind, layout)
+        with lock, staging(path.parent, ".saving-") as drafts:
+            _write(draft := drafts / "model", metadata, names, kind, layout)
             files.sync(draft)
-            draft.replace(path)
+            move(draft, path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from None

@@ -19,11 +19,10 @@ from ...errors import DeviceError
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...ir.variable import HOST_SPACE
-from ...process import physical_bytes, usable_cores
-from ...resources import resource
+from ...process import require_memory, usable_bytes, usable_threads
 from ...schedule import Plan
 from ..device import CodeLaunch, Device, Launcher, Memory, Timer
-from .compiler import Compiler
+from .compiler import Compiler, runtime_source, unload
 
 CPU_TARGET = Target(
     launch_seconds=1.5e-6,
@@ -37,6 +36,7 @@ CPU_TARGET = Target(
     parallel_results=2**13,
     cores=1,
 )
+_COMPILER_BYTES = 2**28  # for each C compiler that runs
 _OFFERED_STATES, _REQUEST_STATE, _TILE_STATE = 0x1021, 0x1023, 18  # from Linux's asm/prctl.h, and XSAVE's numbering
 
 
@@ -73,6 +73,7 @@ class HostMemory(Memory):
         self.nbytes = nbytes
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
+        require_memory(nbytes, "a copy of a tensor")
         return self.bytes[offset : offset + nbytes].copy()
 
     def write(self, offset: int, data: np.ndarray) -> None:
@@ -85,14 +86,14 @@ class Cpu(Device[HostMemory]):
     space = HOST_SPACE
 
     def __init__(self, compiler: Compiler, threads: int | None = None) -> None:
-        """By default there is a thread for each core that the process may use."""
-        self.compiler, self.capacity = compiler, physical_bytes()
+        """By default there is a thread for each core that the process may use, within a container's quota."""
+        self.compiler, self.capacity = compiler, usable_bytes()
         vectors: dict[str, Any] = {"vector_width": compiler.vector_width, "vector_registers": compiler.vector_registers}
-        self.target = replace(CPU_TARGET, cores=threads or len(usable_cores()), **vectors, **_bfloat16_of(compiler))
+        self.target = replace(CPU_TARGET, cores=threads or usable_threads(), **vectors, **_bfloat16_of(compiler))
 
     @cached_property
     def runtime(self) -> ctypes.CDLL:
-        library = self.compiler.library((resource("kernels") / "c" / "runtime.c").read_text(encoding="utf-8"))
+        library = self.compiler.library(runtime_source())
         pointer, number = ctypes.c_void_p, ctypes.c_int
         library.run_plan.argtypes = [pointer, number, number, pointer, pointer, ctypes.c_longlong, pointer]
         library.run_plan.restype = None
@@ -116,7 +117,7 @@ class Cpu(Device[HostMemory]):
 
 def _unload(libraries: Sequence[ctypes.CDLL]) -> None:
     for library in libraries:
-        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+        unload(library)
 
 
 class _CpuLauncher(Launcher):
@@ -150,7 +151,7 @@ class _CpuLauncher(Launcher):
         parts = min(cpu.target.cores, ceil_div(len(codes), 4))
         named = [cpu.source(code, f"kernel{i // parts}") for i, code in enumerate(codes)]
         sources = ["\n".join([prelude(cpu.target.vector_width), *named[part::parts]]) for part in range(parts)]
-        with ThreadPoolExecutor(parts) as pool:
+        with ThreadPoolExecutor(usable_threads(_COMPILER_BYTES)) as pool:
             libraries = list(pool.map(cpu.compiler.library, sources))
         weakref.finalize(self, _unload, libraries).atexit = False
         functions = (libraries[i % parts][f"kernel{i // parts}"] for i in range(len(codes)))

@@ -19,14 +19,14 @@ from pathlib import Path
 
 from ... import eviction
 from ...errors import CompileError
-from ...resources import cache_dir
+from ...resources import cache_dir, resource
+from ...staging import move, staging
 
 # No -ffast-math: NaN and infinity must behave. Integers wrap, as they do on GPUs. The compiler may neither fuse a
 # product with a sum nor work out a library function itself: where it did would depend on the cut into tasks.
 _FLAGS = [
     "-O2",
     "-std=gnu11",
-    "-fPIC",
     "-fwrapv",
     "-fno-math-errno",
     "-fno-trapping-math",
@@ -35,11 +35,18 @@ _FLAGS = [
     "-ftree-vectorize",
     "-w",
 ]
+_WINDOWS = sys.platform == "win32"
+_SUFFIX = ".dll" if _WINDOWS else ".so"
+_faults: list[str] = []  # of the compilers that were passed over
 
 
-def _run(command: list[str], source: str) -> str:
+def _run(command: list[str], folder: str | None = None) -> str:
+    """zig keeps every object file for ever, unless it is given a folder for them."""
+    environment = os.environ | ({"ZIG_LOCAL_CACHE_DIR": folder} if folder else {})
     try:
-        done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
+        done = subprocess.run(
+            command, input="", capture_output=True, encoding="utf-8", errors="replace", env=environment
+        )
     except OSError as error:
         raise CompileError(f"cannot run the C compiler `{command[0]}`: {error.strerror}") from None
     if done.returncode:
@@ -51,10 +58,42 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+def _is_sound(path: Path) -> bool:
+    """A library is named by its content, because loading a damaged one would end the process."""
+    return path.is_file() and path.stem == _digest(path.read_bytes())
+
+
+def runtime_source() -> str:
+    return "".join((resource("kernels") / "c" / x).read_text(encoding="utf-8") for x in ("threads.c", "runtime.c"))
+
+
+def unload(library: ctypes.CDLL) -> None:
+    close = ctypes.CDLL("kernel32").FreeLibrary if _WINDOWS else ctypes.CDLL(None).dlclose
+    close(ctypes.c_void_p(library._handle))
+
+
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
-    macros: str  # its predefined macros, which name its version and the instruction set
+    macros: str  # its predefined macros, which name its version, the system and the instruction set
+
+    @staticmethod
+    def of(words: list[str]) -> Compiler:
+        """The macros tell which system it builds for, and so which flags it needs."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            (empty := Path(folder, "empty.c")).touch()  # not every compiler reads a pipe on every system
+            macros = _run([*words, *_FLAGS, "-dM", "-E", str(empty)], folder)
+        flags = [*_FLAGS]
+        if "__x86_64__" in macros:
+            # These processors reorder instructions themselves, and for Sapphire Rapids GCC 13 can take half a minute.
+            flags.append("-fno-schedule-insns2")
+        if "#define _WIN32 " not in macros:
+            flags += ["-fPIC", "-pthread", "-DEXPORT="]
+        else:
+            flags.append("-DEXPORT=__declspec(dllexport)")
+            if "__clang__" not in macros:  # there GCC takes the stack to be aligned for AVX, and does not align it
+                flags.append("-Wa,-muse-unaligned-vector-move")
+        return Compiler((*words, *flags), macros)
 
     @property
     def vector_width(self) -> int:
@@ -64,12 +103,20 @@ class Compiler:
     def vector_registers(self) -> int:
         return 32 if "__AVX512F__" in self.macros or "__aarch64__" in self.macros else 16
 
+    def link(self, source: str) -> bytes:
+        """The source as a shared library. It is built outside the cache, where a full disk would fail the compiler."""
+        windows = "#define _WIN32 " in self.macros
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path, built = Path(folder, "kernels.c"), Path(folder, "kernels.dll" if windows else "kernels.so")
+            path.write_bytes(source.encode())
+            _run([*self.command, "-shared", str(path), "-o", str(built), *["-lm"] * (not windows)], folder)
+            return built.read_bytes()
+
     def library(self, source: str) -> ctypes.CDLL:
         """Loads the source's library, building it unless the cache has it."""
-        home = cache_dir() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
+        home = cache_dir().absolute() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
         with contextlib.suppress(OSError):  # a cache that is read-only, full or not executable only costs time
-            # A library is named by its content, because loading a damaged one would end the process.
-            if path := next((path for path in home.glob("*.so") if path.stem == _digest(path.read_bytes())), None):
+            if path := next(filter(_is_sound, home.glob(f"*{_SUFFIX}")), None):
                 eviction.used(home)
                 return ctypes.CDLL(str(path))
             library = self._build(source, home)
@@ -85,26 +132,67 @@ class Compiler:
 
     def _build(self, source: str, home: Path) -> ctypes.CDLL:
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as building, tempfile.TemporaryDirectory(dir=home) as folder:
-            built = Path(building, "kernels.so")  # not in the cache, where a full disk would fail the compiler
-            _run([*self.command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"], source)
-            path = Path(shutil.copy(built, folder)).replace(home / f"{_digest(built.read_bytes())}.so")
+        with staging(home, "draft-") as folder:
+            (draft := folder / "library").write_bytes(content := self.link(source))
+            # Another process may have built and loaded the same, and then Windows does not let it be replaced.
+            if not _is_sound(path := home / f"{_digest(content)}{_SUFFIX}"):
+                move(draft, path)
         return ctypes.CDLL(str(path))
+
+
+def _words_of(command: str) -> list[str]:
+    """As the system's shell splits it. A program's path needs no quotes if it stands alone."""
+    if shutil.which(command):
+        return [command]
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if _WINDOWS:
+        words.escape, words.quotes = "", '"'
+    try:
+        return list(words)
+    except ValueError as error:
+        raise CompileError(f"cannot read $CC, `{command}`: {error}") from None
+
+
+def _installed() -> list[list[str]]:
+    """On Windows zig is first: a gcc on the path has often come with another program, and builds for that."""
+    on_path = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
+    zig = [[sys.executable, "-P", "-m", "ziglang", "cc"]] if importlib.util.find_spec("ziglang") else []
+    return zig + on_path if _WINDOWS else on_path + zig
+
+
+def _working(words: list[str]) -> Compiler:
+    """It has built a library that loads. One that cannot tell this processor's instructions uses its default ones."""
+    compiler = None
+    try:
+        if not any(word.startswith(("-march=", "-mcpu=")) for word in words):
+            x86 = platform.machine().lower() in ("x86_64", "amd64")
+            with contextlib.suppress(CompileError):
+                compiler = Compiler.of([*words, "-march=native" if x86 else "-mcpu=native"])
+        compiler = compiler or Compiler.of(words)
+    except OSError as error:
+        raise CompileError(f"the C compiler needs a temporary folder ({error}); set TMPDIR") from None
+    compiler.library(runtime_source())
+    return compiler
 
 
 @cache
 def find_compiler() -> Compiler | None:
-    """`$CC`, a compiler on the path, or the one in the ziglang package."""
-    command = (
-        shlex.split(os.environ.get("CC", "")) or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
-    )
-    if not command and importlib.util.find_spec("ziglang"):
-        command = [sys.executable, "-m", "ziglang", "cc"]
-    if not command or not shutil.which(command[0]):
+    """`$CC`, or else the first that works of those on the path and the one in the ziglang package."""
+    _faults.clear()
+    if named := _words_of(os.environ.get("CC", "")):
+        if shutil.which(named[0]):
+            return _working(named)
+        _faults.append(f"$CC names `{named[0]}`, which is no program")
         return None
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
-        command.append("-march=native" if x86 else "-mcpu=native")
-    # These processors reorder instructions themselves, and for Sapphire Rapids GCC 13 can take half a minute over it.
-    command += _FLAGS + ["-fno-schedule-insns2"] * x86
-    return Compiler(tuple(command), _run([*command, "-dM", "-E", "-x", "c", "-"], ""))
+    for words in _installed():
+        try:
+            return _working(words)
+        except CompileError as error:
+            _faults.append(f"`{shlex.join(words)}`: {str(error).strip().splitlines()[-1]}")
+    return None
+
+
+def why_no_compiler() -> str:
+    """After `find_compiler` has found none."""
+    return "; ".join(_faults) or "none of cc, gcc, clang and ziglang is installed"

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 from ...codegen.triton.emit import TritonKernel, module
 from ...disk import Record
 from ...errors import CompileError
-from ...process import usable_cores
+from ...process import usable_threads
 from ...resources import installed_version
 from .driver import ASSEMBLER, Card
 
 _WORKER = Path(__file__).with_name("worker.py")
+_WORKER_BYTES = 2**29  # for Triton and its assembler
 _MOST_WORKERS = 32
 _IDLE_SECONDS = 10  # A worker takes a second to start, and programs come in bursts. After that only one is kept.
 _idle: list[_Worker] = []
@@ -116,7 +117,7 @@ def cubins(codes: Sequence[TritonKernel], card: Card) -> list[Cubin]:
     records = [Record("cubins", (compiler, job)) for job in jobs]
     answers = [record.read() for record in records]
     if missing := sorted((i for i, x in enumerate(answers) if x is None), key=lambda i: -codes[i].stages):
-        pool = ThreadPoolExecutor(min(len(usable_cores()), _MOST_WORKERS, -(-len(missing) // 2)))
+        pool = ThreadPoolExecutor(min(usable_threads(_WORKER_BYTES), _MOST_WORKERS, -(-len(missing) // 2)))
         try:
             for i, answer in zip(missing, pool.map(lambda i: _compile(jobs[i], records[i]), missing)):
                 answers[i] = answer

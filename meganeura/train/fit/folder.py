@@ -15,10 +15,21 @@ from ...errors import Error, UsageError
 from ...formats.files import as_path
 from ...nn import Module
 from ...resources import imported
+from ...staging import is_in_use, move
 from ...tracing.foreign import as_model
 from .. import checkpoint
 from ..checkpoint import DamagedError, Saved
 from . import events
+
+
+@contextmanager
+def _unless_in_use() -> Iterator[None]:
+    """A file that someone is reading must not end the run. It goes at a later checkpoint."""
+    try:
+        yield
+    except OSError as error:
+        if not is_in_use(error):
+            raise
 
 
 class Folder:
@@ -90,14 +101,17 @@ class Folder:
         """`step` is the newest whole checkpoint. Any newer one is damaged, and is set aside."""
         try:
             for partial in self.path.glob(f"{checkpoint.PARTIAL}*"):
-                shutil.rmtree(partial)
+                with _unless_in_use():
+                    shutil.rmtree(partial)
             for newer in (self.checkpoint(x) for x in self.steps() if x > step):
-                newer.replace(newer.with_suffix(".damaged"))
+                move(newer, newer.with_suffix(".damaged"))
             for old in set(self.steps()[keep:]) - {best}:
-                self.checkpoint(old).unlink()
+                with _unless_in_use():
+                    self.checkpoint(old).unlink()
             if stored := set(self.path.glob(checkpoint.FROZEN.format("?" * 16))):
                 for unused in stored - {checkpoint.frozen_file(self.checkpoint(x)) for x in self.steps()}:
-                    unused.unlink()
+                    with _unless_in_use():
+                        unused.unlink()
         except OSError as error:
             raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
 

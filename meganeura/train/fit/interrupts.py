@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the run has been saved."""
+"""Holds Ctrl-C and other requests to stop back until the run has been saved."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import time
 from typing import Any, Self
 
 from ...process import ECHO
+
+# Windows sends no SIGTERM. There, programs ask each other to stop with Ctrl-Break.
+_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Interrupted(BaseException):
@@ -24,7 +27,7 @@ class Interrupts:
         self.forced, self._process = False, os.getpid()
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM) if self._wanted else ():
+        for number in _STOPS if self._wanted else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
         return self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from ....errors import UsageError
 from ....formats.files import sync
+from ....staging import move, staging
 from ....version import __version__
 from ..own import PRODUCER, note_for
 from .batch import Line
@@ -95,11 +95,11 @@ def save(g: Draft, lines: Mapping[str, Line], axes: Mapping[str, int], path: Pat
         if path.is_dir():
             raise OSError(0, "it is a folder")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as staging:
-            files = _write(model, g, Path(staging, path.name))
+        with staging(path.parent, ".saving-") as drafts:
+            files = _write(model, g, drafts / path.name)
             for file in files:
                 sync(file)
             for file in files:
-                file.replace(path.with_name(file.name))
+                move(file, path.with_name(file.name))
     except OSError as error:
         raise UsageError(error.strerror) from None
