@@ -17,7 +17,20 @@ from ..ops.losses import cross_entropy
 from ..ops.random import dropout
 from ..ops.reductions import cumsum
 from .activations import activation
-from .blocks import AttentionNames, Block, Form, Names, at, beside, heads_of, place, real_tokens, through, token_ids
+from .blocks import (
+    AttentionNames,
+    Block,
+    Form,
+    Names,
+    at,
+    bert_form,
+    beside,
+    heads_of,
+    place,
+    real_tokens,
+    through,
+    token_ids,
+)
 from .cache import attenders
 from .encoder import Classifier, Encoder, Pooler, chosen
 from .saving import Savable, architecture_of
@@ -86,22 +99,6 @@ def _family(config: Config) -> _Family:
     return FAMILIES[config.choice("model_type", FAMILIES)]
 
 
-def _form(config: Config) -> Form:
-    width, rate = config.size("hidden_size"), config.probability("hidden_dropout_prob", 0.1)
-    return Form(
-        _NAMES,
-        width,
-        config.size("intermediate_size"),
-        heads_of(config, "num_attention_heads", width),
-        config.number("layer_norm_eps", 1e-12),
-        activation(config, "hidden_act", "gelu"),
-        norm_first=False,
-        score_dropout=config.probability("attention_probs_dropout_prob", 0.1),
-        attention_dropout=rate,
-        mlp_dropout=rate,
-    )
-
-
 def _distilled_form(config: Config) -> Form:
     return Form(
         _DISTILLED_NAMES,
@@ -149,7 +146,7 @@ class _Body(nn.Module):
 
     def __init__(self, config: Config) -> None:
         self._family = family = _family(config)
-        self._form = form = _distilled_form(config) if family.distilled else _form(config)
+        self._form = form = _distilled_form(config) if family.distilled else bert_form(config, _NAMES, 0.1)
         self.embeddings = _Embeddings(config, family, form)
         self._stack, depth = (
             ("transformer.layer", "n_layers") if family.distilled else ("encoder.layer", "num_hidden_layers")

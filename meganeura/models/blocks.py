@@ -15,7 +15,7 @@ from ..ops.arguments import shape_error
 from ..ops.attention import attention
 from ..ops.core import Operand, tensor
 from ..ops.random import dropout
-from .activations import Activation
+from .activations import Activation, activation
 
 
 def place(module: nn.Module, path: str, layer: Any, adapted: bool = True) -> None:
@@ -69,6 +69,23 @@ def heads_of(config: Config, key: str, width: int) -> int:
     if width % (heads := config.size(key)):
         raise config.error(key, f"it must divide the model's width, {width}")
     return heads
+
+
+def bert_form(config: Config, names: Names, usual_dropout: float) -> Form:
+    """From the settings as BERT names them, which ViT does too."""
+    width, rate = config.size("hidden_size"), config.probability("hidden_dropout_prob", usual_dropout)
+    return Form(
+        names,
+        width,
+        config.size("intermediate_size"),
+        heads_of(config, "num_attention_heads", width),
+        config.number("layer_norm_eps", 1e-12),
+        activation(config, "hidden_act", "gelu"),
+        norm_first=False,
+        score_dropout=config.probability("attention_probs_dropout_prob", usual_dropout),
+        attention_dropout=rate,
+        mlp_dropout=rate,
+    )
 
 
 def token_ids(model: str, ids: Operand, longest: int) -> Tensor:

@@ -13,8 +13,7 @@ from ..ops import Tensor, layout
 from ..ops.arguments import shape_error
 from ..ops.core import Operand, expand, tensor
 from ..ops.random import dropout
-from .activations import activation
-from .blocks import AttentionNames, Block, Form, Names, heads_of, through
+from .blocks import AttentionNames, Block, Form, Names, bert_form, through
 from .encoder import Classifier, Encoder, Pooler, chosen
 from .preprocessing import ImageModel
 from .saving import Savable
@@ -70,21 +69,9 @@ class _Body(nn.Module):
     """Maps images to (batch, 1 + patches, width) hidden states."""
 
     def __init__(self, config: Config) -> None:
-        self._width = width = config.size("hidden_size")
-        rate, bias = config.probability("hidden_dropout_prob", 0), config.flag("qkv_bias", True)
-        form = Form(
-            _NAMES,
-            width,
-            config.size("intermediate_size"),
-            heads_of(config, "num_attention_heads", width),
-            config.number("layer_norm_eps", 1e-12),
-            activation(config, "hidden_act", "gelu"),
-            norm_first=True,
-            score_dropout=config.probability("attention_probs_dropout_prob", 0),
-            attention_dropout=rate,
-            mlp_dropout=rate,
-            biases=(bias, bias, bias),
-        )
+        bias = config.flag("qkv_bias", True)
+        form = bert_form(config, _NAMES, 0)._replace(norm_first=True, biases=(bias, bias, bias))
+        self._width = width = form.width
         self.embeddings = _Embeddings(config, form)
         self.layers = [Block(form) for _ in range(config.depth("num_hidden_layers"))]
         self.layernorm = nn.LayerNorm(width, form.eps)
