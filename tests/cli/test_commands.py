@@ -10,7 +10,7 @@ import meganeura as mn
 from meganeura.cli import demo, main, report
 from tests.train.fit.job import contents, events, train
 
-SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device cpu --sample 0 --watch-every 0"
+SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device reference --sample 0 --watch-every 0"
 
 
 @pytest.fixture
@@ -28,7 +28,8 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def test_train_resume_generate_and_report(command, tmp_path):
-    output = command(f"train text.txt {SMALL} --steps 150 --lr 0.01 --validate-every 100 --sample 20 --watch-every 50")
+    options = "--device cpu --steps 150 --lr 0.01 --validate-every 100 --sample 20 --watch-every 50"
+    output = command(f"train text.txt {SMALL} {options}")
     first, held_out = map(float, re.search(r"150 steps: loss (\S+) ->.*best held-out loss (\S+);", output).groups())
     assert first > 4 and held_out < 3.2 and "step 100: held-out loss" in output
     assert [len(x["text"]) for x in events("run", "sample")] == [28, 28]
@@ -150,7 +151,7 @@ def test_a_mistake_gives_one_line_and_a_status(words, message, command, tmp_path
 
 
 def test_a_run_that_stays_behind_is_ended_and_goes_on(command):
-    options = f"text.txt {SMALL} --device reference --steps 6 --validate-every 2 --validation-batches 1"
+    options = f"text.txt {SMALL} --steps 6 --validate-every 2 --validation-batches 1"
     command(f"train {options} --lr 0.01 --run-dir other")
     watching = "--watch-every 2 --watch-tokens 3 --compare-with other --stop-behind 2"
     assert re.search("4 steps: .*stayed behind", command(f"train {options} --lr 1e-5 {watching}"), re.DOTALL)
@@ -176,10 +177,10 @@ def test_a_run_resumes_with_its_settings_from_whatever_is_left(command, tmp_path
     losses = [x["loss"] for x in events("run", "step")]
     for path in (tmp_path / "run").glob("step-*"):  # as after a kill before the first checkpoint
         path.unlink()
-    command("train --resume --device cpu")
+    command("train --resume --device reference")
     assert [x["loss"] for x in events("run", "step")] == losses
     (tmp_path / "run/events.jsonl").unlink()
-    assert "3 steps" in command("train --resume --device cpu --batch-size 8")  # which holds out what it did before
+    assert "3 steps" in command("train --resume --device reference --batch-size 8")  # it holds out the same
 
 
 def test_the_report_shows_the_logs_figures_and_keeps_names_as_text(tmp_path):

@@ -52,7 +52,7 @@ def test_the_result_has_the_tokenizer_that_it_was_trained_with(tmp_path, monkeyp
     save_base("base")
     save_base("other", WORDS[::-1])
     (tmp_path / "text.txt").write_text(" ".join(WORDS[1:] * 100))
-    flags = "--context 8 --batch-size 4 --steps 1 --sample 0 --watch-every 0 --validation-batches 0 --device cpu"
+    flags = "--context 8 --batch-size 4 --steps 1 --sample 0 --watch-every 0 --validation-batches 0 --device reference"
     main(f"train text.txt --from base --tokenizer other --lora 1 {flags}".split())
     assert mn.models.load_tokenizer("run/model").encode("one two").tolist() == [4, 3]
     with pytest.raises(SystemExit):

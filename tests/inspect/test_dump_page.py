@@ -35,7 +35,8 @@ def trainer(tmp_path_factory):
     for i in range(LAYERS):
         x = layer(x, g.parameter(f"{NAME}{i}", np.eye(8)))
     g.output("loss", x.sum())
-    return mn.Trainer(g, optimizer=mn.SGD(0.1), device="cpu", rules=[folder / "own.egg"])
+    trainer = mn.Trainer(g, optimizer=mn.SGD(0.1), device="cpu", rules=[folder / "own.egg"])
+    return SimpleNamespace(dump=cache(trainer.dump))
 
 
 @pytest.fixture(scope="module")
@@ -52,21 +53,24 @@ def expect(locator):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since a new window costs more than most of them. With what it has loaded and logged."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
+        flags = ["--disable-background-networking", "--disable-gpu"]
+        page, requests, messages = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page(), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: messages.append(message.text))
+        page.on("pageerror", lambda error: messages.append(error.stack))
+        yield page, requests, messages
 
 
 @pytest.fixture
-def opened(browser, trainer, tmp_path):
+def opened(tab, trainer, tmp_path):
     """Opens a stage's page, which must then load nothing, log nothing and take no text for markup."""
-    page, path = browser.new_page(), tmp_path / "dump.html"
-    requests, messages = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: messages.append(message.text))
-    page.on("pageerror", lambda error: messages.append(error.stack))
+    (page, requests, messages), path = tab, tmp_path / "dump.html"
+    requests.clear(), messages.clear()
 
     def open_stage(stage, program=trainer):
         path.write_text(program.dump("html", stage), encoding="utf-8")
@@ -75,8 +79,7 @@ def opened(browser, trainer, tmp_path):
         return page
 
     yield open_stage
-    assert (set(requests), messages, page.locator("img").count()) == ({path.as_uri()}, [], 0)
-    page.close()
+    assert (page.locator("img").count(), set(requests), messages) == (0, {path.as_uri()}, [])
 
 
 def test_a_kernel_shows_its_ops_lines_rules_cost_and_code(opened, trainer):
@@ -182,7 +185,8 @@ def test_a_weight_in_a_folded_layer_is_found_with_its_readers(opened, gpt):
     page, name = opened("fused", gpt), "blocks.3.attention.proj.weight"
     assert page.locator("svg", has_text=name).count() == 0
     page.keyboard.press("/")
-    page.keyboard.type(name)
+    page.keyboard.insert_text(name[:-2])
+    page.keyboard.type(name[-2:])
     assert page.locator("#details .hits button").first.text_content() == name
     page.keyboard.press("Enter")
     readers = [line for line in gpt.dump().splitlines() if re.search(rf"kernel\(.*{tensor_of(gpt, name)}\b", line)]
@@ -293,13 +297,14 @@ def test_the_zoom_is_reset(opened):
     assert pane.locator("svg").get_attribute("width") == width
 
 
-def test_a_notebook_draws_the_page_and_prints_the_text(opened, trainer):
+def test_a_notebook_draws_the_page_and_prints_the_text(opened, tab, trainer):
     from IPython.core.formatters import DisplayFormatter
 
     shown = DisplayFormatter().format
     assert shown(trainer.dump())[0] == {"text/plain": trainer.dump()}
     outputs = shown(trainer.dump("html"))[0]
     assert len(outputs["text/plain"]) < 100
+    tab[0].context.new_cdp_session(tab[0]).send("Page.resetNavigationHistory")  # its length stops at 50
     page = opened("fused")
     page.set_content(f"<p>A cell</p>{outputs['text/html']}<p style='height: 2000px'>The next</p>")
     frame, entries = page.frame_locator("iframe"), page.evaluate("history.length")
