@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import meganeura as mn
+from meganeura import cli
 from tests.support import ROOT, run_python
 
 PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
@@ -66,6 +67,12 @@ def test_code_in_the_docs(page, code, tmp_path):
     if "import torch" not in read(page):
         code = ['import sys; sys.modules["torch"] = sys.modules["transformers"] = None', *code]
     run_python("-c", "\n".join(code), cwd=tmp_path)
+
+
+def test_the_commands_in_the_docs_exist():
+    script = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = [shlex.split(line, comments=True) for line in re.findall("^meganeura (.*)", script, re.MULTILINE)]
+    assert {"demo", "train", "generate", "report", "compare"} <= {cli._parse(words).command for words in commands}
 
 
 @pytest.mark.slow
