@@ -23,4 +23,5 @@ def warmup_cosine(peak: float, warmup: int, total: int, floor: float = 0.0) -> C
             return floor
         return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
+    rate.__name__ = f"warmup_cosine({peak}, {warmup}, {total}, {floor})"  # a run's log has it among the settings
     return rate

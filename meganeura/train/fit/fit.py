@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import os
 import signal
 import warnings
@@ -73,7 +74,8 @@ def _described(trainer: Trainer, settings: Mapping[str, Any], config: Any) -> di
     if not isinstance(config, Mapping | None):
         raise UsageError(f"config must be a dict, not {type(config).__name__}")
     optimizer = {name: value for name, value in vars(trainer.optimizer).items() if not name.startswith("_")}
-    own = {"model": trainer.model, "optimizer": {"name": trainer.optimizer, **optimizer}}
+    size = sum(math.prod(x.shape) for x in trainer._names.first() if x.kind == "parameter")
+    own = {"model": trainer.model, "parameters": size or None, "optimizer": {"name": trainer.optimizer, **optimizer}}
     return json.loads(json.dumps({**settings, **own, **(config or {})}, default=plain, skipkeys=True))
 
 

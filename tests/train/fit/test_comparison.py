@@ -153,6 +153,21 @@ def test_a_setting_that_the_output_cannot_encode_is_escaped(tmp_path):
     )
 
 
+def test_schedules_and_sizes_of_models_are_settings(tmp_path):
+    for width, warmup in (3, 1), (5, 2):
+        settings = {"optimizer": mn.SGD(mn.warmup_cosine(0.1, warmup, 9)), "device": "reference"}
+        mn.fit(
+            mn.nn.Linear(2, width),
+            (np.ones((1, 2)), [0]),
+            loss=mn.cross_entropy,
+            run_dir=tmp_path / str(width),
+            **settings,
+        )
+    found = cells(compare.table("ab", [read_results(tmp_path / name) for name in "35"]))
+    assert found["parameters"] == ["9", "15"]
+    assert found["optimizer.lr"] == ["warmup_cosine(0.1, 1, 9, 0.0)", "warmup_cosine(0.1, 2, 9, 0.0)"]
+
+
 def cells(table):
     """Of rows with one name, the last."""
     return {name: rest for name, *rest in (re.split("  +", line) for line in table.splitlines())}
