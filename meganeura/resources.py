@@ -66,6 +66,12 @@ def is_met(requirement: Requirement) -> bool:
         return False
 
 
+def refuse_other_versions(package: str, extra: str) -> None:
+    """For a package whose releases outside our bounds would do harm before they failed."""
+    if not all(is_met(x) for x in requirements(extra) if x.name == package):
+        raise UsageError(f"this needs another version of {package}: {install_command(extra)}")
+
+
 def install_command(extra: str) -> str:
     """It names the extra's packages. Our own name is on no index, where it could fetch a stranger's package."""
     return "pip install " + " ".join(f'"{x.name}{x.specifier}"' for x in requirements(extra))

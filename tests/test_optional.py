@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+import meganeura as mn
+from meganeura import resources
 from tests.support import ROOT, finish, start_python
 
 TESTS = """
@@ -53,3 +55,11 @@ def test_only_what_uses_an_absent_package_is_skipped(options, lacking, tmp_path)
         "another_error": "FAILED",
     }, output
     assert "needs the package absent" in output
+
+
+@pytest.mark.parametrize("version", ["0.21.1", "1.0.0"])
+def test_a_tokenizers_outside_the_bounds_is_refused(version, monkeypatch, tmp_path):
+    """With an old one, loading would take all memory."""
+    monkeypatch.setattr(resources, "installed_version", lambda name: version)
+    with pytest.raises(mn.Error, match=r'another version of tokenizers: pip install .*"tokenizers[<>]'):
+        mn.models.load_tokenizer(tmp_path)

@@ -13,7 +13,7 @@ import numpy as np
 from ..data.text import decoded, row_of_ids
 from ..errors import UsageError
 from ..formats import files
-from ..resources import extra
+from ..resources import extra, refuse_other_versions
 from . import tokenizer_settings
 from .chat_template import Answer, ChatTemplate
 from .gguf.reading import source_of
@@ -138,6 +138,7 @@ def _special_id(folder: Path, inner: Any, key: str) -> int | None:
 def load_tokenizer(name_or_folder: files.Folder, *, revision: str | None = None) -> Tokenizer:
     """Loads a model's `Tokenizer`. `name_or_folder` and `revision` are as for `models.from_pretrained`."""
     tokenizers, source = extra("tokenizers", "hub"), source_of(name_or_folder, revision, needs_tokenizer=True)
+    refuse_other_versions("tokenizers", "hub")
     folder = source.fetch([_TOKENIZER, *tokenizer_settings.FILES])
     if not (folder / _TOKENIZER).exists():
         raise UsageError(f"{source.name} has no {_TOKENIZER}; saving its tokenizer with transformers writes one")
