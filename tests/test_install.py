@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -30,17 +32,37 @@ def train(site, elsewhere):
     return run_python("-c", TRAIN, site, cwd=elsewhere, PYTHONPATH=os.pathsep.join(others))
 
 
+def build(kind, folder):
+    run_python("-c", f"import sys, hatchling.build as backend; backend.build_{kind}(sys.argv[1])", folder)
+    [built] = folder.glob("meganeura-*")
+    return built
+
+
+def files(home, *folders):
+    found = (path for folder in folders for path in (home / folder).rglob("*") if "__pycache__" not in path.parts)
+    return {path.relative_to(home).as_posix() for path in found if path.is_file()}
+
+
 @pytest.mark.parametrize("kind", ["wheel", "editable"])
 def test_installed(kind, tmp_path):
-    run_python("-c", f"import sys, hatchling.build as backend; backend.build_{kind}(sys.argv[1])", tmp_path)
     site = tmp_path / "site"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(build(kind, tmp_path)) as wheel:
         wheel.extractall(site)
     home = site / "meganeura" if kind == "wheel" else ROOT
     assert f"trained with {home / 'rewrites'} {home / 'kernels'}" in train(site, tmp_path)
     if kind == "wheel":
         assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["meganeura"]
-        assert (home / "py.typed").exists()
+        assert files(home, ".") == files(ROOT / "meganeura", ".") | files(ROOT, "kernels", "rewrites") | {
+            "pyproject.toml"
+        }
+
+
+def test_the_sdist_holds_what_builds_documents_and_tests_the_package(tmp_path):
+    with tarfile.open(build("sdist", tmp_path)) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    loose = {"CHANGELOG.md", "PKG-INFO", "README.md", "mkdocs.yml", "pyproject.toml", ".gitignore"}
+    folders = "benchmarks", "docs", "examples", "kernels", "meganeura", "rewrites", "tests", "tools"
+    assert names == loose | files(ROOT, *folders)
 
 
 def test_in_place(tmp_path):
@@ -57,8 +79,8 @@ def test_importing_opens_nothing():
 @pytest.mark.slow
 @pytest.mark.parametrize("python", os.environ.get("TEST_PYTHONS", sys.executable).split(os.pathsep))
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_readmes_example_in_a_new_environment(source, python, tmp_path):
-    """With no GPU driver; and from git also with no C compiler but the extra's. It installs from the package index."""
+def test_the_readmes_first_command_and_example_in_a_new_environment(source, python, tmp_path):
+    """With no Vulkan driver; and from git also with no C compiler but the extra's. It uses the package index."""
 
     def run(*command, **changes):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | changes
@@ -70,14 +92,20 @@ def test_the_readmes_example_in_a_new_environment(source, python, tmp_path):
         url = ROOT.as_uri().replace("file://", "file://localhost")  # the pip of Python 3.11 wants a host
         wanted = f"meganeura[zig] @ git+{url}@{run('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
     else:
-        run_python("-c", f"import sys, hatchling.build as backend; backend.build_{source}(sys.argv[1])", tmp_path)
-        [wanted] = tmp_path.glob("meganeura-*")
+        wanted = build(source, tmp_path)
     run(python, "-m", "venv", "new")
-    run(tmp_path / "new/bin/pip", "install", wanted)
+    scripts = tmp_path / "new" / ("Scripts" if sys.platform == "win32" else "bin")
+    run(scripts / "pip", "install", "--no-compile", wanted)
     bare = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "none"))
     bare |= {"MEGANEURA_CACHE": str(tmp_path / "cache")} | ({"PATH": "", "CC": ""} if source == "git" else {})
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    output = run(tmp_path / "new/bin/python", "-W", "error::RuntimeWarning", "-c", example, **bare)
-    assert "matmul kernel" in output
-    devices = run(tmp_path / "new/bin/meganeura", "devices", **bare)
-    assert ("ziglang" in devices) == (source == "git") and re.search("^auto +cpu$", devices, re.MULTILINE)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    lines = re.search(r"```sh\n(.*?)```", readme, re.DOTALL)[1].splitlines()
+    program, *arguments = shlex.split(next(x for x in lines if not x.startswith("pip ")), comments=True)
+    output = run(scripts / program, *arguments, **bare)
+    first, held_out = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert held_out < first and "warning:" not in output, output
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert "matmul kernel" in run(scripts / "python", "-W", "error::RuntimeWarning", "-c", example, **bare)
+    devices = run(scripts / "meganeura", "devices", **bare)
+    assert 'for ONNX files, run `pip install "onnx>=' in devices
+    assert source != "git" or re.search("compiled by .*ziglang", devices)

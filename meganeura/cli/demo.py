@@ -13,7 +13,7 @@ from ..optim import AdamW, warmup_cosine
 from ..train.fit import Run, fit
 from .settings import DEVICES
 
-_CONTEXT, _STEPS, _SECONDS = 64, 1000, 45
+_CONTEXT, _STEPS, _SECONDS = 64, 1000, 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,12 @@ def run(arguments: argparse.Namespace) -> None:
     seed(0)
     model = GPT(len(characters), _CONTEXT, width=128, layers=4, heads=4)
     print(f"{model} on {len(text):,} characters of Python's help pages", flush=True)
-    start = time.monotonic()
+    times = [time.monotonic()]
 
     def stop_in_time(run: Run) -> None:
-        if time.monotonic() - start > _SECONDS:
+        """Compiling does not count, or a slow compiler would leave no time to learn."""
+        times.append(time.monotonic())
+        if times[-1] - times[1] >= _SECONDS:
             run.stop()
 
     history = fit(
@@ -48,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         seed=0,
     )
     print(
-        f"{len(history.loss):,} steps in {time.monotonic() - start:.0f} s on {history.trainer.report.device}: "
+        f"{len(history.loss):,} steps in {times[-1] - times[0]:.0f} s on {history.trainer.report.device}: "
         f"loss {history.loss[0]:.2f} -> {history.validation[-1]['loss']:.2f} (held out). It writes:\n"
     )
     prompt = "The "
