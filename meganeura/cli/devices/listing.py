@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...errors import Error
-from ...process import usable_cores
+from ...process import usable_threads
 from ...resources import cache_dir, extras, install_command, is_met, requirements
 from ...runtime import cuda, find_compiler, open_device
+from ...runtime.cpu import why_no_compiler
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software, never picked by auto"}
 
@@ -51,9 +52,9 @@ def cpu() -> str:
     except Error as error:
         return f"{' '.join(str(error).split())}. {remedy}"
     if compiler is None:
-        return f"no C compiler was found. {remedy}"
+        return f"no C compiler works ({why_no_compiler()}). {remedy}"
     command = shlex.join(compiler.command).partition(" -O")[0]
-    return f"{len(usable_cores())} cores, {compiler.vector_width} floats a vector, compiled by {command}"
+    return f"{usable_threads()} threads, {compiler.vector_width} floats a vector, compiled by {command}"
 
 
 def _auto() -> str:
