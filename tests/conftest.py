@@ -4,6 +4,7 @@ import gc
 import os
 import runpy
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """For the workers, and the many interpreters that tests start."""
+    config.addinivalue_line("markers", "posix: needs forks, signals, limits, links or a shell, as Windows lacks them")
+    config.addinivalue_line("markers", "linux: needs /proc, or a tool that the tests know only on Linux")
     if not hasattr(config, "workerinput"):
         if AS_APPLE:
             folder = str(ROOT / "tests" / "apple")
@@ -79,6 +82,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(part in item.callspec.id for mark in item.iter_markers("slow_cases") for part in mark.args):
             item.add_marker(pytest.mark.slow)
+        for name, system, present in (
+            ("posix", "POSIX", os.name == "posix"),
+            ("linux", "Linux", sys.platform == "linux"),
+        ):
+            if item.get_closest_marker(name) and not present:
+                item.add_marker(pytest.mark.skip(f"needs {system}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -99,7 +99,10 @@ INLINE vi to_int32_f32(vf x) {
 INLINE vi shift_i32(vi x, vi bits) { return x >> bits; }
 INLINE vf as_float32_i32(vi x) { return (vf)x; }
 INLINE vf as_float16_i32(vi x) {
-#if W == 16 && defined(__AVX512F__)
+#if defined(__clang__) && defined(__F16C__)
+  typedef __fp16 floats16 __attribute__((vector_size(2 * W)));
+  return __builtin_convertvector((floats16)__builtin_convertvector(x, shorts), vf);
+#elif W == 16 && defined(__AVX512F__)
   return __builtin_ia32_vcvtph2ps512_mask(__builtin_convertvector(x, shorts), (vf)x, -1, 4);
 #elif W == 8 && defined(__F16C__)
   return __builtin_ia32_vcvtph2ps256(__builtin_convertvector(x, shorts));

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 
-from ..process import lock
+from ..process import lock, require_memory
 from .blocks import BlockFormat, Quantized
 from .types import INT32, DType, Shape, as_dtype
 
@@ -33,6 +33,7 @@ class Variable:
     widenings: ClassVar[int] = 0  # likewise for the types that variables are stored in
 
     def __init__(self, value: np.ndarray, kind: Kind, decay: bool = False) -> None:
+        require_memory(value.nbytes, "a weight")
         self.shape: Shape = value.shape
         self.dtype: DType = as_dtype(value.dtype)
         self.stored: DType | BlockFormat = self.dtype  # if that is narrow, its copies hold the bits
@@ -115,7 +116,10 @@ class Variable:
         if isinstance(value, Quantized):
             assert value.shape == self.shape and self.kind == "parameter"
             self._hold(value.format, value.words)
-        elif stored is None:
+            return
+        if self._blank:  # any other value only takes the place of the last
+            require_memory(value.size * (stored or self.dtype).nbytes, "a weight")
+        if stored is None:
             self._hold(*self._fitted(value))
         else:
             self._hold(stored, stored.pack(value) if stored.is_narrow else value.copy())

@@ -12,6 +12,7 @@ from ..ir import Variable
 from ..ops.advice import OF_INIT, refuse
 from ..ops.arguments import integer, integers
 from ..ops.state import Parameter, State
+from ..process import require_memory
 from ..tracing.seeds import seeds
 
 _generator = np.random.default_rng(0)
@@ -54,6 +55,7 @@ def normal(shape: tuple[int, ...], std: float = 1.0, blank_row: int | None = Non
     shape = integers("layer", "a size", shape, 1)
     if _skipping.get():
         return _blank(shape)
+    require_memory(4 * math.prod(shape), "a weight")
     values = _generator.standard_normal(shape, np.float32) * np.float32(std)
     if blank_row is not None:
         values[blank_row] = 0
@@ -65,6 +67,7 @@ def weight_and_bias(shape: tuple[int, ...], biases: int | None) -> tuple[Paramet
     bound = math.prod(integers("layer", "a size", shape, 1)[1:]) ** -0.5
     if _skipping.get():
         return _blank(shape), None if biases is None else _blank((biases,), decay=False)
+    require_memory(12 * math.prod(shape), "a weight")  # it is drawn as float64, and then converted
     weight = Parameter(_generator.uniform(-bound, bound, shape))
     return weight, None if biases is None else Parameter(_generator.uniform(-bound, bound, biases), decay=False)
 

@@ -9,11 +9,14 @@ import numpy as np
 
 from ..errors import DeviceError, UsageError
 from ..ir import Variable
-from ..process import lock
+from ..ir.variable import HOST_SPACE
+from ..process import lock, require_memory
 from ..schedule import Phase
 from .device import Timer
 from .executable import Executable
 from .workspace import Footprint, Pool, Workspace, chunks_of
+
+_ADVICE = "use a smaller batch with accumulate, or set memory_limit"
 
 
 class Timing(NamedTuple):
@@ -35,13 +38,16 @@ class LoadedExecutable:
         footprint = Footprint.of(executable)
         with lock:
             together = self._workspace.footprint(footprint)
-        for device in executable.devices:
+            growth = self._workspace.growth(footprint, HOST_SPACE)
+        for plan, device in zip(executable.plans, executable.devices):
             if (nbytes := together.nbytes(device.space)) > device.capacity:
                 # The system would grant it, and kill the process once it is used.
                 raise DeviceError(
-                    f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; use a smaller "
-                    "batch with accumulate, or set memory_limit"
+                    f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; {_ADVICE}"
                 )
+            if device.space == HOST_SPACE:  # zeros take memory once they are written; other values only move
+                blank = sum(x.nbytes for x, written in plan.variables.items() if written and x._blank)
+                require_memory(growth + blank, "the program", _ADVICE)
         launchers = [device.load(plan) for device, plan in zip(executable.devices, executable.plans)]
         chunks = {x: list(chunks_of(x.plan, x.device)) for x in launchers}
         outputs = {name: (chunks[x][y.region.chunk], y) for x in launchers for name, y in x.plan.outputs.items()}

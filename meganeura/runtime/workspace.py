@@ -80,6 +80,11 @@ class Workspace:
     def footprint(self, *more: Footprint) -> Footprint:
         return Footprint.shared([*(client.footprint for client in self._clients), *more])
 
+    def growth(self, footprint: Footprint, space: Hashable) -> int:
+        """The bytes by which the chunks in that space grow when such a program enters."""
+        held = {chunk: memory.nbytes for chunk, memory in self.memories.items()}
+        return sum(max(0, size - held.get(x, 0)) for x, size in footprint.chunks.items() if x.space == space)
+
     def admit(self, client: Client) -> None:
         """Again if its footprint changes."""
         if self.holds(client, "arena"):  # its tensors have moved

@@ -220,7 +220,7 @@ def test_the_images_of_a_batch_are_decoded_side_by_side(photos, monkeypatch):
 
     both = threading.Barrier(2)
     monkeypatch.setattr(images, "read_pixels", together)
-    monkeypatch.setattr(images.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(images, "usable_threads", lambda: 2)
     folder = data.ImageFolder(photos, 4)
     assert len(train(folder, validation=folder).loss) == 3
 

@@ -37,6 +37,8 @@ _FLAGS = [
 ]
 _WINDOWS = sys.platform == "win32"
 _SUFFIX = ".dll" if _WINDOWS else ".so"
+# Parts of Windows itself. The last has memcpy.
+_WINDOWS_LIBRARIES = "-lkernel32", *(f"-lapi-ms-win-crt-{x}-l1-1-0" for x in ("math", "string", "private"))
 _faults: list[str] = []  # of the compilers that were passed over
 
 
@@ -63,8 +65,12 @@ def _is_sound(path: Path) -> bool:
     return path.is_file() and path.stem == _digest(path.read_bytes())
 
 
+def _text(name: str) -> str:
+    return (resource("kernels") / "c" / name).read_text(encoding="utf-8")
+
+
 def runtime_source() -> str:
-    return "".join((resource("kernels") / "c" / x).read_text(encoding="utf-8") for x in ("threads.c", "runtime.c"))
+    return _text("threads.c") + _text("runtime.c")
 
 
 def unload(library: ctypes.CDLL) -> None:
@@ -76,6 +82,8 @@ def unload(library: ctypes.CDLL) -> None:
 class Compiler:
     command: tuple[str, ...]
     macros: str  # its predefined macros, which name its version, the system and the instruction set
+    libraries: tuple[str, ...] = ()
+    startup: str = ""  # C that each library starts with
 
     @staticmethod
     def of(words: list[str]) -> Compiler:
@@ -83,17 +91,18 @@ class Compiler:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             (empty := Path(folder, "empty.c")).touch()  # not every compiler reads a pipe on every system
             macros = _run([*words, *_FLAGS, "-dM", "-E", str(empty)], folder)
-        flags = [*_FLAGS]
+        command = [*words, *_FLAGS]
         if "__x86_64__" in macros:
             # These processors reorder instructions themselves, and for Sapphire Rapids GCC 13 can take half a minute.
-            flags.append("-fno-schedule-insns2")
+            command.append("-fno-schedule-insns2")
         if "#define _WIN32 " not in macros:
-            flags += ["-fPIC", "-pthread", "-DEXPORT="]
-        else:
-            flags.append("-DEXPORT=__declspec(dllexport)")
-            if "__clang__" not in macros:  # there GCC takes the stack to be aligned for AVX, and does not align it
-                flags.append("-Wa,-muse-unaligned-vector-move")
-        return Compiler((*words, *flags), macros)
+            return Compiler((*command, "-fPIC", "-pthread", "-DEXPORT="), macros, ("-lm",))
+        command.append("-DEXPORT=__attribute__((dllexport))")
+        if "__clang__" not in macros:  # there GCC takes the stack to be aligned for AVX, and does not align it
+            return Compiler((*command, "-Wa,-muse-unaligned-vector-move"), macros)
+        if "__MINGW32__" in macros and "__x86_64__" in macros:
+            return Compiler((*command, "-nostdlib"), macros, _WINDOWS_LIBRARIES, _text("startup.c"))
+        return Compiler(tuple(command), macros)
 
     @property
     def vector_width(self) -> int:
@@ -105,16 +114,15 @@ class Compiler:
 
     def link(self, source: str) -> bytes:
         """The source as a shared library. It is built outside the cache, where a full disk would fail the compiler."""
-        windows = "#define _WIN32 " in self.macros
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path, built = Path(folder, "kernels.c"), Path(folder, "kernels.dll" if windows else "kernels.so")
-            path.write_bytes(source.encode())
-            _run([*self.command, "-shared", str(path), "-o", str(built), *["-lm"] * (not windows)], folder)
+            path, built = Path(folder, "kernels.c"), Path(folder, f"kernels{_SUFFIX}")
+            path.write_bytes((self.startup + source).encode())
+            _run([*self.command, "-shared", str(path), "-o", str(built), *self.libraries], folder)
             return built.read_bytes()
 
     def library(self, source: str) -> ctypes.CDLL:
         """Loads the source's library, building it unless the cache has it."""
-        home = cache_dir().absolute() / "c" / _digest("\0".join([*self.command, self.macros, source]).encode())
+        home = cache_dir().absolute() / "c" / _digest((repr(self) + source).encode())
         with contextlib.suppress(OSError):  # a cache that is read-only, full or not executable only costs time
             if path := next(filter(_is_sound, home.glob(f"*{_SUFFIX}")), None):
                 eviction.used(home)

@@ -2,12 +2,12 @@
 
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import meganeura as mn
 from meganeura import nn
@@ -100,7 +100,7 @@ def _die_in(where, calls):
         real(*args, **kwargs)
         if not next(left):
             damage(*args, **kwargs)
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
 
     setattr(owner, name, dying)
 
