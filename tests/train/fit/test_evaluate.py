@@ -155,10 +155,9 @@ def test_drop_last_takes_only_whole_steps(size, accumulate):
     assert history.validation == [{"loss": 780, "step": 3}, {"loss": 780, "step": 6}]
 
 
-@pytest.mark.parametrize(("size", "accumulate"), [(12, 1), (4, 3)])
+@pytest.mark.parametrize(("size", "accumulate"), [(12, 1), pytest.param(4, 3, marks=pytest.mark.slow)])
 def test_drop_last_resumes(size, accumulate, tmp_path):
     settings = {"batch_size": size, "accumulate": accumulate, "drop_last": True, "validate_every": 2}
-    settings |= {"device": "reference"}
     train(tmp_path / "whole", steps=8, **settings)
     for steps in 2, 6, 8:
         train(tmp_path / "broken", steps=steps, resume=True, **settings)
