@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import DeviceError, UsageError
 from ..resources import imported
 from . import cuda
-from .cpu import Cpu, find_compiler
+from .cpu import Cpu, find_compiler, why_no_compiler
 from .device import CodeLaunch, Device
 from .executable import Executable
 from .interpreter import Interpreted, Interpreter
@@ -23,8 +23,8 @@ from .workspace import Footprint, Workspace
 @cache
 def _numpy() -> Interpreter:
     warnings.warn(
-        "meganeura found no C compiler, so it runs on NumPy, many times slower. For the fast path install gcc or "
-        "clang, name a compiler in $CC, or run `pip install ziglang`.",
+        f"meganeura found no C compiler that works ({why_no_compiler()}), so it runs on NumPy, many times slower. For "
+        "the fast path install gcc or clang, name a compiler in $CC, or run `pip install ziglang`.",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -36,21 +36,23 @@ def _wgpu() -> Any:
 
 
 @cache
-def _warn_of_idle_card(why: str) -> None:
-    warnings.warn(
-        f"this machine has an NVIDIA card, but meganeura runs on the CPU: {why}", RuntimeWarning, stacklevel=2
-    )
+def _warn_of_idle(what: str, why: str) -> None:
+    warnings.warn(f"this machine has {what}, but meganeura runs on the CPU: {why}", RuntimeWarning, stacklevel=2)
 
 
 def _best_gpu(adapter: int) -> Device[Any] | None:
     try:
         return cuda.shared_card(adapter, wraps=True)
     except DeviceError as error:
-        if _wgpu().has_hardware():
-            return _wgpu().shared_gpu(adapter)
-        if cuda.has_card():
-            _warn_of_idle_card(str(error))
-        return None
+        no_card = str(error)
+    if _wgpu().has_hardware():
+        try:
+            return _wgpu().shared_gpu(adapter, software=False)
+        except DeviceError as error:
+            _warn_of_idle("a GPU", str(error))
+    if cuda.has_card():
+        _warn_of_idle("an NVIDIA card", no_card)
+    return None
 
 
 def open_device(name: str | Device[Any], threads: int | None = None, adapter: int = 0) -> Device[Any] | Interpreter:

@@ -28,7 +28,7 @@ def cards(monkeypatch):
     monkeypatch.setattr(backend, "Context", InterpretedContext)
     monkeypatch.setattr(runtime.cuda, "has_card", lambda: True)
     monkeypatch.setattr(runtime._wgpu(), "has_hardware", lambda: False)
-    runtime._warn_of_idle_card.cache_clear()
+    runtime._warn_of_idle.cache_clear()
     return found
 
 

@@ -89,20 +89,21 @@ def test_a_step_is_one_submit_with_no_read_back_and_no_allocation(monkeypatch):
 @pytest.mark.parametrize("compiler", [True, False])
 def test_a_loop_is_recorded_ahead_if_there_is_a_compiler(compiler, monkeypatch):
     record, recorded, total = native.record, [], nn.Buffer(0.0)
+    gpu.shared_gpu()
     monkeypatch.setattr(native, "record", lambda *args: recorded.append(1) or record(*args))
     if not compiler:
-        monkeypatch.setattr(commands, "_helper", lambda: None)
+        monkeypatch.setattr(native, "library", lambda: None)
     program = mn.compile(lambda x: total.assign(total + x), "gpu")
     for i in range(100):
         program(float(i))
         if compiler:  # a call does not wait for the thread
-            commands._helper()[1].put((idle := threading.Event()).set)
+            commands._jobs().put((idle := threading.Event()).set)
             idle.wait()
     assert total.numpy() == 4950 and len(recorded) == (8 if compiler else 100)
 
 
 def test_a_broken_shader_is_an_error(monkeypatch):
-    monkeypatch.setattr(context, "with_prelude", lambda code: "fn main( {")
+    monkeypatch.setattr(context, "with_prelude", lambda *_: "fn main( {")
     with pytest.raises(mn.Error, match="shader compiler"):
         mn.compile(lambda x: x + 12345, "gpu")([1.0])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -35,15 +35,25 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+class LostError(wgpu.GPUError):  # type: ignore[misc]
+    """A loss that wgpu has no error for."""
+
+
+def cause(error: Any) -> str:
+    return " ".join(error.message.rpartition("Caused by:")[2].split())
+
+
 def is_lost(error: Any) -> bool:
-    return "is lost" in error.message.rpartition("Caused by:")[2]
+    return isinstance(error, LostError) or "is lost" in cause(error)
 
 
 def explained(error: Any, what: str) -> DeviceError:
-    cause = " ".join(error.message.rpartition("Caused by:")[2].split())
     if is_lost(error):
-        return DeviceError("the GPU has been lost, and with it the values that it held; restart and resume the run")
-    return DeviceError(f"{what}: {cause}")
+        why = f" ({error.message})" if isinstance(error, LostError) else ""
+        return DeviceError(
+            f"the GPU has been lost{why}, and with it the values that it held; restart and resume the run"
+        )
+    return DeviceError(f"{what}: {cause(error)}")
 
 
 @cache
@@ -66,11 +76,17 @@ def adapters() -> list[Any]:
     return sorted(usable, key=lambda a: _KINDS.index(a.info["adapter_type"]))
 
 
-def best_adapters() -> list[Any]:
-    """The best adapter, and the other cards of its kind."""
-    kinds = [(a.info["adapter_type"], a.info["backend_type"]) for a in adapters()]
-    return [a for a, kind in zip(adapters(), kinds) if kind == kinds[0]]
+def preferred(turn: int = 0) -> list[int]:
+    """The adapters' numbers, the best first. Cards of one kind take turns at being the first."""
+    kinds: dict[tuple[str, str], list[int]] = {}
+    for number, adapter in enumerate(adapters()):
+        kinds.setdefault((adapter.info["adapter_type"], adapter.info["backend_type"]), []).append(number)
+    return [alike[(turn + i) % len(alike)] for alike in kinds.values() for i in range(len(alike))]
+
+
+def is_software(info: Mapping[str, Any]) -> bool:
+    return bool(info["adapter_type"] == "CPU")
 
 
 def has_hardware() -> bool:
-    return any(a.info["adapter_type"] != "CPU" for a in adapters())
+    return not all(is_software(adapter.info) for adapter in adapters())

@@ -7,8 +7,10 @@ with.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,14 @@ import wgpu
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from ...process import lock
+from ...errors import CompileError
+from ...resources import resource
+from ..cpu import find_compiler
+from .driver import LostError
 
 Handles = Sequence[tuple[Any, Any, int, int]]
 Range = tuple[Any, int, int]  # a buffer, an offset and a length
-_KEPT_BYTES = 2**20  # of the staging buffer that serves all small reads
+_KEPT_BYTES = 2**20 + 4  # of the staging buffer that serves all small reads
 _RECORDING = [
     "DeviceCreateCommandEncoder",
     "CommandEncoderBeginComputePass",
@@ -29,6 +34,47 @@ _RECORDING = [
     "ComputePassEncoderRelease",
     "CommandEncoderRelease",
 ]
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """Our own native code. A GPU program needs no C compiler, and only gains from one."""
+    with contextlib.suppress(CompileError):
+        if compiler := find_compiler():
+            files = (resource("kernels") / "c" / name for name in ("recorder.c", "rescue.c"))
+            built = compiler.library("".join(file.read_text(encoding="utf-8") for file in files))
+            built.install(ctypes.c_void_p(int(ffi.cast("uintptr_t", lib.wgpuDevicePoll))))
+            return built
+    return None
+
+
+@cache
+def _survivable(name: str) -> Callable[..., int]:
+    """One of wgpu's functions that panic on a lost device. Through kernels/c/rescue.c it gives -1 instead."""
+    function = getattr(lib, name)
+    parameters = ", ".join(parameter.cname for parameter in ffi.typeof(function).args)
+    if built := library():
+        address = ctypes.cast(built.attempt, ctypes.c_void_p).value
+        return partial(ffi.cast(f"int64_t(*)(void *, {parameters})", address), function)
+    return partial(ffi.cast(f"int64_t(*)({parameters})", function))
+
+
+def give_up(device: Any, why: str = "its driver says so") -> LostError:
+    """The error to raise. From now on wgpu itself refuses all work on the device."""
+    lib.wgpuDeviceDestroy(device._internal)
+    return LostError(why)
+
+
+def open_device(adapter: Any, features: Sequence[str], limits: dict[str, int]) -> Any:
+    """It is never released, because that waits without limit, and panics if it is lost."""
+    # The request is answered at once. Polling all devices after it would panic on one that is lost.
+    poll_all, _api.libf.wgpuInstanceProcessEvents = _api.libf.wgpuInstanceProcessEvents, lambda _: None
+    try:
+        device = adapter.request_device_sync(required_features=features, required_limits=limits)
+    finally:
+        _api.libf.wgpuInstanceProcessEvents = poll_all
+    lib.wgpuDeviceAddRef(device._internal)
+    return device
 
 
 def trusted_shader(device: Any, code: str) -> Any:
@@ -49,11 +95,12 @@ class Dispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
     grid: tuple[int, int]
+    seconds: float = 0  # as predicted
 
 
 def handles(dispatches: Sequence[Dispatch]) -> Handles:
     """What recording needs of them. The caller keeps the dispatches alive."""
-    return [(pipeline._internal, bind_group._internal, *grid) for _, pipeline, bind_group, grid in dispatches]
+    return [(x.pipeline._internal, x.bind_group._internal, *x.grid) for x in dispatches]
 
 
 def record(device: Any, dispatches: Handles) -> Any:
@@ -93,9 +140,14 @@ def recorder(library: ctypes.CDLL, device: Any, dispatches: Handles) -> Callable
     return copies
 
 
-def submit(device: Any, commands: Any) -> int:
-    """Gives the submission's number."""
-    return int(_api.libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands]))
+def finished(encoder: Any) -> Any:
+    """The command buffer of one of wgpu's Python encoders, as `record` gives it."""
+    return ffi.gc(_api.libf.wgpuCommandEncoderFinish(encoder._internal, ffi.NULL), lib.wgpuCommandBufferRelease)
+
+
+def submit(device: Any, commands: Any) -> None:
+    if _survivable("wgpuQueueSubmitForIndex")(device.queue._internal, 1, [commands]) == -1:
+        raise give_up(device)
 
 
 def write(device: Any, buffer: Any, offset: int, data: Any) -> None:
@@ -108,8 +160,36 @@ def seconds_a_tick(device: Any) -> float:
     return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) * 1e-9
 
 
-def wait_for(device: Any, submission: int) -> None:
-    _api.libf.wgpuDevicePoll(device._internal, True, [submission])
+def is_idle(device: Any) -> bool:
+    """It does not wait. It calls back for whatever is done."""
+    if (idle := _survivable("wgpuDevicePoll")(device._internal, False, ffi.NULL)) == -1:
+        raise give_up(device)
+    return bool(idle & 1)
+
+
+class _Statuses(list[int]):
+    """Those that wgpu has called back with. The callback runs no Python code, in which Ctrl-C would be lost."""
+
+    def __init__(self, kind: str) -> None:
+        self._callback = ffi.callback("void(uint32_t)", self.append)
+        fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": ffi.cast(kind, self._callback)}
+        self.info = ffi.new(f"{kind}Info *", fields)
+
+
+class Fence:
+    """A place in the queue. A poll or a submit finds that the device has passed it."""
+
+    def __init__(self, device: Any) -> None:
+        self._queue, self.passed = device.queue._internal, _Statuses("WGPUQueueWorkDoneCallback")
+        self.place()
+
+    def place(self) -> None:
+        """After all that has been submitted."""
+        self.passed.clear()
+        lib.wgpuQueueOnSubmittedWorkDone(self._queue, self.passed.info[0])
+
+
+_MAPPINGS = _Statuses("WGPUBufferMapCallback")
 
 
 class Reader:
@@ -119,23 +199,18 @@ class Reader:
         self._device = device
         self._spare: list[Any] = []  # taken out while in use, since an interrupted read may leave it mapped
 
-    def __call__(self, ranges: Sequence[Range]) -> np.ndarray:
-        """The ranges end to end, once the device has done all that was submitted."""
-        with lock:
-            return self._read(ranges)
-
-    def _read(self, ranges: Sequence[Range]) -> np.ndarray:
+    def __call__(self, ranges: Sequence[Range], wait: Callable[[], None]) -> np.ndarray:
+        """The ranges end to end. `wait` must poll until the device is idle."""
         checked, total = _api.libf, sum(nbytes for *_, nbytes in ranges)
         staging = self._spare.pop() if self._spare and total <= _KEPT_BYTES else self._staging(max(total, _KEPT_BYTES))
-        submission = submit(self._device, self._copying(ranges, staging))
-        _outcomes.clear()
-        checked.wgpuBufferMapAsync(staging, lib.WGPUMapMode_Read, 0, total, _ON_MAPPED[0])
-        wait_for(self._device, submission)
-        for interrupt in (x for x in _outcomes if isinstance(x, BaseException)):
-            raise interrupt
-        if lib.WGPUMapAsyncStatus_Success not in _outcomes:
-            raise wgpu.GPUError("a buffer could not be read")
-        data = np.frombuffer(ffi.buffer(lib.wgpuBufferGetMappedRange(staging, 0, total), total), np.uint8).copy()
+        submit(self._device, self._copying(ranges, staging))
+        _MAPPINGS.clear()
+        checked.wgpuBufferMapAsync(staging, lib.WGPUMapMode_Read, 0, total, _MAPPINGS.info[0])
+        wait()
+        mapped = lib.WGPUMapAsyncStatus_Success in _MAPPINGS
+        if not mapped or (address := _survivable("wgpuBufferGetMappedRange")(staging, 0, total)) == -1:
+            raise give_up(self._device, "a buffer could not be read")
+        data = np.frombuffer(ffi.buffer(ffi.cast("char *", address), total), np.uint8).copy()
         checked.wgpuBufferUnmap(staging)
         if total <= _KEPT_BYTES:
             self._spare.append(staging)
@@ -156,15 +231,3 @@ class Reader:
             return ffi.gc(checked.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-
-
-# The statuses of mappings. Ctrl-C during the wait is raised inside the callback, from where it cannot reach the caller.
-_outcomes: list[int | BaseException] = []
-_mapped = ffi.callback(
-    "WGPUBufferMapCallback",
-    lambda status, *_: _outcomes.append(status),
-    onerror=lambda _, error, __: _outcomes.append(error),
-)
-_ON_MAPPED = ffi.new(
-    "WGPUBufferMapCallbackInfo *", {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _mapped}
-)

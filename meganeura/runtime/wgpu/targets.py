@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...ir import Target
+from .driver import is_software
 
 
 class Rates(NamedTuple):
@@ -40,6 +41,14 @@ def rates_of(info: Mapping[str, Any]) -> Rates:
     return next(named, _KINDS.get(info["adapter_type"], INTEGRATED))
 
 
+def submission_seconds(info: Mapping[str, Any]) -> float:
+    """The predicted time of one submission, which leaves room for a GPU that is thirty times slower than that.
+
+    Metal may end one after some hundreds of milliseconds, Windows after 2 s, and amdgpu after 10 s.
+    """
+    return 0.05 if rates_of(info) is DATA_CENTRE else 0.01
+
+
 def target_of(info: Mapping[str, Any], limits: Mapping[str, int]) -> Target:
     """The constants are measured on an H100. Other GPUs are taken to reach the same share of their figures."""
     rates = rates_of(info)
@@ -52,9 +61,10 @@ def target_of(info: Mapping[str, Any], limits: Mapping[str, int]) -> Target:
         small_seconds=3e-5,
         cores=rates.cores,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
-        max_loop=60000 if info["adapter_type"] == "CPU" else math.inf,  # Mesa silently ends loops soon after this
+        max_loop=60000 if is_software(info) else math.inf,  # Mesa silently ends loops soon after this
         max_buffers=min(30, limits["max-storage-buffers-per-shader-stage"]),
-        max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
+        # A read takes one more word with it.
+        max_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"] - 4) // 256 * 256,
         alignment=256,
         scatter_owners=2**17,
         parallel_results=2**22 * rates.cores // DATA_CENTRE.cores,
