@@ -100,7 +100,7 @@ def parameters(function: Any) -> list[inspect.Parameter]:
     if inspect.isclass(function):
         return [] if function.__init__ is object.__init__ else parameters(function.__init__)
     found = list(inspect.signature(function).parameters.values())
-    return [x for x in found[function not in EXPORTED.values() :] if not x.name.startswith("_")]
+    return [x for x in (found if function in EXPORTED.values() else found[1:]) if not x.name.startswith("_")]
 
 
 def is_called(name: str) -> bool:
@@ -177,15 +177,10 @@ def _entry(name: str, links: Mapping[str, str]) -> Iterator[str]:
             yield from _paragraphs(method, links)
 
 
-def flags(command: str) -> list[argparse.Action]:
-    parser = argparse.ArgumentParser(add_help=False)
-    COMMANDS[command].add_arguments(parser)
-    return parser._actions
-
-
 def _flags(command: str) -> str:
-    items = []
-    for flag in flags(command):
+    parser, items = argparse.ArgumentParser(add_help=False), []
+    COMMANDS[command].add_arguments(parser)
+    for flag in parser._actions:
         names = flag.option_strings[:1] if isinstance(flag, argparse.BooleanOptionalAction) else flag.option_strings
         choices = f" {'|'.join(flag.choices)}" if flag.choices else ""
         words = [flag.help or "", f"(default: {flag.default})" * bool(flag.default and "default" not in str(flag.help))]
