@@ -24,7 +24,8 @@ def _sides(settings: Config, key: str) -> tuple[int, int]:
 
 
 class ImageModel(Savable):
-    """A pretrained ResNet or ViT. Call it with normalised images of shape (batch, channels, height, width).
+    """A pretrained ResNet or ViT. Call it with normalised images (`pixel_values`) of shape (batch, channels, height,
+    width).
 
     A ResNet takes images of any size, and a ViT those of the `image_size` in its config.
     """

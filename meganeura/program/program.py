@@ -162,7 +162,7 @@ def compile(
         tune: Times several variants of each costly kernel, and keeps the fastest. The choice is
             [cached](../optimizer.md#tuning).
         threads: How many threads the CPU's kernels use, at most 1,024. By default there is one for each core that the
-            process may use.
+            process may use, within a container's quota.
         precision: "bfloat16" turns on [mixed precision](numerics.md#mixed-precision) where the device is faster with
             it. The model's code, the types of its results and its checkpoints stay the same.
     """
