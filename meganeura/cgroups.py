@@ -13,21 +13,14 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 PROC = Path("/proc/self")
-# For each version: the files of the limit and of the use, and the entries of memory.stat that the kernel can evict.
-_MEMORY = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-)
+_LIMITS = {"memory.max": "", "memory.limit_in_bytes": "total_"}  # each version's file, and its prefix in memory.stat
+_TAKEN = "active_anon", "inactive_anon", "unevictable"  # the rest is caches, which give way
 
 
 def _text(path: Path) -> str:
     with suppress(OSError):
         return os.fsdecode(path.read_bytes())
     return ""
-
-
-def _number(path: Path) -> int | None:
-    return int(text) if (text := _text(path).strip()).isdecimal() else None
 
 
 def _unescaped(field: str) -> str:
@@ -62,9 +55,10 @@ def cores() -> float:
 
 
 def memory() -> Iterator[tuple[int, int]]:
-    """Each limit in bytes, and how much of it is taken. Cached files give way, so they do not count."""
+    """Each limit in bytes, and how much of it is taken."""
     for group in _groups(PROC, "memory"):
-        for limit_file, use_file, evictable in _MEMORY:
-            if (limit := _number(group / limit_file)) and limit < 2**62:  # no limit is "max", or nearly 2**63
+        for name, prefix in _LIMITS.items():
+            limit = _text(group / name).strip()
+            if limit.isdecimal() and int(limit) < 2**62:  # no limit is "max", or nearly 2**63
                 stat = dict(re.findall(r"(\w+) (\d+)", _text(group / "memory.stat")))
-                yield limit, max(0, (_number(group / use_file) or 0) - sum(int(stat.get(x, 0)) for x in evictable))
+                yield int(limit), sum(int(stat.get(prefix + x, 0)) for x in _TAKEN)

@@ -55,6 +55,7 @@ def test_a_lost_gpu_is_an_error_wherever_it_shows():
         ('while [ "$1" != -o ]; do shift; done; echo rubbish > "$2"', "cannot keep a kernel"),
     ],
 )
+@pytest.mark.posix
 def test_a_failing_compiler_is_an_error(script, message):
     broken = Cpu(Compiler(("sh", "-c", script, "cc"), find_compiler().macros))
     with pytest.raises(mn.Error, match=message):
@@ -73,7 +74,7 @@ def test_a_cache_that_takes_nothing_only_costs_time(fault, tmp_path, monkeypatch
     else:
         (tmp_path / "cache").touch()
     assert mn.compile(lambda x: x * 3, "cpu")(2.0) == 6
-    assert not list(tmp_path.rglob("*.so"))
+    assert not list(tmp_path.glob("cache/c/*/*"))
 
 
 def test_a_panic_in_egglog_is_an_error():
@@ -143,6 +144,7 @@ print("got", mn.compile(lambda x: x @ x, "gpu")(np.eye(2) * 3)[0, 0])
 """
 
 
+@pytest.mark.linux
 def test_the_gpu_needs_none_of_what_windows_lacks():
     assert "got 9" in run_python("-c", WITHOUT_POSIX)
 
@@ -163,6 +165,7 @@ print("status", os.wait()[1], round(program(x)[0, 0]))
 """
 
 
+@pytest.mark.posix
 def test_a_forked_child_is_right_or_is_told_to_spawn(device):
     output = run_python("-c", FORK, device)
     right = 0 if device == "gpu" else 1 if version("egglog").startswith("13.") else 2
@@ -191,6 +194,7 @@ print("survived", interrupted)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.posix
 def test_ctrl_c_while_compiling_or_running_leaves_all_in_order(device):
     assert "survived 45" in run_python("-c", CTRL_C, device)
 
@@ -246,6 +250,7 @@ for _ in range(500):
 """
 
 
+@pytest.mark.posix
 def test_ctrl_c_at_any_moment_of_a_call_arrives_and_breaks_nothing(device):
     assert "Error" not in run_python("-c", EVERY_MOMENT, device)
 

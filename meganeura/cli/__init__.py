@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -49,7 +50,15 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _set_encodings() -> None:
+    """On Windows a pipe or a file would get an old code page, which lacks most characters."""
+    for stream in sys.stdin, sys.stdout, sys.stderr:
+        if os.name == "nt" and isinstance(stream, io.TextIOWrapper) and not os.environ.get("PYTHONIOENCODING"):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
 def main(words: Sequence[str] | None = None) -> None:
+    _set_encodings()
     arguments = _parse(words)
     try:
         with warnings.catch_warnings():

@@ -106,6 +106,7 @@ def test_a_large_jpeg_gives_nearly_the_pixels_of_its_whole_decoding(tmp_path):
         assert np.abs(whole(tmp_path / "jpeg", augment=augment) - whole(tmp_path / "png", augment=augment)).mean() < 1
 
 
+@pytest.mark.posix
 def test_folders_as_people_have_them(tmp_path, monkeypatch):
     kept = ["cat/2020/b.JPG", "cat/a.png", "cat/download", "cat/really a png.jpg", "chien é/[1].jpeg"]
     hidden = ["cat/.thumbnails/a.png", ".ipynb_checkpoints/a.png", "__MACOSX/cat/a.png", "cat/@eaDir/a.png"]

@@ -1,6 +1,5 @@
 """Saved state is one step's, and whole."""
 
-import os
 import signal
 import sys
 import threading
@@ -47,7 +46,7 @@ def interrupted(function, line):
 
     def tracer(frame, event, _):
         if event == "line" and not next(left):
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return tracer
 
     sys.settrace(tracer)

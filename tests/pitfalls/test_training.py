@@ -110,6 +110,7 @@ def gpu_objects():
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_memory_is_flat_over_ten_thousand_steps(where):
     trainer, batch = mn.Trainer(nn.Linear(16, 16), mn.mse_loss, **where), np.ones((2, 64, 16), np.float32)
 
@@ -125,6 +126,7 @@ def test_memory_is_flat_over_ten_thousand_steps(where):
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_memory_is_flat_over_a_hundred_programs(where):
     """Each holds 12 MiB."""
     marks = []

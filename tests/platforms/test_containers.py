@@ -56,7 +56,7 @@ def test_version_1_with_a_mount_of_only_the_container(container):
     files = {"cpu/cpu.cfs_quota_us": 400000, "cpu/job/cpu.cfs_quota_us": -1, "cpuset/cpu.cfs_quota_us": 1}
     files |= {f"{x}/cpu.cfs_period_us": 100000 for x in ("cpu", "cpu/job", "cpuset")}
     files |= {"memory/memory.limit_in_bytes": 800 * MIB, "memory/job/memory.limit_in_bytes": 2**63 - 4096}
-    files |= {"memory/memory.usage_in_bytes": 700 * MIB, "memory/memory.stat": f"total_inactive_file {500 * MIB}"}
+    files |= {"memory/memory.stat": f"active_anon 0\ntotal_active_anon {200 * MIB}\ntotal_inactive_file {500 * MIB}"}
     kinds = {"cpu": "cpu,cpuacct", "cpuset": "cpuset", "memory": "memory"}
     groups = "".join(f"4:{x}:/docker/1f/job\n" for x in kinds.values()) + "0::/"
     container(files, groups, [("/docker/1f", folder, "cgroup", f"rw,{x}") for folder, x in kinds.items()])
@@ -74,12 +74,12 @@ def test_a_program_needs_room_beside_what_is_taken(container):
     def run(size):
         return mn.compile(lambda x: x[:, None] * x, "cpu", optimize=False, threads=2)(np.ones(size))
 
-    container({"memory.max": 300 * MIB, "memory.current": 290 * MIB, "memory.stat": f"anon {290 * MIB}"})
+    container({"memory.max": 300 * MIB, "memory.stat": f"inactive_anon {200 * MIB}\nactive_anon {90 * MIB}"})
     with pytest.raises(mn.Error, match=r"the program needs [\d,]+ bytes, but cpu has 314,572,800; use a smaller"):
         run(2**14)
     with pytest.raises(mn.Error, match=r"the program needs [\d,]+ more bytes, but only 10,485,760 of the container's"):
         run(2**11)
-    container({"memory.stat": f"anon {90 * MIB}\nactive_file {100 * MIB}\ninactive_file {100 * MIB}"})
+    container({"memory.stat": f"active_anon {90 * MIB}\nactive_file {100 * MIB}\ninactive_file {100 * MIB}"})
     assert run(2**11).sum() == 2**22
 
 
@@ -87,7 +87,7 @@ def test_weights_and_moments_need_room(container):
     container({})
     with mn.nn.init.skipped():  # as for a pretrained model
         model = mn.nn.Linear(2048, 2048)
-    container({"memory.max": 300 * MIB, "memory.current": 270 * MIB})
+    container({"memory.max": 300 * MIB, "memory.stat": f"inactive_anon {270 * MIB}"})
     values = np.ones((2048, 2048), np.float32)
     for make in (
         lambda: mn.nn.Linear(2048, 2048),

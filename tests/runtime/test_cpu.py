@@ -47,6 +47,7 @@ def test_other_vector_widths(width, registers, arrays):
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+@pytest.mark.linux
 def test_with_clang(arrays, monkeypatch):
     monkeypatch.setenv("CC", "clang")
     against_reference(every_archetype, arrays, Cpu(find_compiler.__wrapped__()))
@@ -98,20 +99,21 @@ def test_on_arm(arrays, tmp_path):
 
 
 def test_with_no_compiler_numpy_runs_after_one_warning():
-    output = run_python("-W", "always::RuntimeWarning", "-c", TRAIN, PATH="", CC="no-such-compiler")
+    output = run_python("-W", "always::RuntimeWarning", "-c", TRAIN, CC="no-such-compiler")
     assert "cpu (NumPy) True" in output and output.count("found no C compiler") == 1 and "pip install ziglang" in output
 
 
 def test_libraries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
     def built():
         assert "cpu True" in run_python("-c", TRAIN, MEGANEURA_CACHE=tmp_path)
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("c/*/*")}
 
     first = built()
     damaged = min(first)
     damaged.write_bytes(damaged.read_bytes()[:5000])
     second = built()
-    assert second.keys() == first.keys() and [path for path in first if first[path] != second[path]] == [damaged]
+    # Some linkers write the time into a library, and so give it another name.
+    assert [path.parent for path in second if first.get(path) != second[path]] == [damaged.parent]
 
 
 OVERRUN = """
@@ -126,6 +128,7 @@ mn.compile(mn.exp, "cpu")(np.zeros(21))
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_the_sanitizers_see_a_load_of_one_element_too_many():
     status, output = finish(start_python("-c", OVERRUN, **sanitize.environment()))
     assert status and output.startswith("21.0") and "AddressSanitizer" in output

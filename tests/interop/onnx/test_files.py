@@ -56,6 +56,7 @@ def test_other_files(content, tmp_path):
         mn.load_onnx(tmp_path / "thing.onnx")
 
 
+@pytest.mark.posix
 def test_what_is_no_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as file:
@@ -104,6 +105,7 @@ def test_a_header_that_claims_another_size(dims, stored, folder):
         loaded(model, folder)
 
 
+@pytest.mark.posix
 def test_external_data(folder):
     (folder / "link.bin").symlink_to("inner/data.bin")
     (folder / "later.bin").write_bytes(bytes(8) + WEIGHT.tobytes() + bytes(5))
@@ -112,6 +114,7 @@ def test_external_data(folder):
         assert (loaded(model, folder).state_dict()["w"] == WEIGHT).all()
 
 
+@pytest.mark.posix
 def test_external_data_that_leads_out(folder):
     (folder / "link.bin").symlink_to("../outside.bin")
     (folder / "up").symlink_to("..")
@@ -121,6 +124,7 @@ def test_external_data_that_leads_out(folder):
             loaded(external(location), folder)
 
 
+@pytest.mark.posix
 def test_external_data_that_is_not_there(folder):
     (folder / "loop").symlink_to("loop")
     (folder / "short.bin").write_bytes(bytes(47))
@@ -132,6 +136,7 @@ def test_external_data_that_is_not_there(folder):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.posix
 def test_a_snapshot_in_the_hugging_face_cache(shared, tmp_path):
     """Its files are links to the repository's blobs, which may be links to blobs that repositories share."""
     blobs, snapshot = (tmp_path / "models--someone--thing" / x for x in ("blobs", "snapshots/0123/onnx"))

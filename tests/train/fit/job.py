@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -113,7 +114,7 @@ def main(run_dir, die_in=None, send=None, fail=None, pause=0, most_bytes=None, *
         print(run.step, flush=True)
         time.sleep(pause)
         if send and send[1:] == [run.step, run.trainer.rank]:
-            os.kill(os.getpid(), send[0])
+            signal.raise_signal(send[0])
         if fail and fail == [run.step, run.trainer.rank]:
             raise ValueError("the test's own failure")
         if most_bytes and run.step == 6:

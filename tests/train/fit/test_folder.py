@@ -135,6 +135,7 @@ def test_a_live_run_keeps_others_out(tmp_path):
 
 
 @pytest.mark.parametrize(("most_bytes", "file"), [(4000, "step-00000008"), (1300, "events.jsonl")])
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_last_checkpoint_good(most_bytes, file, tmp_path):
     whole = train(None, validation=None, width=64)
     status, output = finish(

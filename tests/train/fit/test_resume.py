@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import random
 import signal
 import time
@@ -53,7 +54,7 @@ def test_kills_at_random_moments_and_in_every_write(device, kills, tmp_path):
             time.sleep(chance.uniform(0, 0.01))
             process.kill()
         status, output = finish(process)
-        assert status == -signal.SIGKILL, output
+        assert status == -signal.SIGKILL if os.name == "posix" else status and "Traceback" not in output, output
     resumed = train(broken, resume=True, **settings)
     assert events(broken, "run_start")[-1]["resumed_from"] > 0
     assert_equal(result(resumed), result(whole))
@@ -67,6 +68,7 @@ def test_kills_at_random_moments_and_in_every_write(device, kills, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.posix
 def test_a_signal_saves_first_and_then_takes_its_course(number, tmp_path):
     status, output = finish(start(tmp_path / "run", send=[number, 7, 0]))
     assert status == -number, output
@@ -116,6 +118,7 @@ def test_ctrl_c_in_the_compiler_leaves_no_half_step(owner, name, call, tmp_path,
     assert_alike(figures(tmp_path / "run"), figures(tmp_path / "whole"), 1e-4)
 
 
+@pytest.mark.posix
 def test_a_worker_that_was_forked_in_the_run_can_be_ended(tmp_path):
     def forking(run):
         context = multiprocessing.get_context("fork")
