@@ -152,9 +152,6 @@ def usable_bytes() -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory())])
 
 
-physical_bytes = usable_bytes
-
-
 def _tightest() -> tuple[int, int]:
     """The bytes that are free below the nearest limit, and that limit."""
     return min(((max(0, limit - taken), limit) for limit, taken in cgroups.memory()), default=(2**63, 2**63))

@@ -3,6 +3,7 @@
 // Each thread first takes the tasks of its own share of a pack, so the same rows stay in the same core's cache from
 // one pack to the next, and then helps with the others'. A pack is over when its tasks are done, whoever did them.
 #include <stdatomic.h>
+#include <string.h>
 
 typedef struct {
   void (*kernel)(void *const *slots, int task, void *scratch);
@@ -106,7 +107,7 @@ EXPORT void run_plan(const Pack *packs, int count, int threads, Counter *counter
   const Job job = {packs, count, threads, counters, scratch, scratch_bytes, times};
   acquire(&one_caller);
   while (workers < threads - 1 && start_worker(workers + 1)) workers++;  // if one is refused, the others do its share
-  __builtin_memset(counters, 0, sizeof(Counter) * count * (threads + 1));
+  memset(counters, 0, sizeof(Counter) * count * (threads + 1));
   if (threads > 1) {
     if (atomic_exchange(&wanted_threads, threads) < threads) {
       acquire(&sleep_lock);

@@ -1,21 +1,15 @@
 // What runtime.c needs of the system: threads, locks and a clock. It is put in front of that file.
-#include <stddef.h>
-
 #define STACK_BYTES (8 << 20)  // as Linux gives; macOS would give 512 KiB, and musl less
 static void worker(int me), forget_workers(void);
 
 #ifdef _WIN32
-// windows.h is not at hand without the C library. A lock and a condition are each one word, which starts as zero.
-typedef void *Lock, *Condition;
-void AcquireSRWLockExclusive(Lock *), ReleaseSRWLockExclusive(Lock *), WakeAllConditionVariable(Condition *);
-int SleepConditionVariableSRW(Condition *, Lock *, unsigned milliseconds, unsigned flags), SwitchToThread(void);
-int QueryPerformanceCounter(long long *), QueryPerformanceFrequency(long long *), CloseHandle(void *);
-void *CreateThread(void *security, size_t stack, unsigned (*start)(void *), void *argument, unsigned flags, void *id);
-#define INFINITE 0xFFFFFFFF
-#define STACK_SIZE_PARAM_IS_A_RESERVATION 0x10000
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
 
-#define NEW_LOCK NULL
-#define NEW_CONDITION NULL
+typedef SRWLOCK Lock;
+typedef CONDITION_VARIABLE Condition;
+#define NEW_LOCK SRWLOCK_INIT
+#define NEW_CONDITION CONDITION_VARIABLE_INIT
 #define acquire AcquireSRWLockExclusive
 #define release ReleaseSRWLockExclusive
 #define wait_for(condition, lock) SleepConditionVariableSRW(condition, lock, INFINITE, 0)
@@ -23,19 +17,19 @@ void *CreateThread(void *security, size_t stack, unsigned (*start)(void *), void
 #define give_way SwitchToThread
 
 static double seconds(void) {
-  long long now, rate;
+  LARGE_INTEGER now, rate;
   QueryPerformanceCounter(&now);
   QueryPerformanceFrequency(&rate);
-  return (double)now / rate;
+  return (double)now.QuadPart / rate.QuadPart;
 }
 
-static unsigned enter(void *number) {
+static DWORD WINAPI enter(void *number) {
   worker((int)(size_t)number);
   return 0;
 }
 
 static int start_worker(size_t number) {
-  void *thread = CreateThread(NULL, STACK_BYTES, enter, (void *)number, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+  HANDLE thread = CreateThread(NULL, STACK_BYTES, enter, (void *)number, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
   if (thread) CloseHandle(thread);
   return thread != NULL;
 }

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import CompileError, UsageError
 from ..passes.ancestors import Change
+from ..process import require_memory
 from ..resources import imported
 from .loading import Sources, count_rows, load, run_text, spare
 from .rules import RuleFile, explained
@@ -28,6 +29,7 @@ _MOST_ROUNDS = 64
 _MOST_SECONDS, _LOADING_SECONDS = 20.0, 60.0  # only with a user's rules; the built-in ones have no clock
 _SPARE_ROWS, _MOST_GROWTH = 50_000, 8  # the node limit: these rows, and this many for each that was loaded
 _SPARE_BYTES, _BYTES_A_ROW = 2**30, 2**12  # likewise of the memory that a user's rules may take
+_LEAST_BYTES, _LEAST_BYTES_A_ROW = 2**24, 2**10  # and of what the built-in ones take
 
 
 @dataclass
@@ -78,8 +80,9 @@ class EGraph:
         self._suspects: dict[str, None] = {}  # the files and lines of their rules that have changed something
         tables = {name: _table(rows) for name, rows in facts.items() if rows}
         sources = Sources(stage, files, effort.without, setup, tables, users)
-        most_bytes = _SPARE_BYTES + _BYTES_A_ROW * sum(map(len, facts.values()))
-        self._trial = Trial(_LOADING_SECONDS, most_bytes) if users else None
+        count = sum(map(len, facts.values()))
+        require_memory(_LEAST_BYTES + _LEAST_BYTES_A_ROW * count, "optimizing the program", "pass optimize=False")
+        self._trial = Trial(_LOADING_SECONDS, _SPARE_BYTES + _BYTES_A_ROW * count) if users else None
         self._try_loading(sources)
         with self._reporting():
             self._egraph, self._places = load(sources)

@@ -83,6 +83,13 @@ def test_a_program_needs_room_beside_what_is_taken(container):
     assert run(2**11).sum() == 2**22
 
 
+def test_the_optimizer_needs_room(container, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path))
+    container({"memory.max": 100 * MIB, "memory.stat": f"active_anon {80 * MIB}"})
+    with pytest.raises(mn.Error, match=r"optimizing the program needs [\d,]+ more bytes"):
+        mn.compile(mn.exp, "cpu")(1.0)
+
+
 def test_weights_and_moments_need_room(container):
     container({})
     with mn.nn.init.skipped():  # as for a pretrained model

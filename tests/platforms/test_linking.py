@@ -41,7 +41,7 @@ def every_template(x, w, at, query, keys, large, row):
 
 
 def link(system, function, shapes):
-    """Its kernels, with the runtime and the recorder."""
+    """Its kernels, and the C that runs them or serves wgpu."""
     optional.needs("ziglang")
     arguments, start = SYSTEMS[system]
     cpu = Foreign(compiler := Compiler.of([sys.executable, "-m", "ziglang", "cc", *arguments.split()]), 2)
@@ -52,9 +52,10 @@ def link(system, function, shapes):
         program(*(np.zeros(shape, np.int32 if shape == 9 else np.float32) for shape in shapes))
     assert any(x.in_tiles for x in written.value.args) == tiles
     kernels = [cpu.source(x, f"kernel{i}") for i, x in enumerate(written.value.args)]
-    sources = [runtime_source(), (FOLDER / "recorder.c").read_text("utf-8"), emit.prelude(compiler.vector_width)]
-    library = compiler.link("\n".join(sources + kernels))
-    assert library.startswith(start) and all(x in library for x in (b"run_plan\0", b"record\0", b"kernel0\0"))
+    own = compiler.link(runtime_source() + "".join((FOLDER / x).read_text("utf-8") for x in ("recorder.c", "rescue.c")))
+    assert all(x in own for x in (b"run_plan\0", b"record\0", b"attempt\0"))
+    library = compiler.link("\n".join([emit.prelude(compiler.vector_width), *kernels]))
+    assert library.startswith(start) and b"kernel0\0" in library
     with pytest.raises(mn.Error, match="undefined symbol"):  # so the system has all that the library needs
         compiler.link("void absent(void); EXPORT void f(void) { absent(); }")
 

@@ -83,7 +83,7 @@ class Compiler:
     command: tuple[str, ...]
     macros: str  # its predefined macros, which name its version, the system and the instruction set
     libraries: tuple[str, ...] = ()
-    startup: str = ""  # C that each library starts with
+    startup: str = ""  # C that takes the place of the C library's start-up code
 
     @staticmethod
     def of(words: list[str]) -> Compiler:
@@ -101,7 +101,7 @@ class Compiler:
         if "__clang__" not in macros:  # there GCC takes the stack to be aligned for AVX, and does not align it
             return Compiler((*command, "-Wa,-muse-unaligned-vector-move"), macros)
         if "__MINGW32__" in macros and "__x86_64__" in macros:
-            return Compiler((*command, "-nostdlib"), macros, _WINDOWS_LIBRARIES, _text("startup.c"))
+            return Compiler(tuple(command), macros, ("-nostdlib", *_WINDOWS_LIBRARIES), _text("startup.c"))
         return Compiler(tuple(command), macros)
 
     @property
@@ -117,6 +117,8 @@ class Compiler:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path, built = Path(folder, "kernels.c"), Path(folder, f"kernels{_SUFFIX}")
             path.write_bytes((self.startup + source).encode())
+            if self.startup:  # in a step of its own, because -nostdlib also hides the system's headers from zig
+                _run([*self.command, "-c", str(path), "-o", str(path := path.with_suffix(".o"))], folder)
             _run([*self.command, "-shared", str(path), "-o", str(built), *self.libraries], folder)
             return built.read_bytes()
 
