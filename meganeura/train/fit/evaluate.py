@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
+from ...errors import UsageError
+from ...ops import Tensor
+from ...ops.core import tensor
 from ...program.program import settings_of
 from ..objective import Loss, Model, Objective
 from ..ranks import Ranks
 from .evaluation import Evaluator, Metric
+from .predict import has_spare_array
 from .sources import batch_size_for, one_pass, refuse_short_batch
+
+
+def _no_loss(accuracy: bool, prediction: Any, target: Tensor) -> Tensor:
+    """Stands in where only metrics are wanted."""
+    logits = prediction.get("logits") if isinstance(prediction, Mapping) else prediction
+    if accuracy and isinstance(logits, Tensor) and (logits.ndim != 2 or logits.size == target.size):
+        raise UsageError(
+            f"only the loss tells what accuracy means for a prediction {logits.shape} and a target {target.shape}, "
+            "such as whether those are logits or probabilities; pass loss="
+        )
+    return tensor(0.0)
 
 
 def evaluate(
@@ -28,4 +44,9 @@ def evaluate(
     objective, settings = Objective(model, loss), settings_of(evaluate, compile_arguments)
     batches = one_pass(objective, data, size := batch_size_for("evaluate", model, batch_size, [data]))
     refuse_short_batch(model, batches, size, "data")
-    return Evaluator(objective, metrics or (), settings, batches, Ranks(), "data").figures(lambda: None)
+    listed = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
+    lossless = loss is None and listed and (first := batches.first()) and has_spare_array(objective.model, first)
+    if lossless:
+        objective.loss = partial(_no_loss, "accuracy" in listed)
+    figures = Evaluator(objective, listed, settings, batches, Ranks(), "data").figures(lambda: None)
+    return {name: x for name, x in figures.items() if name != "loss" or not lossless}

@@ -31,16 +31,27 @@ class _Forward(Program):
         return recorded._replace(computation=replace(recorded.computation, updates=()))
 
 
-def _ends_with_target(model: Model, batch: Batch) -> bool:
-    if len(batch.args) + len(batch.kwargs) < 2:
+def _lists_inputs(model: Model) -> bool:
+    return isinstance(model, Graph) or hasattr(model, "_input_names")
+
+
+def has_spare_array(model: Model, batch: Batch) -> bool:
+    """Whether the batch has inputs, and one more array for which the model has no place."""
+    if (count := len(batch.args) + len(batch.kwargs)) < 2:
         return False
-    if isinstance(model, Graph) or hasattr(model, "_input_names"):
-        inputs = model._inputs if isinstance(model, Graph) else declared_inputs(model)
-        return len(batch.args) + len(batch.kwargs) > len(inputs)
+    if _lists_inputs(model):
+        return count > len(model._inputs if isinstance(model, Graph) else declared_inputs(model))
     try:
-        bound = (signature := signature_of(model)).bind_partial(*batch.args, **batch.kwargs)
-    except TypeError:  # the model has no place for it
+        signature_of(model).bind_partial(*batch.args, **batch.kwargs)
+    except TypeError:
         return True
+    return False
+
+
+def _ends_with_target(model: Model, batch: Batch) -> bool:
+    if (spare := has_spare_array(model, batch)) or _lists_inputs(model) or len(batch.args) + len(batch.kwargs) < 2:
+        return spare
+    bound = (signature := signature_of(model)).bind_partial(*batch.args, **batch.kwargs)
     needed = {name for name, x in signature.parameters.items() if x.default is x.empty}
     if batch.kwargs:
         return any(key in batch.kwargs and key not in needed for key in _TARGETS)

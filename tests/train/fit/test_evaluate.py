@@ -79,11 +79,22 @@ def test_evaluate_gives_the_last_validation_and_leaves_the_next_seed_alone():
     assert course(True) == course(False)
 
 
+@pytest.mark.parametrize("source", ["arrays", "dict", "generator"])
+def test_metrics_need_no_loss(source):
+    expected = in_numpy(model := Model())[1]
+    found = mn.evaluate(model, SOURCES[source](), metrics=["accuracy", median], batch_size=12, device="reference")
+    assert found == pytest.approx({name: expected[name] for name in ("accuracy", "median")}, rel=1e-6)
+    with pytest.raises(mn.Error, match="whether those are logits or probabilities; pass loss="):
+        mn.evaluate(nn.Linear(6, 1), (X, Y > 0), metrics="accuracy", device="reference")
+
+
 def test_a_pytorch_module():
     module = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.Dropout(0.5))
     logits, loss = module[0](torch.tensor(X)).detach(), torch.nn.CrossEntropyLoss()
     found = mn.evaluate(module, SOURCES["loader"](), loss, device="reference")
     assert found == pytest.approx({"loss": loss(logits, torch.tensor(Y)).item()}, rel=1e-5)
+    found = mn.evaluate(module, (X, Y), metrics=["accuracy"], batch_size=20, device="reference")
+    assert found == pytest.approx({"accuracy": np.mean(logits.numpy().argmax(1) == Y)})
     assert_allclose(mn.predict(module, (X, Y), 20, device="reference"), logits, atol=1e-6)
 
 
