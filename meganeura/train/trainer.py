@@ -143,6 +143,7 @@ class Trainer(Inspectable):
         self._traces = Traces[Variant](model, loss)
         self._updates: dict[tuple[Any, ...], Compiled] = {}
         self._ran: Call | None = None
+        self._unrun: Callable[[], Call] | None = None  # compiles the step of a run that had finished before its resume
         self._parts = Parts(self._settings)
         self._agreed: set[Variable] = set()  # what the ranks have taken from rank 0
         self._lock = threading.RLock()  # held for a step, and while the model holds its average
@@ -366,6 +367,8 @@ class Trainer(Inspectable):
     def _latest(self) -> Compiled:
         if self._parts.waiting:
             return self._parts.waiting[-1].call.compiled
+        if self._last is None and self._unrun:
+            self._last = self._unrun().compiled
         if self._last is None and isinstance(self.model, Graph) and self._objective.loss is None:
             # A graph knows its shapes before any step.
             batch = blank([(node.shape, node.dtype) for node in self.model._inputs.values()])

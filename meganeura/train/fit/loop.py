@@ -101,6 +101,8 @@ class Loop:
                 try:
                     if not finished:
                         self._train()
+                    elif self._ranks.size == 1 and not self._data.once:
+                        self._trainer._unrun = self._first_call
                 except BaseException as error:
                     # Ctrl-C also ends the compiler and the loaders of data, which shows as their error.
                     asked = interrupts.signal or isinstance(error, Interrupted | KeyboardInterrupt)
@@ -171,6 +173,11 @@ class Loop:
                 else:
                     self._end_epoch()
         self._finish()
+
+    def _first_call(self) -> Call:
+        for serving in self._data.epoch(0, None, 0, self._parts, False):
+            return self._trainer._call(self._parts > 1, *serving.batches[0])
+        raise UsageError("data has no batches")
 
     def _servings(self) -> Any:
         """Those of each epoch, and None after each."""

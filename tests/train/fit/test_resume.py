@@ -286,3 +286,12 @@ def test_a_function_finds_its_parameters_again(tmp_path):
         return model.state_dict()
 
     assert_equal(run(), run(resume=True))
+
+
+def test_a_run_that_had_finished_still_shows_its_step(tmp_path):
+    first, again = (train(tmp_path, steps=2, resume=True).trainer for _ in range(2))
+    weights = again.model.state_dict()
+    assert again.report.kernels == first.report.kernels
+    assert len(again.profile(runs=1).kernels) == len(first.profile(runs=1).kernels)
+    assert again.dump().count("matmul kernel") == first.dump().count("matmul kernel") > 0
+    np.testing.assert_equal(again.model.state_dict(), weights)
