@@ -14,8 +14,9 @@ from packaging.requirements import Requirement
 from meganeura import resources, runtime
 from meganeura.cli import main
 from meganeura.cli.devices import checks, report, worker
+from meganeura.ir.op import OPS
 from meganeura.runtime import interpreter
-from tests.support import GPU, ROOT, run_python
+from tests.support import GPU, ROOT, archetypes, run_python
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
 
@@ -27,11 +28,17 @@ def test_the_devices_are_listed(capsys):
     assert "compiled by" in output
 
 
+def test_the_report_names_each_driver(cuda):
+    for device, fact in ("cuda", "driver"), ("gpu", "driver"), ("cpu", "compiler"):
+        passed, rows = worker.answer(device, report.OPEN)
+        assert passed and re.search(r"\d", dict(rows)[fact]) and "max_buffers" in dict(rows)["limits"], rows
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Vulkan's drivers can be hidden")
 def test_a_bare_machine_gets_advice(tmp_path):
     hidden = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], tmp_path / "none")
     bare = run_python("-m", "meganeura", "devices", CC="no-such-cc", CUDA_VISIBLE_DEVICES="", **hidden)
-    assert "install its Vulkan" in bare and "Install gcc" in bare and re.search("^auto +(cpu .NumPy|fails)", bare, re.M)
+    assert "install its Vulkan" in bare and "Install gcc" in bare and re.search(r"^auto +cpu \(NumPy", bare, re.M)
 
 
 def test_each_extra_that_is_too_old_gets_a_command_for_its_packages(monkeypatch, capsys):
@@ -150,6 +157,21 @@ def test_the_report_names_no_user(home, text, expected, monkeypatch):
         monkeypatch.setenv(name, home)
     monkeypatch.setattr(getpass, "getuser", lambda: "ann")
     assert report.anonymous(text) == expected
+
+
+@pytest.mark.slow
+def test_the_checks_reach_every_archetype(monkeypatch):
+    programs = []
+
+    def compile(function, device, real=checks.compile, **settings):
+        program = real(function, device, **settings)
+        programs.extend([program] * (device != "reference"))
+        return program
+
+    monkeypatch.setattr(checks, "compile", compile)
+    assert all(worker.answer("cpu", name).passed for name in checks.CHECKS)
+    expected = {op.archetype or "map" for op in OPS.values()} | {"columns"}
+    assert {name for program in programs for name in archetypes(program)} == expected
 
 
 @pytest.mark.slow

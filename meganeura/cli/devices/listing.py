@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -59,8 +58,7 @@ def cpu() -> str:
 
 def _auto() -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # the other rows say it
-            return open_device("auto").name
+        return open_device("auto").name
     except Error as error:
         return f"fails: {' '.join(str(error).split())}"
 

@@ -52,6 +52,8 @@ def _print(name: str, text: str, indent: int = 2) -> None:
 class _Worker:
     """A process that takes steps on a device."""
 
+    hangs = False
+
     def __init__(self, device: str, steps: Sequence[str], messages: deque[str]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-P", *_WORKER, device, *steps],
@@ -75,13 +77,14 @@ class _Worker:
                     self._answers.put(answer)
         self._answers.put(self._process.wait())
 
-    def answer(self) -> Answer:
+    def answer(self, step: str) -> Answer:
         try:
             answer = self._answers.get(timeout=_PATIENCE)
         except Empty:
-            raise TimeoutError(f"no answer within {_PATIENCE} s") from None
+            self.hangs = True
+            return Answer(False, [(step, f"FAILED: no answer within {_PATIENCE} s")])
         if isinstance(answer, int):
-            raise ChildProcessError(f"the process ended with status {answer}")
+            return Answer(False, [(step, f"FAILED: the process ended with status {answer}")])
         return Answer(*json.loads(answer))
 
     def close(self) -> None:
@@ -89,22 +92,17 @@ class _Worker:
 
 
 def _answers(device: str, steps: Sequence[str]) -> Iterator[Answer]:
-    """After a crash a new process takes the remaining steps. A device that hangs, or does not open, is given up."""
+    """A failure may have lost the device, so a new process goes on. One that hangs, or does not open, is given up."""
     left, messages = deque(steps), deque[str](maxlen=_MESSAGES)
     while left:
         with closing(_Worker(device, list(left), messages)) as worker:
-            crashed = False
-            while left and not crashed:
-                step, hung = left.popleft(), False
-                try:
-                    answer = worker.answer()
-                except (ChildProcessError, TimeoutError) as error:
-                    answer = Answer(False, [(step, f"FAILED: {error}")])
-                    crashed, hung = True, isinstance(error, TimeoutError)
-                if left and (hung or (step == OPEN and not answer.passed)):
-                    answer.rows.append(("not run", ", ".join(left)))
-                    left.clear()
-                yield answer
+            while left:
+                yield (answer := worker.answer(step := left.popleft()))
+                if not answer.passed:
+                    break
+        if left and (worker.hangs or step == OPEN):
+            yield Answer(False, [("not run", ", ".join(left))])
+            break
     for message in list(messages):
         _print("|", message)
 

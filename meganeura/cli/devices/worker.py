@@ -30,7 +30,7 @@ def _facts(name: str) -> Iterator[tuple[str, str]]:
     device: Any = open_device(name)
     if isinstance(device, cuda.Cuda):
         yield "driver", f"for CUDA {device.context.card.driver}, {device.target.cores} multiprocessors"
-    elif name.startswith("gpu"):
+    elif device.name.startswith("gpu"):
         info = device.device.adapter.info
         ids = f"{info['vendor_id']:04x}:{info['device_id']:04x}"
         yield (
