@@ -34,7 +34,7 @@ def test_the_report_names_each_driver(cuda):
         assert passed and re.search(r"\d", dict(rows)[fact]) and "max_buffers" in dict(rows)["limits"], rows
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Vulkan's drivers can be hidden")
+@pytest.mark.linux
 def test_a_bare_machine_gets_advice(tmp_path):
     hidden = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], tmp_path / "none")
     bare = run_python("-m", "meganeura", "devices", CC="no-such-cc", CUDA_VISIBLE_DEVICES="", **hidden)
