@@ -35,7 +35,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class LostError(wgpu.GPUError):  # type: ignore[misc]
+class LostError(wgpu.GPUError):
     """A loss that wgpu has no error for."""
 
 
