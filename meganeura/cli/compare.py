@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "first", type=Path, metavar="RUN", help="the folder of the run that the others are held against"
     )
-    parser.add_argument("others", type=Path, nargs="+", metavar="RUN", help="those of others, which may still be going")
+    parser.add_argument("others", type=Path, nargs="+", metavar="RUN", help="the other runs, which may still be going")
     add_output(parser, "compare.png")
 
 

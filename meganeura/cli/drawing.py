@@ -15,7 +15,9 @@ _MEANS = 100  # points of a smoothed curve
 
 
 def add_output(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"png, svg or pdf; by default {default}")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help=f"a png, svg or pdf file; by default {default}"
+    )
 
 
 def checked_output(path: Path) -> Path:

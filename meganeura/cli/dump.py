@@ -23,7 +23,7 @@ from ..pipeline.settings import PRECISIONS
 from ..program import compile
 from ..tracing.graph import Graph
 from ..train import Trainer
-from .settings import DEVICES
+from .settings import DEVICES, SETTINGS
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "mse_loss", "l1_loss")
 
@@ -36,16 +36,16 @@ def _blank(text: str) -> np.ndarray:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="FILE.py:NAME", help="a graph, module, function or Trainer, or what makes one")
-    shapes = "such as 32x784 or 32:int32, once for each array; a graph knows its own"
+    shapes = "a shape such as 32x784 or 32:int32, once for each array; a graph knows its own"
     parser.add_argument("--input", type=_blank, action="append", default=[], metavar="SHAPE", help=shapes)
     parser.add_argument("--loss", choices=_LOSSES, help="show a training step, whose target is the last input")
     parser.add_argument("--train", action="store_true", help="show a training step of a model that returns its loss")
-    parser.add_argument("--stage", choices=STAGES, default="fused")
+    parser.add_argument("--stage", choices=STAGES, default="fused", help="how far the compiler has got")
     parser.add_argument("--format", choices=FORMATS, help="by default from the output's suffix, or else text")
     parser.add_argument("--no-optimize", action="store_true", help="skip every rewrite and fusion")
     parser.add_argument("--device", default="auto", help=DEVICES)
-    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="in place of the standard output")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=SETTINGS["precision"].help)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="a file to write, instead of printing")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from ..nn import adapter_files
 from ..pipeline.settings import PRECISIONS
 from ..train.fit.folder import find_checkpoint, put_weights
 from .language import KEY, build_model, pretrained, vocabulary_of
-from .settings import BLOCKS, DEVICES, HELD
+from .settings import BLOCKS, DEVICES, HELD, SETTINGS
 
 _PASSED_ON = "temperature", "top_k", "top_p", "repetition_penalty", "seed", "device", "precision"
 
@@ -34,17 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="answer the prompt as a message, or without one each line of the input (default: for a run on chats)",
     )
     parser.add_argument("--system", metavar="TEXT", help="a chat's system message")
-    parser.add_argument("--tokens", type=int, default=200, help="the most to write (default: 200)")
+    parser.add_argument("--tokens", type=int, default=200, help="the most tokens to write (default: 200)")
     parser.add_argument("--temperature", type=float, help="0 takes the likeliest token (default: the model's, or 0.8)")
     parser.add_argument("--top-k", type=int, help="draw only among so many likeliest")
     parser.add_argument("--top-p", type=float, help="draw only among the likeliest that reach this probability")
     parser.add_argument("--repetition-penalty", type=float, help="above 1, makes tokens that came already less likely")
     parser.add_argument("--adapter", metavar="FOLDER", help="LoRA weights to add to a pretrained model")
-    parser.add_argument("--base-dtype", choices=HELD, default="float32", help="to hold a pretrained model's weights in")
-    parser.add_argument("--quantize", choices=BLOCKS, help="the blocks to hold a pretrained model's linear layers in")
-    parser.add_argument("--seed", type=int, default=0, help="of the draws (default: 0)")
+    parser.add_argument("--base-dtype", choices=HELD, default="float32", help="the type to hold pretrained weights in")
+    parser.add_argument("--quantize", choices=BLOCKS, help="hold a pretrained model's linear layers in 8 or 4 bits")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the draws (default: 0)")
     parser.add_argument("--device", default="auto", help=DEVICES)
-    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=SETTINGS["precision"].help)
 
 
 def _load(

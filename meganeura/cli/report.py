@@ -31,7 +31,7 @@ Tokens = dict[str, tuple[int, list[list[float]]]]  # of each embedding: its last
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, help="of a run, which may still be going")
+    parser.add_argument("run_dir", type=Path, help="the folder of a run, which may still be going")
     add_output(parser, "RUN_DIR/report.png")
 
 
