@@ -25,17 +25,28 @@ _TRACE_FORMAT = 1
 
 @dataclass(frozen=True)
 class Measured:
-    """One run of a kernel, or one dispatch of several."""
+    """The measurement of one kernel, or of one dispatch of several.
 
-    name: str  # as in the dump of the stage "source"
+    Attributes:
+        name: Its name in dumps, such as `kernel7`.
+        what: Its kind and sizes.
+        source: The line of your code that it comes from.
+        module: The path of [its module](#what-a-kernel-is-for), or for an update the parameter's name.
+        purpose: "forward", "gradient" or "update".
+        seconds, predicted_seconds: The measured time, and the time that the cost model expected.
+        nbytes, flops: The least memory traffic and arithmetic that it needs.
+        bytes_per_second, flops_per_second: Those two over the measured time.
+    """
+
+    name: str
     what: str
-    source: str  # the user's line
+    source: str
     seconds: float
-    predicted_seconds: float  # by the cost model
+    predicted_seconds: float
     nbytes: int
     flops: int
-    module: str  # its path; in an update, the parameter's name
-    purpose: str  # "forward", "gradient" or "update"
+    module: str
+    purpose: str
 
     @property
     def bytes_per_second(self) -> float:
@@ -48,15 +59,23 @@ class Measured:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """It prints as a table of the different kernels, the costliest first."""
+    """Where a program's time goes. It prints as a table of the different kernels, the costliest first.
+
+    A GPU is timed by its own timestamps, which add 2 to 3 µs to each figure on an H100.
+
+    Attributes:
+        device: The name of the device.
+        kernels: A `Measured` for each kernel timed alone, in the order of running.
+        dispatches: A `Measured` for each dispatch as it really runs. On "cuda" each kernel is a dispatch.
+    """
 
     device: str
-    kernels: list[Measured]  # in the order of running, each timed alone
-    dispatches: list[Measured]  # as the program runs them, with small kernels side by side
+    kernels: list[Measured]
+    dispatches: list[Measured]
 
     @property
     def seconds(self) -> float:
-        """The device's time for one call."""
+        """The time of one call. On "cuda" it is an upper bound, because independent kernels overlap in a real call."""
         return sum(x.seconds for x in self.dispatches)
 
     def __repr__(self) -> str:
@@ -82,7 +101,10 @@ class Profile:
         return "\n".join([*map(str.rstrip, lines), summary])
 
     def trace(self) -> str:
-        """JSON in the Trace Event Format, for Perfetto or chrome://tracing. A track lays its medians end to end."""
+        """Returns the profile as JSON in the Trace Event Format, which Perfetto and chrome://tracing read.
+
+        The times are laid end to end. The trace has its version, 1, under `otherData`.
+        """
         events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.device}}]
         for tid, (track, items) in enumerate([("dispatches", self.dispatches), ("kernels alone", self.kernels)], 1):
             events.append({"ph": "M", "pid": 1, "tid": tid, "name": "thread_name", "args": {"name": track}})
@@ -98,7 +120,7 @@ class Profile:
         return json.dumps({"traceEvents": events, "otherData": {"format": "meganeura trace", "version": _TRACE_FORMAT}})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the trace."""
+        """Writes the `trace` to `path`."""
         try:
             Path(path).write_text(self.trace(), encoding="utf-8")
         except OSError as error:

@@ -10,21 +10,42 @@ from ..runtime import Interpreted
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What the compiler made of a program. It prints as a table.
+
+    Attributes:
+        device: The name of the device.
+        peak_bytes: The memory of all tensors, weights and moments. It covers all shapes so far, and validation. The
+            other fields are for the shapes that ran last.
+        ops: The number of ops after differentiation, without views and constants.
+        launches: How many kernels one call runs.
+        kernels: How many different ones are among them.
+        dispatches: How many dispatches they take. Small independent kernels share one, and a long one may take several.
+        rounded: How many products, attention passes and stored tensors are in bfloat16. It is empty if the device
+            rounds nothing.
+        optimize_seconds: How long rewriting and fusion took.
+        cached: Whether the program came from the cache, so that this time was spent in an earlier run.
+        rules_fired: How often each rewrite rule matched.
+        stopped: [Why the rules stopped](../optimizer.md#your-own-rules) in each stage.
+        on_cpu: The parts of a GPU program that run on the CPU, each with the reason.
+        device_bytes: The share of `peak_bytes` that is on the program's own device.
+        transfers, transfer_bytes: The tensors that pass between the GPU and the CPU in one call, and their size.
+    """
+
     device: str
-    ops: int  # after differentiation, without views and constants
-    dispatches: int  # in one call
-    launches: int  # kernels run in one call; small independent ones share a dispatch
-    kernels: int  # different ones among them
-    peak_bytes: int  # all tensors, variables and scratch, of all the shapes so far
-    device_bytes: int  # the part of that on the program's own device
-    on_cpu: dict[str, str]  # the parts of a GPU program that run on the CPU, and why
-    transfers: int  # tensors that pass between the two in one call
+    ops: int
+    dispatches: int
+    launches: int
+    kernels: int
+    peak_bytes: int
+    device_bytes: int
+    on_cpu: dict[str, str]
+    transfers: int
     transfer_bytes: int
-    rounded: dict[str, int]  # how many products, passes of attention and stored tensors are in bfloat16
-    optimize_seconds: float  # egglog and extraction
-    rules_fired: dict[str, int]  # matches of each rule
-    stopped: dict[str, str]  # why the rules of each stage stopped: "saturated", or the limit that they met
-    cached: bool  # whether the plan came from the cache
+    rounded: dict[str, int]
+    optimize_seconds: float
+    rules_fired: dict[str, int]
+    stopped: dict[str, str]
+    cached: bool
 
     def __repr__(self) -> str:
         split = [

@@ -1,4 +1,4 @@
-"""The checkpoint file. docs/runs.md describes the format."""
+"""The checkpoint file. docs/reference/files.md has the format."""
 
 from __future__ import annotations
 

@@ -74,20 +74,48 @@ class _Fixed:
 
 
 class Trainer(Inspectable):
-    """Compiles forward pass, backward pass and update into one program, once for each set of shapes.
+    """Takes one training step at a time, for a training loop of your own.
 
-    `model` is a graph, a module or a function. With `loss`, the batch's last array is the target. Without, the model
-    returns the loss, or a dict with "loss". `params` limits training to those parameters. `clip_norm` bounds the norm
-    of all gradients together. `lr_scale` maps names, patterns, modules or parameters to factors of the learning rate;
-    the last match counts. `ema` is the decay of a moving average of the weights; see `averaged`.
+        trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(1e-3))
+        for x, y in batches:
+            loss = trainer.step(x, y)
 
-    A step whose loss or gradients are not finite changes nothing and counts in `skipped`. More than `max_skipped` in a
-    row are an error. With `debug_nans` the first is one, which names the op and the line that made the NaN.
+    It compiles the forward pass, the backward pass and the update into one program, once for each set of shapes. It
+    trains every parameter that gets a gradient and is not frozen. The others get no moments and no weight decay.
+    Several trainers and programs may share parameters, even across devices.
 
-    With `distributed`, each rank under `mpiexec` gives `step` its own batch, and all take one step on them all.
-    On a GPU, `on_cpu` may name "ssm_scan" and "optimizer", which then run on the CPU. `rules`, `memory_limit`,
-    `tune`, `threads` and `precision` are as in `compile`. Without a `seed` it takes that of `mn.seed`, and each further
-    trainer of the model another.
+    Between steps you may [change the model](programs.md#changing-a-model), and change or replace the optimizer. The
+    other arguments are fixed.
+
+    Args:
+        model: An `nn.Module`, any function of tensors, an `mn.Graph` or a PyTorch module.
+        loss: A function of prediction and target, such as `mn.cross_entropy`. The last array of a batch is then the
+            target. Without it, the model gets the whole batch and returns the loss itself. Either may return a dict
+            with "loss" and further figures.
+        optimizer: By default `mn.AdamW` with its default settings.
+        params: The parameters to train. By default all are trained.
+        clip_norm: Gradient clipping: scales all gradients together down to this norm, as PyTorch's `clip_grad_norm_`
+            does.
+        seed: Sets the random draws, and the shuffles of `mn.fit`. By default they follow from `mn.seed`.
+        lr_scale: A dict of factors for the learning rate, in place of PyTorch's parameter groups. A key is a parameter,
+            a module, the path of either, or a pattern such as "*.bias". The last match counts, and a name that matches
+            nothing is an error.
+        ema: Keeps an exponential moving average of the weights, with this decay, such as 0.999. It starts from the
+            first weights, and follows each step that is not skipped. Validation gives its figures too, as "ema_loss"
+            and so on. See `averaged`.
+        max_skipped: A step whose loss or gradients are not finite [is skipped](numerics.md#the-guard). More than this
+            many in a row are an error. `None` allows any number.
+        debug_nans: Makes the first such step an error that names the op and your line that made the NaN. Each step then
+            waits for the device.
+        distributed: Data-parallel training with [several processes](#several-processes), such as one for each GPU.
+        device, precision, memory_limit, tune, threads, optimize, on_cpu, rules: As for `mn.compile`.
+
+    Methods:
+        dump, profile: As for an `mn.Program`.
+
+    Attributes:
+        report: As for an `mn.Program`.
+        steps: The number of steps taken, skipped ones included.
     """
 
     loss, device, optimize, on_cpu, params, clip_norm, seed, rules, precision = (_Fixed() for _ in range(9))
@@ -151,6 +179,7 @@ class Trainer(Inspectable):
 
     @property
     def model(self) -> Model:
+        """The model that it trains."""
         return self._objective.model
 
     @model.setter
@@ -159,7 +188,7 @@ class Trainer(Inspectable):
 
     @property
     def optimizer(self) -> Optimizer:
-        """It may be replaced. Moments stay if the new one has the same kinds, and otherwise start anew."""
+        """It may be replaced. The moments stay if the new one has the same kinds, and otherwise start anew."""
         return self._recipe.optimizer
 
     @optimizer.setter
@@ -170,7 +199,7 @@ class Trainer(Inspectable):
 
     @property
     def lr_factor(self) -> float:
-        """Multiplies the optimizer's rate, be that a number or a schedule. It may be assigned, and is saved."""
+        """Multiplies the learning rate, be that a number or a schedule. It starts at 1, and you may assign it."""
         return self._lr_factor
 
     @lr_factor.setter
@@ -182,7 +211,16 @@ class Trainer(Inspectable):
         return self.optimizer._rate(self.steps) * self._lr_factor
 
     def step(self, /, *args: Any, **kwargs: Any) -> StepLoss:
-        """Copies the batch and does one update. The loss waits for the device only when it is used as a number."""
+        """Trains on one batch, given as arrays in `args` or by name in `kwargs`. Returns the batch's loss.
+
+        It copies the batch and returns at once, while the device works. The loss waits for the device only when you use
+        it as a number, and stays valid later. If nothing asks sooner, the losses are read from the device after 1,024
+        steps.
+
+        The loss works nearly wherever a float does. So that `json.dumps` takes it, the first step wraps
+        `json.JSONEncoder.default`. Write `float(loss)` if you pass your own `default=`, and for code that tests for the
+        type `float`, such as `yaml.safe_dump`.
+        """
         teach_json()
         with self._lock:
             rate = self._rate()
@@ -191,9 +229,12 @@ class Trainer(Inspectable):
             return self._apply([call], rate) if summed else self._take(call, rate)
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> StepLoss:
-        """Adds a batch to the next `step`, which is then that of all its batches as one. Gives the batch's own loss.
+        """Gradient accumulation: adds a batch to the next `step`. It takes `args` and `kwargs` as `step` does.
 
-        The batch is copied and waits for the step. Using its loss before that costs a forward pass.
+        The batch is copied, and waits. The next `step` then runs all its batches in turn, and updates the weights [as
+        for one large batch](numerics.md#many-batches-as-one). Buffers change only then too.
+
+        It returns this batch's own loss. Using that before the step costs a forward pass.
         """
         teach_json()
         with self._lock:
@@ -202,12 +243,12 @@ class Trainer(Inspectable):
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
-        """The outputs of the last batch, from before its update."""
+        """A dict of what the model or the loss returned for the last batch, from before its update."""
         return self._read("outputs", _own_names)
 
     @property
     def taps(self) -> dict[str, np.ndarray]:
-        """The values that `mn.tap` marked in the last batch, by their names."""
+        """A dict of the values that `mn.tap` marked in the last batch."""
         return self._read("taps", tap_names)
 
     def _read(self, what: str, chosen: Callable[[Iterable[str]], Mapping[str, str]]) -> dict[str, np.ndarray]:
@@ -230,12 +271,16 @@ class Trainer(Inspectable):
 
     @property
     def rank(self) -> int:
-        """This process's number under `distributed`; otherwise 0."""
+        """This process's number under `distributed`, and otherwise 0."""
         return self._ranks.rank
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside the block the model holds the moving average of its weights, and afterwards the trained ones again."""
+        """Within `with trainer.averaged():` the model holds the moving average of its weights. It needs `ema`.
+
+        Afterwards the model has its trained weights again. Inside the block, `save` still writes the trained weights,
+        and `step` and `load` are errors.
+        """
         if "average" not in self._state.copies:
             raise UsageError("there is no moving average; pass its decay, as in ema=0.999")
         with self._lock:
@@ -255,14 +300,23 @@ class Trainer(Inspectable):
                         self._set_aside = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes weights, buffers, moments, step count and seed as one safetensors file, whole or not at all."""
+        """Writes a [checkpoint](files.md#checkpoints) to `path`, with the weights, the optimizer's state and the seed.
+
+        The file is written whole or not at all. It holds the state after the last finished step, without batches that
+        were accumulated since. Any thread or signal handler may call this, because handlers wait for the end of a step.
+        """
         with self._ranks.together():
             saved = self._gather()
             if self.rank == 0:
                 checkpoint.write(path, saved)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Continues from what `save` wrote, or from a checkpoint of `fit`. After an error nothing has changed."""
+        """Goes on from the checkpoint at `path`, which `save` or `mn.fit` wrote.
+
+        Training continues with the same bits as if it had not stopped. The file also loads on another device. It is
+        refused if it is of another model, of an optimizer with other moments, or of a newer format. Nothing has changed
+        then.
+        """
         if saved := checkpoint.shared(self._ranks, lambda: checkpoint.read(path)):
             self._restore(saved, path)
 

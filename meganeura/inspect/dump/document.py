@@ -1,4 +1,4 @@
-"""A stage as plain data, for JSON and for the page. docs/inspecting.md describes it."""
+"""A stage as plain data, for JSON and for the page. docs/reference/files.md describes it."""
 
 from __future__ import annotations
 

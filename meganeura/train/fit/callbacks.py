@@ -15,9 +15,19 @@ from .drawing import drawing
 
 @dataclass
 class History:
-    """`loss` has a float for each step. `validation` has a dict for each evaluation: "loss", the metrics and "step".
+    """What `mn.fit` returns. It covers the whole run, also what came before a resume.
 
-    Both cover the whole run, also what came before a resume. `reason` says why it ended."""
+    At the end of a notebook's cell it is drawn as curves, with no plotting library. A curve of more than 200 points
+    shows their means.
+
+    Attributes:
+        loss: A list with the training loss of each step.
+        validation: A list with a dict for each validation, which holds "step", "loss" and the metrics.
+        reason: Why the run ended, such as "finished" or "early_stopping". The [event log](files.md#the-event-log) lists
+            all reasons.
+        best_checkpoint: The path of the best checkpoint, or `None`.
+        trainer: The run's `mn.Trainer`, for its `report` or for more steps.
+    """
 
     trainer: Trainer = field(repr=False)
     loss: list[float] = field(default_factory=list, repr=False)
@@ -30,7 +40,17 @@ class History:
 
 
 class Run:
-    """A run in progress. `state` is for the callbacks' own use: it must be JSON, and is saved and resumed."""
+    """The run in progress, which a callback is given.
+
+    Reading `loss`, `grad_norm` or `outputs` waits for the device, so read them only at the steps that need them.
+
+    Attributes:
+        trainer: The `mn.Trainer`, which has the model and the optimizer.
+        state: A dict for the callbacks' own use, which must be JSON. It is saved and resumed. Keep there what a
+            callback decides, such as what is frozen, and apply that again in `on_start`.
+        epoch: The number of epochs that have ended.
+        lr: The learning rate of the last step.
+    """
 
     def __init__(self, trainer: Trainer, record: Callable[..., None]) -> None:
         self.trainer, self._record = trainer, record
@@ -44,52 +64,58 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The steps taken."""
+        """The number of steps taken."""
         return self.trainer.steps
 
     @property
     def loss(self) -> float | None:
-        """Of the last step. Reading it waits for the device, as `grad_norm` and `outputs` do."""
+        """The loss of the last step."""
         return None if self._last is None else float(self._last)
 
     @property
     def grad_norm(self) -> float | None:
-        """Of all the last step's gradients together, before clipping."""
+        """The norm of all the last step's gradients together, before clipping."""
         return None if self._last is None else self._last._waited()._norm
 
     @property
     def outputs(self) -> dict[str, float]:
-        """The scalars that the model or the loss returned beside "loss" in the last step, of all its batches as one."""
+        """A dict of the other scalars that the model or the loss returned in the last step, over all its batches."""
         return {} if self._last is None else dict(self._last._waited()._outputs)
 
     def sample(self, text: str) -> None:
-        """Logs a `sample` event, such as a text that the model has written."""
+        """Writes `text` into the log as a `sample` event. It is for a text that the model has generated."""
         if not isinstance(text, str):
             raise UsageError(f"a sample is a string, not {type(text).__name__}")
         self._record("sample", text=text)
 
     def stop(self) -> None:
-        """Finishes the run after this step."""
+        """Ends the run after this step."""
         self._stopping = True
 
 
 class Callback:
-    """Subclass it for what `fit` is to call. A plain function of the run is called like `on_step`."""
+    """The base for a callback of your own. Subclass it, and write any of the methods below.
+
+    Each gets the `mn.Run` as `run`. If you need only `on_step`, a plain function will do.
+    """
 
     def on_resume(self, run: Run) -> None:
-        """Before a checkpoint's weights are loaded, with its `run.state`: the place to grow the model as it was."""
+        """Called when a run resumes, before the checkpoint's weights are loaded. `run.state` is already restored.
+
+        If your callback added layers to the model earlier in the run, add them again here, so that the weights fit.
+        """
 
     def on_start(self, run: Run) -> None:
-        """Before the first step, and after a resume."""
+        """Called before the first step, and again after each resume."""
 
     def on_step(self, run: Run) -> None:
-        """After each step."""
+        """Called after each step."""
 
     def on_validation(self, run: Run, figures: dict[str, float]) -> None:
-        """After each validation."""
+        """Called after each validation. `figures` is a dict of its loss and metrics."""
 
     def on_end(self, run: Run) -> None:
-        """When the run has finished, before its last checkpoint."""
+        """Called when the run has finished, before its last checkpoint."""
 
     def _before_checkpoint(self) -> None:
         """All its steps have been read from the device."""

@@ -36,10 +36,16 @@ def evaluate(
     batch_size: int | None = None,
     **compile_arguments: Any,
 ) -> dict[str, float]:
-    """The loss, the model's other scalars and the metrics of all of `data`, as a validation of `fit` gives them.
+    """Computes the loss and the metrics on all of `data`, and returns them as a dict.
 
-    The arguments mean what they do for `fit`, and the others are `compile`'s: device, precision and so on. The model
-    is in evaluation mode, and nothing in it changes.
+    The figures are those that a validation in `mn.fit` gives. The model is in evaluation mode, and nothing in it
+    changes.
+
+    Args:
+        model, data, metrics, batch_size: As for `mn.fit`.
+        loss: As for `mn.Trainer`. It may be left out if you want only metrics. The result then has no "loss", and
+            "accuracy" needs a row of logits and one label for each example.
+        compile_arguments: Arguments of `mn.compile`, such as `device` and `precision`.
     """
     objective, settings = Objective(model, loss), settings_of(evaluate, compile_arguments)
     batches = one_pass(objective, data, size := batch_size_for("evaluate", model, batch_size, [data]))

@@ -1,4 +1,4 @@
-"""The event log. docs/runs.md describes the format."""
+"""The event log. docs/reference/files.md has the format."""
 
 from __future__ import annotations
 

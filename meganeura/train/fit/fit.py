@@ -106,23 +106,58 @@ def fit(
     progress: bool | None = None,
     **trainer_arguments: Any,
 ) -> History:
-    """Trains `model` on `data`. It takes `Trainer`'s arguments too: loss, optimizer, device, clip_norm, seed and so on.
+    """Trains a model, and returns an `mn.History`.
 
-    `data` and `validation` are a tuple or dict of arrays, a data set of `mn.data`, or an iterable of batches. A step
-    takes `accumulate` batches on each rank. Training stops after `epochs` or `steps`, whichever comes first; by default
-    after one epoch. Validation runs after each epoch, or every `validate_every` steps, and at the end. `metrics` are
-    "accuracy" or functions of prediction and target. `early_stopping` is an `EarlyStopping`, or its patience.
-    `drop_last` leaves out the examples of each epoch that do not fill a step. `progress` shows a bar, by default on a
-    terminal and in a notebook.
+        history = mn.fit(model, (X, Y), loss=mn.cross_entropy, optimizer=mn.AdamW(1e-3), epochs=5)
 
-    `run_dir` gets a log of events, with `config` in its first, and checkpoints: every `checkpoint_every` steps or by
-    default every ten minutes, at each best validation, on Ctrl-C or SIGTERM, and at the end. The best and the last
-    `keep_checkpoints` stay. `resume` continues from the newest, with the same bits. Other data or another
-    model is an error, unless it is "anyway". Every `watch_every` steps the log gets statistics of each parameter and
-    each `mn.tap`, and with `watch_tokens` the drift of that many rows of each embedding; True is 256.
+    What to train, and for how long:
 
-    `compare_with` is another run's folder, against whose losses the log gets a verdict at equal steps. The run ends
-    once it has been behind at `stop_behind` validations in a row, or without validation at that many steps.
+    Args:
+        model: An `nn.Module`, any function of tensors, an `mn.Graph` or a PyTorch module.
+        data: A tuple or dict of arrays with an example in each row, a data set, a `DataLoader`, or an iterable of
+            batches. [Data](data.md#what-fit-takes) has the details.
+        trainer_arguments: Any arguments of `mn.Trainer`, such as `loss`, `optimizer`, `device`, `precision`,
+            `clip_norm` and `seed`.
+        batch_size: 32 by default. A `Graph` has the size of its inputs. An iterable's batches stay as they are.
+        epochs, steps: Training stops at whichever comes first. By default it runs for one epoch.
+        accumulate: Gradient accumulation: the number of batches in a step. The step [equals that of one large
+            batch](numerics.md#many-batches-as-one), in the memory of a small one.
+        shuffle: Shuffles arrays and data sets anew for each epoch.
+        drop_last: Leaves out the training examples at the end of each epoch that do not fill a step. It applies to
+            arrays and data sets. Without it, a short last batch is compiled once more. A `Graph` cannot take one, so
+            its last batch is filled from the next shuffle.
+        callbacks: Instances of `mn.Callback`, or functions that are called with the `mn.Run` after each step.
+        progress: Whether to show a progress bar. By default there is one on a terminal and in a notebook.
+
+    Validation:
+
+    Args:
+        validation: Held-out data, of any kind that `data` may be. For a `Graph` it must be a whole number of batches.
+            Validation changes nothing in the model.
+        validate_every: The steps between validations. By default one follows each epoch. There is always one at the
+            end.
+        metrics: A list of further figures to compute in validation: "accuracy", or functions of prediction and target,
+            such as scikit-learn's. See [metrics](#metrics).
+        early_stopping: An `mn.EarlyStopping`, or just its patience.
+
+    Checkpoints and the log:
+
+    Args:
+        run_dir: The [folder](files.md#run-folders) for checkpoints and the event log. A checkpoint is written at each
+            best validation, on Ctrl-C or SIGTERM, and at the end.
+        resume: True goes on from the folder's newest checkpoint, if it has one. A finished run only loads its weights.
+            Other data or another model is an error, unless this is "anyway". See [resuming](#resuming).
+        checkpoint_every: The steps between further checkpoints. By default there is one every ten minutes.
+        keep_checkpoints: How many of the newest are kept. The best is kept too.
+        config: A dict of your own settings, to be written into the log.
+        watch_every: The steps between [statistics in the log](files.md#watched-steps): of each gradient, each weight
+            and each `mn.tap`.
+        watch_tokens: Also logs how far [single rows of each embedding](files.md#drift-by-token) have moved. It is the
+            number of rows, and True means 256.
+        compare_with: Another run's folder. The log then [says at each step](files.md#comparing-runs) whether this run
+            is ahead or behind.
+        stop_behind: Ends the run once it has been behind at so many validations in a row, or without validation at so
+            many steps. To go on, resume without it.
     """
     counts = {"batch_size": batch_size, "epochs": epochs, "steps": steps, "validate_every": validate_every}
     counts |= {"checkpoint_every": checkpoint_every, "watch_every": watch_every, "stop_behind": stop_behind}

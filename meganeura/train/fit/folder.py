@@ -128,9 +128,12 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Saved:
 
 
 def load_weights(model: Any, path: str | os.PathLike[str], averaged: bool = False) -> None:
-    """Gives a module or a graph the weights of a checkpoint, or of a run's folder: its best, or else its newest.
+    """Loads the weights of a checkpoint into `model`, which is a module, a graph or a PyTorch module.
 
-    `averaged` takes their moving average instead, from a run with `ema`.
+    Args:
+        path: A checkpoint, or a run's folder. Of a folder it takes the best checkpoint, or the newest if the run had no
+            validation.
+        averaged: Takes the weights' moving average instead, from a run with `ema`.
     """
     if isinstance(model, type) or not hasattr(model, "load_state_dict"):
         raise UsageError(f"load_weights needs a module or a graph, not {type(model).__name__}")

@@ -13,10 +13,15 @@ from .stopping import is_maximized, refuse_unfit_monitor
 
 
 class ReduceOnPlateau(Callback):
-    """Multiplies the rate by `factor` after `patience` validations in a row in which `monitor` did not improve.
+    """A callback that lowers the learning rate when validation stops improving, like PyTorch's `ReduceLROnPlateau`.
 
-    `monitor`, `min_delta` and `maximize` are as in `EarlyStopping`. It takes the rate no lower than `min_lr`. It
-    changes `trainer.lr_factor`, so a schedule goes on beneath it.
+    It changes `trainer.lr_factor`, so it also works on top of a schedule.
+
+    Args:
+        factor: What the rate is multiplied by.
+        patience: After how many validations in a row without an improvement. A patience of 10 is PyTorch's 9.
+        monitor, min_delta, maximize: As for `mn.EarlyStopping`.
+        min_lr: It takes the rate no lower than this.
     """
 
     def __init__(

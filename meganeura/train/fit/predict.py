@@ -136,11 +136,20 @@ def _by_path(result: Any) -> dict[str, np.ndarray]:
 def predict(
     model: Model, data: Any, batch_size: int | None = None, *, has_target: bool | None = None, **compile_arguments: Any
 ) -> Any:
-    """The model's results for all of `data`, in order: an array, or the tuple or dict of arrays that the model returns.
+    """Runs the model on all of `data` in batches, and returns its results in order, as NumPy arrays.
 
-    `data` and `batch_size` are as for `fit`, and the other arguments are `compile`'s. A target in the data is left out.
-    `has_target` says whether there is one, where that does not show. A result that has no row for each example, such
-    as a loss, becomes None. The model is in evaluation mode, and nothing in it changes.
+    If the model returns a tuple or dict, so does `predict`. An entry that has no row for each example, such as a loss,
+    is `None`. If the batches have several lengths, shorter results get zeros at their ends. Padded sequences also have
+    results for their padding, so cut each row at its own length. The model is in evaluation mode, and nothing in it
+    changes.
+
+    Args:
+        model, batch_size: As for `mn.fit`.
+        data: One array, or anything that `mn.fit` takes. Targets in it are left out: an entry `labels`, or a last array
+            that the model has no argument for. A `DataLoader` keeps its own order, so do not let it shuffle.
+        has_target: Whether the last array is a target. An error asks for this if it might also be an optional argument
+            of the model.
+        compile_arguments: Arguments of `mn.compile`, such as `device` and `precision`.
     """
     objective, settings = Objective(model, None), settings_of(predict, compile_arguments)
     model, size = objective.model, batch_size_for("predict", model, batch_size, [data])

@@ -1,4 +1,4 @@
-"""A run's whole state, into a checkpoint of its folder and out of it again. docs/runs.md describes the format."""
+"""A run's whole state, into a checkpoint of its folder and out of it again. See docs/reference/files.md."""
 
 from __future__ import annotations
 

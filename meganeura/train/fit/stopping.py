@@ -27,11 +27,19 @@ def refuse_unfit_monitor(owner: str, monitor: str, maximize: bool | None, names:
 
 
 class EarlyStopping:
-    """Stops after `patience` validations in a row in which `monitor` did not improve by more than `min_delta`.
+    """Stops training when validation stops improving. Pass it to `mn.fit` as `early_stopping`.
 
-    `maximize` says whether higher is better; only of the built-in losses and "accuracy" is it known. With
-    `restore_best` the model ends with the weights of its best validation, however the run finishes.
-    With `patience=None` it never stops, and only picks the best.
+    If the model gets new layers during the run, earlier weights no longer fit it. The best validation and the patience
+    then start anew.
+
+    Args:
+        patience: After how many validations in a row without an improvement to stop. `None` never stops, and only picks
+            the best.
+        monitor: The figure to watch: "loss" or the name of a metric. It also picks the best checkpoint.
+        min_delta: An improvement must be greater than this to count.
+        maximize: Whether higher is better. It must be given for any figure but "accuracy", "loss" and the built-in
+            losses.
+        restore_best: Leaves the model with the weights of its best validation, and with their moving average.
     """
 
     def __init__(

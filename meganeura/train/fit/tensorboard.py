@@ -18,9 +18,11 @@ from .events import beside
 
 
 class TensorBoard(Callback):
-    """Writes each step's figures as `train/loss` and so on, and each validation's as `validation/loss` and so on.
+    """A callback that writes curves for TensorBoard into `folder`. It needs the extra `tensorboard`.
 
-    It never waits for the device. After a resume each step shows once. Only rank 0 writes.
+    Each step gives `train/loss`, `train/lr`, `train/grad_norm` and so on, and each validation `validation/loss` and so
+    on. It never waits for the device, and only rank 0 writes. A resumed run goes on in the same curves, so give each
+    new run a folder of its own.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
