@@ -11,7 +11,7 @@ from ..ir.loops import AT, CARRY, ENTER, EXITS, FINAL, LOOP, STACK, Loop, has_lo
 from ..ir.node import STATE
 from ..ir.types import INT32
 from ..ops import Tensor
-from ..ops.core import BROADCAST, apply, cast, full
+from ..ops.core import BROADCAST, HANDOVER, apply, cast, full
 from ..ops.indexing import GATHER, SCATTER
 
 
@@ -64,8 +64,14 @@ def _standing_for(node: Node) -> Tensor:
 
 
 def _is_free(node: Node) -> bool:
-    """Whether a kernel has it at no cost, and in less memory than a copy. No two operands then share memory."""
-    return node.op.generated or node.op is BROADCAST or is_alias(node)
+    """Whether a kernel has it at no cost, and in less memory than a copy.
+
+    So no two operands share memory, and tensors that were joined to take one binding stay one operand.
+    """
+    viewed = node
+    while viewed.op.view:
+        viewed = viewed.inputs[0]
+    return node.op.generated or node.op is BROADCAST or is_alias(node) or (node.op.view and viewed.op is HANDOVER)
 
 
 def _body(loop: Loop, around: Computation) -> tuple[Body, list[Node], dict[Node, int]]:

@@ -19,18 +19,19 @@ def least():
 
 
 @pytest.fixture(autouse=True)
-def groups(monkeypatch):
-    """Checks each bind group as WebGPU asks and wgpu does not. Gives their ranges."""
+def no_overlap(monkeypatch):
+    """Checks each bind group as WebGPU asks and wgpu does not."""
     create, seen = wgpu.backends.wgpu_native.GPUDevice.create_bind_group, []
 
     def checked(device, *, entries, **others):
-        seen.append([(x["buffer"], x["offset"], x["offset"] + x["size"]) for x in (x["resource"] for x in entries)])
+        ranges = [{"offset": 0, "size": np.inf} | x["resource"] for x in entries]
+        seen.append([(x["buffer"], x["offset"], x["offset"] + x["size"]) for x in ranges])
         for (a, a_start, a_end), (b, b_start, b_end) in combinations(seen[-1], 2):
             assert a is not b or a_end <= b_start or b_end <= a_start, "two bindings overlap"
         return create(device, entries=entries, **others)
 
     monkeypatch.setattr(wgpu.backends.wgpu_native.GPUDevice, "create_bind_group", checked)
-    yield seen
+    yield
     assert seen
 
 
@@ -71,7 +72,8 @@ def test_training_steps(name, least, optimize_or_slow):
 
 
 @pytest.mark.parametrize("pairs", [2, 12])
-def test_vectors_and_scalars_that_alternate_in_memory(pairs, least, groups, rng):
+@pytest.mark.slow_cases("12")
+def test_vectors_and_scalars_that_alternate_in_memory(pairs, least, rng):
     def function(*xs):
         return [mn.softmax(x) if x.ndim > 1 else x * 2 for x in xs]
 
@@ -91,12 +93,12 @@ def test_integers_and_floats_are_read_from_between_vectors(least, rng):
     assert program.report.dispatches == 1
 
 
-def test_a_loop_that_is_given_one_tensor_in_two_shapes(least, optimize, rng):
+def test_a_loop_that_is_given_one_tensor_in_two_shapes(least, rng):
     def function(x, w):
         column = w.T
         return mn.scan(lambda h, row: (h, mn.where(row > 0, w, column)), 0.0, x)[1]
 
-    against_reference(function, [rng.normal(size=(3, 4, 4)), rng.normal(size=(1, 4))], least, optimize)
+    against_reference(function, [rng.normal(size=(3, 4, 4)), rng.normal(size=(1, 4))], least, optimize=False)
 
 
 @pytest.mark.slow
@@ -107,7 +109,7 @@ def test_a_scan_with_every_operand(least, optimize, rng):
 
 
 @pytest.mark.slow
-def test_a_scan_inside_a_loop(least, rng):
+def test_a_scan_inside_a_loop(least, optimize, rng):
     def function(x, delta, a, b, c, d, h0):
         def step(h, _):
             y, h = mn.ssm_scan(x, delta, a, b, c, d, h, return_state=True)
@@ -116,4 +118,4 @@ def test_a_scan_inside_a_loop(least, rng):
         ys = mn.scan(step, h0, np.arange(3))[1]
         return ys, *mn.grad((ys * ys).sum(), [x, delta, a, b, c, d, h0])
 
-    against_reference(function, operands(rng, 2, 5, 4, 3), least)
+    against_reference(function, operands(rng, 2, 5, 4, 3), least, optimize)

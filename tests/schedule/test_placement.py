@@ -1,15 +1,20 @@
 """Parts of a GPU program on the CPU."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import meganeura as mn
 from meganeura import nn
 from meganeura import runtime as backends
+from meganeura.ops.core import HANDOVER
 from meganeura.pipeline import stages
 from meganeura.runtime import Interpreter
 from meganeura.runtime.wgpu.backend import DEFAULT_LIMITS, Gpu
-from tests.schedule.invariants import check_schedule
+from tests.ops.test_scan import gated, operands
+from tests.schedule.invariants import check_schedule, planned
 from tests.support import GPU, assert_close, schedule_of
 
 BATCHES = np.random.default_rng(0).integers(0, 11, (20, 2, 2, 19))
@@ -109,6 +114,16 @@ def test_a_state_that_the_cpu_writes_and_the_gpu_reads(rng):
         state._variable.write(np.zeros((2, 3, 3), np.float32))
         results.append(np.concatenate([result.ravel() for _ in range(3) for result in program(x)]))
     assert_close(*results)
+
+
+@pytest.mark.parametrize(("buffers", "joins"), [(8, 2), (11, 0)])
+def test_a_scans_operands_are_joined_only_where_buffers_are_short(buffers, joins, rng):
+    device = copy.copy(backends.open_device("gpu"))
+    device.target = replace(device.target, max_buffers=buffers)
+    stages = planned(gated, [*operands(rng, 2, 19, 5, 3), np.ones((2, 19, 5))], device)
+    launches = stages.scheduled.plans[0].launches
+    assert not stages.on_cpu and max(len(x.slots) for x in launches) <= buffers
+    assert sum(node.op is HANDOVER for x in launches for node in x.fused.writes) == joins
 
 
 @pytest.mark.slow
