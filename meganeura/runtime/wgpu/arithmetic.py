@@ -111,19 +111,21 @@ def _failures(form: str, run: Run) -> list[str]:
     return failures
 
 
+def _order(info: Mapping[str, Any]) -> Sequence[str]:
+    """Fast-math may spare these cases and still fold others, so Metal gets the safer form if that works."""
+    return FORMS[::-1] if info["backend_type"] == "Metal" else FORMS
+
+
 def sound_form(info: Mapping[str, Any], run: Run) -> str:
     """The form of the prelude that computes rightly on the adapter."""
     record = Record("adapters", (build(), installed_version("wgpu"), platform.platform(), sorted(info.items())))
     if (form := record.read()) in FORMS:
         return str(form)
-    failures = []
-    # A compiler with fast-math may spare these cases and still fold others, so it gets the safer form if that works.
-    for form in reversed(FORMS) if info["backend_type"] == "Metal" else FORMS:
+    failures: list[list[str]] = []
+    for form in _order(info):
         failures.append(_failures(form, run))
         if not failures[-1]:
             record.write(form)
             return form
-    raise DeviceError(
-        f"the shader compiler of {info['device']} computes wrongly: {'; '.join(min(failures, key=len))}. "
-        'Update the driver, or use device="cpu"'
-    )
+    fewest = "; ".join(min(failures, key=len))
+    raise DeviceError(f'its shader compiler computes wrongly: {fewest}. Update the driver, or use device="cpu"')
