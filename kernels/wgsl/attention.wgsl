@@ -5,9 +5,11 @@
 {% extends "wgsl/kernel.wgsl" %}
 {% from "wgsl/grid.wgsl" import stand %}
 {% set R, C, X, Y = block.own_each, block.other_each, block.columns, block.rows %}
+{# Not a WGSL alias: naga's HLSL would define the type's helpers once for each name, which does not compile. #}
+{% set Own = "vec%d<f32>" % R %}
 {% set owns = [("x", own_near)] + ([("y", own_far)] if part != "forward" else []) %}
 {% set others = [("near", other_near), ("far", other_far)] %}
-{% macro own_lanes(expression) %}Own({% for r in range(R) %}{{ expression | replace("#", r) }}, {% endfor %}){% endmacro %}
+{% macro own_lanes(expression) %}{{ Own }}({% for r in range(R) %}{{ expression | replace("#", r) }}, {% endfor %}){% endmacro %}
 
 {% macro declare(name, operand, positions, count) %}
 {% set t = var("t", positions) %}
@@ -35,7 +37,6 @@ fn fetch_{{ name }}(b: i32, own_head: i32, member: i32, position: i32, quad: i32
 
 {% block declarations %}
 {% set query, key = (var("t", other), var("o", own)) if part == "keys" else (var("o", own), var("t", other)) %}
-alias Own = vec{{ R }}<f32>;
 const LOWEST = -0x1.fffffep+127f;  // stands for minus infinity
 var<workgroup> weights: array<vec{{ R }}<f32>, {{ C * X * (Y + 1) }}>;  // [other][own]
 var<workgroup> spare: array<vec{{ R }}<f32>, {{ (C if part == "keys" else 1) * X * (Y + 1) }}>;
@@ -87,7 +88,7 @@ fn fetch_stats(b: i32, own_head: i32, member: i32, position: i32) -> vec3<f32> {
 
 {# name[c] = own · other, over the operands' width. #}
 {% macro dots(name, own_name, other_name, width) %}
-{% for c in range(C) %}var {{ name }}{{ c }} = Own(); {% endfor %}
+{% for c in range(C) %}var {{ name }}{{ c }} = {{ Own }}(); {% endfor %}
 
 for (var quad = 0; quad < {{ -(-width // 4) }}; quad++) {
 {% for r in range(R) %}
@@ -127,11 +128,11 @@ for (var i = 1; i < {{ X }}; i++) { {{ name }} = {{ combine % (name, "spare[i * 
 {# Leaves the loop unless some query's top score is near enough to the fill for that to have a weight. #}
 {% macro leave_if_clear() %}
 {% if part == "forward" %}
-let lowest = select(Own(-LOWEST), top, row + vec{{ R }}({{ range(R) | join(", ") }}) < vec{{ R }}({{ own }}));
+let lowest = select({{ Own }}(-LOWEST), top, row + vec{{ R }}({{ range(R) | join(", ") }}) < vec{{ R }}({{ own }}));
 {% else %}
-var peaks = Own(-LOWEST);
+var peaks = {{ Own }}(-LOWEST);
 for (var i = thread; i < {{ members * other }}; i += {{ threads }}) {
-  peaks = min(peaks, Own(fetch_stats(b, own_head, i / {{ other }}, i % {{ other }}).x));
+  peaks = min(peaks, {{ Own }}(fetch_stats(b, own_head, i / {{ other }}, i % {{ other }}).x));
 }
 {{ across("lowest", "peaks", "min(%s, %s)") }}
 {% endif %}
@@ -142,7 +143,7 @@ if (thread == 0) {
   for (var i = 1; i < {{ Y }}; i++) { least = min(least, weights[i]); }
   spare[0] = least;
 }
-if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
+if (all(workgroupUniformLoad(&spare[0]) > {{ Own }}({{ clear }}))) { break; }
 {% endmacro %}
 
 {% block body %}
@@ -168,8 +169,8 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
   {{ fetch(others, "begin", C * X, "var ") | indent(2) }}
   {{ stage(owns, R * Y) | indent(2) }}
 {% if part == "forward" %}
-  var top = Own(LOWEST);  // each query's running maximum, and this thread's part of its sum of exponentials
-  var total = Own();
+  var top = {{ Own }}(LOWEST);  // each query's running maximum, and this thread's part of its sum of exponentials
+  var total = {{ Own }}();
 {% elif part == "queries" %}
   {% for r in range(R) %}let stats{{ r }} = fetch_stats(b, own_head, 0, row + {{ r }}); {% endfor %}
 
@@ -226,7 +227,7 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
       s{{ c }} += bias{{ c }};
 {% endif %}
 {% if fill %}
-      s{{ c }} = select(s{{ c }}, Own({{ fill }}), filled{{ c }});
+      s{{ c }} = select(s{{ c }}, {{ Own }}({{ fill }}), filled{{ c }});
       seen{{ c }} |= filled{{ c }};
 {% endif %}
       seen{{ c }} &= vec{{ R }}(t{{ c }}_at < {{ "end" if beyond else other }});
@@ -235,7 +236,7 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
 {% if part == "forward" %}
       var highest = top;
 {% for c in range(C) %}
-      highest = max(highest, select(Own(LOWEST), s{{ c }}, seen{{ c }}));
+      highest = max(highest, select({{ Own }}(LOWEST), s{{ c }}, seen{{ c }}));
 {% endfor %}
       {{ across("new_top", "highest", "max(%s, %s)") | indent(6) }}
       let shrink = exp(top - new_top);
@@ -249,14 +250,14 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
 {% for c in range(C) %}
 {% set at = "(x + %d) * %d + y" % (c * X, Y + 1) %}
 {% if part == "forward" %}
-      let p{{ c }} = select(Own(), exp(s{{ c }} - top), seen{{ c }});
+      let p{{ c }} = select({{ Own }}(), exp(s{{ c }} - top), seen{{ c }});
       total += p{{ c }};
       weights[{{ at }}] = p{{ c }} * keep{{ c }};
 {% else %}
 {% set peak, log_total, delta = ["stats%d.x" % c, "stats%d.y" % c, "stats%d.z" % c] if part == "keys" else ["peak", "log_total", "delta"] %}
       let below{{ c }} = {{ own_lanes("difference(s%d[#], %s)" % (c, peak if part == "keys" else "peak[#]")) }};
-      let p{{ c }} = select(Own(), exp(below{{ c }} - {{ log_total }}), seen{{ c }});
-      weights[{{ at }}] = select(Own(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }}{{ " & !filled%d" % c if fill }});
+      let p{{ c }} = select({{ Own }}(), exp(below{{ c }} - {{ log_total }}), seen{{ c }});
+      weights[{{ at }}] = select({{ Own }}(), p{{ c }} * (slope{{ c }} * keep{{ c }} - {{ delta }}), seen{{ c }}{{ " & !filled%d" % c if fill }});
 {% if part == "keys" %}
       spare[{{ at }}] = p{{ c }} * keep{{ c }};
 {% endif %}
@@ -280,9 +281,9 @@ if (all(workgroupUniformLoad(&spare[0]) > Own({{ clear }}))) { break; }
 
 {% if part == "forward" %}
   {{ across("sum", "total", "%s + %s") | indent(2) }}
-  let factor = select(1.0 / sum, Own(), sum == Own());
+  let factor = select(1.0 / sum, {{ Own }}(), sum == {{ Own }}());
 {% else %}
-  let factor = Own({{ scale }});
+  let factor = {{ Own }}({{ scale }});
 {% endif %}
 {% for r in range(R) %}
   if (row + {{ r }} < {{ own }}) {

@@ -15,7 +15,7 @@ from .emit import POOLS, VECTOR, WgslKernel
 FORMS = "plain", "opaque"  # of the prelude
 _MOST_GROUPS = 65535  # along one axis
 _MOST_ENTRIES = 16384  # of a table: what WebGPU guarantees for a uniform buffer
-_DECLARED = re.compile(r"^(?:fn|alias|const) (\w+)", re.MULTILINE)
+_DECLARED = re.compile(r"^(?:fn|const) (\w+)", re.MULTILINE)
 _ACCESSORS = r"(?:load|store)(?:_vector)?\d+"
 
 
