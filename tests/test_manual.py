@@ -64,7 +64,7 @@ def test_code_in_the_docs(page, code, tmp_path):
         for name, colour in itertools.product(["cats", "dogs"], ["red", "blue"]):
             (tmp_path / "photos" / name).mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (60, 40), colour).save(tmp_path / "photos" / name / f"{colour}.jpg")
-    if "import torch" not in read(page):
+    if "from_pretrained(" in read(page):  # which is to need neither
         code = ['import sys; sys.modules["torch"] = sys.modules["transformers"] = None', *code]
     run_python("-c", "\n".join(code), cwd=tmp_path)
 
