@@ -39,8 +39,8 @@ def build(kind, folder):
 
 
 def files(home, *folders):
-    found = (path for folder in folders for path in (home / folder).rglob("*") if "__pycache__" not in path.parts)
-    return {path.relative_to(home).as_posix() for path in found if path.is_file()}
+    found = (path for folder in folders for path in (home / folder).rglob("*") if path.is_file())
+    return {x.relative_to(home).as_posix() for x in found if not {"__pycache__", ".DS_Store"} & set(x.parts)}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "editable"])
@@ -52,9 +52,8 @@ def test_installed(kind, tmp_path):
     assert f"trained with {home / 'rewrites'} {home / 'kernels'}" in train(site, tmp_path)
     if kind == "wheel":
         assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["meganeura"]
-        assert files(home, ".") == files(ROOT / "meganeura", ".") | files(ROOT, "kernels", "rewrites") | {
-            "pyproject.toml"
-        }
+        beside = files(ROOT, "kernels", "rewrites") | {"pyproject.toml"}
+        assert files(home, ".") == files(ROOT / "meganeura", ".") | beside
 
 
 def test_the_sdist_holds_what_builds_documents_and_tests_the_package(tmp_path):

@@ -51,9 +51,6 @@ jobs:
       - name: Install lavapipe
         if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y --no-install-recommends libvulkan1 mesa-vulkan-drivers
-      - name: Choose the compiler that most users of Windows have, although the runner has others
-        if: runner.os == 'Windows'
-        run: echo "CC=python -m ziglang cc" >> "$GITHUB_ENV"
       - name: Install
         id: install
         run: pip install ".[test,zig]"
