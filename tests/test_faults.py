@@ -136,7 +136,7 @@ def test_a_dropped_model_frees_its_weights_without_the_collector(trained, device
 
 
 WITHOUT_POSIX = """
-import os, signal, sys, numpy as np, egglog, wgpu, rich.progress, filelock, concurrent.futures.thread
+import os, signal, sys, numpy as np, egglog, psutil, wgpu, rich.progress, filelock, concurrent.futures.thread
 sys.modules["resource"] = None
 del os.register_at_fork, os.sched_getaffinity, signal.SIGALRM
 import meganeura as mn

@@ -308,7 +308,8 @@ def test_what_is_no_path_is_refused(use, path):
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
     for name in "save", "load", "load_weights":
         READERS[name]("~/saved")
     for name in "write_shards", "TokenShards":

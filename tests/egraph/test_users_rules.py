@@ -1,6 +1,5 @@
 """`rules=["mine.egg"]`. Most of these rules are false, so that it shows when they take effect."""
 
-import os
 import re
 
 import numpy as np
@@ -105,7 +104,8 @@ def test_ways_to_write_a_rule(text, names, saved):
     assert fired(report) == names
 
 
-@pytest.mark.parametrize("name", ['my "rules": (1) ✓.egg', os.fsdecode(b"caf\xe9\n.egg")], ids=["signs", "no text"])
+@pytest.mark.linux  # other systems allow no such names
+@pytest.mark.parametrize("name", ['my "rules": (1) ✓.egg', "caf\udce9\n.egg"], ids=["signs", "no text"])
 def test_odd_file_names(name, saved):
     result, report = run(saved(ABS, name))
     assert_close(result, abs(X))

@@ -18,6 +18,7 @@ import time
 import tomllib
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.requirements import Requirement
 
 from meganeura.runtime.cpu.compiler import Compiler
@@ -46,7 +47,6 @@ def install(folder, environment):
     zig = Compiler.of([*ZIG, "-ladvapi32"])
     (python / "bcryptprimitives.dll").write_bytes(zig.link(RANDOM))
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=environment, check=True)
-    subprocess.run(["wineserver", "-w"], env=environment, check=True)
     stamp.write_text(json.dumps(wanted))
 
 
@@ -72,7 +72,8 @@ def main(folder, *arguments):
     # Python's own C library is used. Wine's Direct3D lists a card that does not work, so wgpu takes Vulkan.
     environment |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;d3d12=d;winedbg.exe=d", "WINEDEBUG": "-all", "LC_ALL": "C.UTF-8"}
     environment |= {"WINEPREFIX": str(folder / "prefix"), "XDG_RUNTIME_DIR": str(folder)}
-    install(folder, environment)
+    with FileLock(folder / "lock"):
+        install(folder, environment)
     python, compiler = folder / "python/python.exe", shlex.split(os.environ.get("CC", "")) or ZIG
     with tempfile.TemporaryDirectory() as requests:
         drives = folder / "prefix/dosdevices"
