@@ -1,4 +1,5 @@
 import threading
+from functools import cache
 
 import numpy as np
 import pytest
@@ -93,6 +94,7 @@ def test_a_loop_is_recorded_ahead_if_there_is_a_compiler(compiler, monkeypatch):
     monkeypatch.setattr(native, "record", lambda *args: recorded.append(1) or record(*args))
     if not compiler:
         monkeypatch.setattr(native, "library", lambda: None)
+        monkeypatch.setattr(native, "_survivable", cache(native._survivable.__wrapped__))
     program = mn.compile(lambda x: total.assign(total + x), "gpu")
     for i in range(100):
         program(float(i))

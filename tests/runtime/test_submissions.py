@@ -14,7 +14,7 @@ import pytest
 import meganeura as mn
 from meganeura import nn
 from meganeura.runtime.wgpu import backend, commands, context, launcher, native, queue
-from tests.support import assert_close, assert_same_bits, finish, run_python, start_python
+from tests.support import against_reference, assert_close, assert_same_bits, finish, run_python, start_python
 
 
 @pytest.fixture
@@ -78,6 +78,25 @@ def test_a_dispatch_that_is_too_long_is_sliced(function, shapes, recorded, monke
     assert_same_bits([sliced(*arrays)], [expected])
     assert len(recorded) == sliced.report.dispatches > whole.report.dispatches
     assert len(sliced.profile(runs=1).dispatches) == whole.report.dispatches
+
+
+def test_a_pack_that_is_too_long_is_cut(recorded, monkeypatch, rng):
+    arrays = [rng.normal(size=n) for n in range(3, 9)]
+    program = against_reference(lambda *xs: [-x for x in xs], arrays, hurried(6e-6, monkeypatch))
+    assert program.report.dispatches == 3 and [len(x.launches) for [x] in recorded[-3:]] == [2, 2, 2]
+
+
+@pytest.mark.slow
+def test_training_in_many_submissions_gives_the_same_bits(monkeypatch, rng):
+    batch, weights = (rng.normal(size=(8, 4)), rng.integers(0, 3, 8)), []
+    for seconds in (1, 1e-5):
+        mn.seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 3))
+        trainer = mn.Trainer(model, mn.cross_entropy, mn.AdamW(0.05), device=hurried(seconds, monkeypatch))
+        for _ in range(40):  # until its commands are recorded ahead
+            trainer.step(*batch)
+        weights.append(model.state_dict().values())
+    assert_same_bits(*weights)
 
 
 def test_ctrl_c_waits_for_the_last_submission_of_a_call(monkeypatch):
@@ -145,7 +164,7 @@ def test_what_an_earlier_read_left_is_not_taken_for_a_value(monkeypatch):
         memory.read(8, 8)
 
 
-@pytest.mark.parametrize("fault", ["a step is dropped", "destroyed"])
+@pytest.mark.parametrize("fault", ["a step is dropped", pytest.param("destroyed", marks=pytest.mark.slow)])
 def test_fit_keeps_its_last_good_checkpoint(fault, tmp_path, monkeypatch):
     """Metal goes on after its watchdog has ended a command buffer."""
     gpu, submit, dropping = backend.Gpu(), native.submit, []
