@@ -40,6 +40,10 @@ class Deviation(NamedTuple):
         return self.error <= self.tolerance
 
 
+def _flat(arrays: Iterable[Any]) -> np.ndarray:
+    return np.concatenate([np.ravel(x) for x in arrays])
+
+
 def _deviation(
     what: str, actual: Any, expected: Any, tolerance: float, scale: Any = None, given: Sequence[np.ndarray] = ()
 ) -> Deviation:
@@ -68,7 +72,7 @@ def _both_ways(
     def with_gradients(*operands: Tensor) -> dict[str, Tensor]:
         results = function(**dict(zip(shapes, operands)))
         weigh = np.random.default_rng(1).normal
-        total = sum((y * weigh(size=y.shape)).sum() for y in results.values() if y.dtype.is_float)
+        total: Any = sum((y * weigh(size=y.shape)).sum() for y in results.values() if y.dtype.is_float)
         return results | {f"the gradient of {name}": x for name, x in zip(shapes, grad(total, operands))}
 
     rng = np.random.default_rng(0)
@@ -163,9 +167,8 @@ def _functions(device: str) -> Iterator[Deviation]:
     }
     functions = {name: _Function(getattr(elementwise, name), x) for x, names in tolerances.items() for name in names}
     functions |= {"silu": _Function(elementwise.silu, 2e-5, 1e-35), "gelu": _Function(elementwise.gelu, 2e-6, 1e-6)}
-    sizes = [np.geomspace(1e-37, 1e37, 501), np.linspace(0, 100, 1001), 1 + np.linspace(-1e-3, 1e-3, 41), [np.inf]]
-    x = np.concatenate([*sizes, -np.concatenate(sizes), [np.nan]]).astype(np.float32)
-    return _each_element(functions, [x], device)
+    sizes = _flat([np.geomspace(1e-37, 1e37, 501), np.linspace(0, 100, 1001), np.linspace(0.999, 1.001, 41), np.inf])
+    return _each_element(functions, [_flat([sizes, -sizes, np.nan]).astype(np.float32)], device)
 
 
 def _operators(device: str) -> Iterator[Deviation]:
@@ -174,10 +177,6 @@ def _operators(device: str) -> Iterator[Deviation]:
     functions |= {"pow": _Function(operator.pow, 2e-5), "maximum": _Function(elementwise.maximum, 1e-6)}
     values = np.array([np.nan, np.inf, -np.inf, 0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 2.5, 33, -40], np.float32)
     return _each_element(functions, [x.ravel() for x in np.meshgrid(values, values)], device)
-
-
-def _flat(arrays: Iterable[Any]) -> np.ndarray:
-    return np.concatenate([np.ravel(x) for x in arrays])
 
 
 def _guard(device: str) -> Iterator[Deviation]:

@@ -127,5 +127,6 @@ def sound_form(info: Mapping[str, Any], run: Run) -> str:
         if not failures[-1]:
             record.write(form)
             return form
-    fewest = "; ".join(min(failures, key=len))
-    raise DeviceError(f'its shader compiler computes wrongly: {fewest}. Update the driver, or use device="cpu"')
+    fewest = min(failures, key=len)
+    advice = 'Update the driver, or use device="cpu"'
+    raise DeviceError(f"its shader compiler computes wrongly: {'; '.join(fewest)}. {advice}")
