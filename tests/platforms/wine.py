@@ -30,6 +30,9 @@ RANDOM = """
 unsigned char SystemFunction036(void *, unsigned);
 EXPORT int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
 """
+# Wine starts its desktop from the first process that needs it, as Vulkan does. If that were a test's child, the desktop
+# would keep the child's output open, and the test would wait for ever.
+PYTEST = "import ctypes, sys, pytest; ctypes.windll.user32.GetDesktopWindow(); sys.exit(pytest.main())"
 
 
 def install(folder, environment):
@@ -81,7 +84,7 @@ def main(folder, *arguments):
         paths = (f'"{on_windows(x)}"' for x in (python, Path(__file__).with_name("relay.py"), requests))
         environment |= {"CC": "{} -IS {} {}".format(*paths), "PYTHONPYCACHEPREFIX": on_windows(folder / "bytecode")}
         tests = arguments or ["-m", "", "tests/platforms/test_resume.py"]
-        command = ["xvfb-run", "-a", "wine", python, "-m", "pytest", "-p", "no:cacheprovider", *tests]
+        command = ["xvfb-run", "-a", "wine", python, "-c", PYTEST, "-p", "no:cacheprovider", *tests]
         # Python starts there only if its streams are pipes or a terminal.
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, cwd=ROOT, env=environment, **streams) as wine:
