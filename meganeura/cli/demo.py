@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     ids = characters.encode(text)
     seed(0)
     model = GPT(len(characters), _CONTEXT, width=128, layers=4, heads=4)
-    print(f"{model} on {len(text):,} characters of Python's help pages", flush=True)
+    print(f"{model!r} on {len(text):,} characters of Python's help pages", flush=True)
     times = [time.monotonic()]
 
     def stop_in_time(run: Run) -> None:

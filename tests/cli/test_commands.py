@@ -91,7 +91,9 @@ def test_dump(command, tmp_path):
 @pytest.mark.slow
 def test_the_demo_stops_in_time_and_leaves_no_file(command, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_SECONDS", 0)
-    assert re.search(r"^1 steps in .* on cpu: .*\n\nThe .{300}\n\nTo train", command("demo --device cpu"), re.M | re.S)
+    output = command("demo --device cpu")
+    assert re.match(r"GPT\([\d,]+ parameters\) on [\d,]+ characters", output)
+    assert re.search(r"^1 steps in .* on cpu: .*\n\nThe .{300}\n\nTo train", output, re.M | re.S)
     assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
 
 
