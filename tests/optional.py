@@ -13,7 +13,7 @@ import pytest
 PACKAGES = {
     *("diffusers", "gguf", "PIL", "tensorboard", "tensorboardX", "ipykernel", "jupyter_client", "mkdocs"),
     *("torch", "transformers", "peft", "onnxruntime", "onnxscript", "sklearn", "pandas", "playwright", "IPython"),
-    *("huggingface_hub", "ml_dtypes", "tokenizers", "mpi4py", "nnef", "onnx", "matplotlib", "triton"),  # our extras
+    *("huggingface_hub", "ml_dtypes", "tokenizers", "mpi4py", "nnef", "onnx", "matplotlib", "triton", "ziglang"),
 }
 ABSENT = {name for name in PACKAGES if not importlib.util.find_spec(name)}
 

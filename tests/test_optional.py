@@ -7,6 +7,7 @@ import pytest
 
 import meganeura as mn
 from meganeura import resources
+from tests import optional
 from tests.support import ROOT, finish, start_python
 
 TESTS = """
@@ -55,6 +56,11 @@ def test_only_what_uses_an_absent_package_is_skipped(options, lacking, tmp_path)
         "another_error": "FAILED",
     }, output
     assert "needs the package absent" in output
+
+
+def test_every_package_that_a_test_asks_for_can_be_found_absent():
+    texts = (path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("*.py"))
+    assert {name for text in texts for name in re.findall(r'needs\("(\w+)"', text)} <= optional.PACKAGES
 
 
 @pytest.mark.parametrize("version", ["0.21.1", "1.0.0"])
