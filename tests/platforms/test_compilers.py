@@ -43,6 +43,12 @@ def test_compilers_that_fail_give_way_to_one_that_works(install):
 
 
 @pytest.mark.posix
+def test_a_compiler_without_its_headers_says_which_one_it_lacks(install):
+    install(cc='real -nostdinc "$@"')
+    assert find() is None and "pthread.h" in why_no_compiler()
+
+
+@pytest.mark.posix
 def test_a_named_compiler_that_fails_is_an_error(install, monkeypatch):
     folder = install(cc='real "$@"', mine=STUB)
     for name, message in (str(folder / "mine"), "invalid active developer path"), ('"cc', r"cannot read \$CC"):

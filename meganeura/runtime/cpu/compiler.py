@@ -52,7 +52,7 @@ def _run(command: list[str], folder: str | None = None) -> str:
     except OSError as error:
         raise CompileError(f"cannot run the C compiler `{command[0]}`: {error.strerror}") from None
     if done.returncode:
-        raise CompileError(f"the C compiler failed (`{shlex.join(command)}`):\n{done.stderr[-4000:]}")
+        raise CompileError(f"the C compiler failed (`{shlex.join(command)}`):\n{done.stderr[:4000]}")
     return done.stdout
 
 
@@ -186,6 +186,12 @@ def _working(words: list[str]) -> Compiler:
     return compiler
 
 
+def _cause(error: CompileError) -> str:
+    """The first line that introduces no other. The last would only say that the compiler has stopped."""
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if line and not line.endswith((":", ","))), lines[0])
+
+
 @cache
 def find_compiler() -> Compiler | None:
     """`$CC`, or else the first that works of those on the path and the one in the ziglang package."""
@@ -199,7 +205,7 @@ def find_compiler() -> Compiler | None:
         try:
             return _working(words)
         except CompileError as error:
-            _faults.append(f"`{shlex.join(words)}`: {str(error).strip().splitlines()[-1]}")
+            _faults.append(f"`{shlex.join(words)}`: {_cause(error)}")
     return None
 
 
