@@ -19,6 +19,7 @@ from tests.support import ROOT, run_python
         ("NVIDIA RTX A1000", "DiscreteGPU", DISCRETE),
         ("AMD Radeon RX 6600 (RADV NAVI23)", "DiscreteGPU", DISCRETE),
         ("Intel(R) Arc(TM) A310 Graphics", "DiscreteGPU", DISCRETE),
+        ("Intel(R) Arc(TM) Pro A40/A50 Graphics", "DiscreteGPU", DISCRETE),
         ("Apple M3 Max", "IntegratedGPU", DISCRETE),
         ("Apple M1", "IntegratedGPU", APPLE),
         ("Intel(R) UHD Graphics 620", "IntegratedGPU", INTEGRATED),

@@ -26,7 +26,7 @@ INTEGRATED = Rates(6, 1.7e12, 68e9)  # Intel Iris Xe with 96 execution units and
 
 # WebGPU does not tell an adapter's size, so its name must. The first match counts.
 _NAMES = {
-    r"Laptop": DISCRETE,
+    r"Laptop|Arc\b.* Pro": DISCRETE,  # Intel has an A40 too
     r"\b([AHV]100|[AH]800|G?H200?|G?B[123]00|A10G?|A[34]0|L[24]0S?|MI\d+[AX]?)\b": DATA_CENTRE,
     r"\b(RTX [345]0[89]0|RTX (A|PRO )?[56]000|RX 7900)\b": DATA_CENTRE,  # about half an H100's cores, or more
     r"Apple M\d+ (Max|Ultra)": DISCRETE,
