@@ -3,6 +3,7 @@
 import getpass
 import re
 import shlex
+import subprocess
 import sys
 import tomllib
 
@@ -110,7 +111,8 @@ def check(monkeypatch, capsys):
 
 
 def test_a_compiler_with_a_wrong_sine_is_found(check, monkeypatch):
-    monkeypatch.setenv("CC", shlex.join([*runtime.find_compiler().command, "-Dsinf=cosf"]))
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    monkeypatch.setenv("CC", join([*runtime.find_compiler().command, "-Dsinf=cosf"]))
     status, output = check(["functions"], "cpu")
     assert status == 1 and re.findall(r"functions +FAILED: (\w+)\(", output) == ["sin"]
     assert output.endswith("FAILED: cpu\n")
