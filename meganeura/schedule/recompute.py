@@ -6,7 +6,7 @@ The same kernel makes it from the same values, so results keep their bits.
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ..ir import Node, Target
 
 _LONGEST_CHAIN = 24  # kernels run again for one tensor
 _MOST_GROWTH = 4  # of the number of kernels
+_FALL, _KEPT_FALLS = 0.99, 3  # the orders are kept that last took the peak below this share of the one before
 
 
 class _Repeat(NamedTuple):
@@ -116,17 +117,23 @@ class _Timeline:
 class Recomputation:
     """An order of kernels whose peak can be lowered step by step.
 
-    The steps do not depend on how much is asked for, so the smallest plan is found under any limit that needs it.
+    The steps do not depend on how much is asked for. Some raise the peak for a while, so the last need not be the best.
     """
 
     def __init__(self, graph: KernelGraph, target: Target) -> None:
         self._target, self._timeline = target, _Timeline(graph, {})
         self._most_kernels, self._patience = _MOST_GROWTH * len(graph.kernels), max(32, len(graph.kernels) // 8)
-        self._lowest, self._in_vain = self._timeline.peak, 0  # repeats since the peak last fell
+        self._lowest, self._in_vain = self._timeline, 0  # repeats since the peak last fell
+        self._falls = deque([(self._lowest.peak, graph)], _KEPT_FALLS)
 
     @property
     def graph(self) -> KernelGraph:
         return self._timeline.graph
+
+    def best_orders(self) -> list[KernelGraph]:
+        """The fewest repeats first. Gaps in the arena decide among them, which the peak here does not count."""
+        orders = [*(graph for _, graph in self._falls), self._lowest.graph, self.graph]
+        return list({id(graph): graph for graph in orders}.values())
 
     def lower_by(self, nbytes: int) -> bool:
         """Takes that much off the peak, or as much as it can. False if it could change nothing."""
@@ -136,7 +143,10 @@ class Recomputation:
             if hopeless or not (repeat := timeline.best_repeat(self._target)):
                 break
             timeline = _Timeline(timeline.repeated(repeat), timeline.originals)
-            self._in_vain = 0 if timeline.peak < self._lowest else self._in_vain + 1
-            self._lowest = min(self._lowest, timeline.peak)
+            self._in_vain += 1
+            if timeline.peak < self._lowest.peak:
+                self._lowest, self._in_vain = timeline, 0
+            if timeline.peak < _FALL * self._falls[-1][0]:
+                self._falls.append((timeline.peak, timeline.graph))
         self._timeline = timeline
         return timeline is not before

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from ..egraph import KernelGraph, Outer, body_of, outer_tensors
@@ -83,16 +84,18 @@ def schedule(
     fixed += len(planned.plans) * sum(x.nbytes for x in graph.computation.inputs)
     if fixed > memory_limit:
         raise UsageError(f"memory_limit is {memory_limit:,} bytes, but the {_FIXED} alone take {fixed:,}")
-    recomputation, least = Recomputation(graph, targets[0]), planned.nbytes
+    recomputation, room, sizes = Recomputation(graph, targets[0]), memory_limit - reserved, [planned.nbytes]
     # Gaps in the arena and packing add to the peak, so each try is measured.
-    while (excess := planned.nbytes + reserved - memory_limit) > 0:
-        if not recomputation.lower_by(excess):
-            if not packed:
-                raise UsageError(
-                    f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {least + reserved:,}, "
-                    f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
-                )
-            packed = False
+    while planned.nbytes > room and recomputation.lower_by(planned.nbytes - room):
         planned = _planned(recomputation.graph, targets, packed, lasting)
-        least = min(least, planned.nbytes)
-    return planned
+    if planned.nbytes <= room:
+        return planned
+    # These tries are the same under every limit, so the size that the error names can be had.
+    for packing, order in product(dict.fromkeys([packed, False]), recomputation.best_orders()):
+        if (planned := _planned(order, targets, packing, lasting)).nbytes <= room:
+            return planned
+        sizes.append(planned.nbytes)
+    raise UsageError(
+        f"memory_limit is {memory_limit:,} bytes, but the smallest plan found takes {min(sizes) + reserved:,}, "
+        f"of which {fixed:,} are {_FIXED}; raise it or use a smaller batch"
+    )

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import meganeura as mn
 from meganeura import nn
@@ -161,3 +162,21 @@ def test_an_impossible_limit_says_what_is_needed_and_trains_nothing():
 def test_a_limit_must_be_a_number_of_bytes(limit):
     with pytest.raises(mn.Error, match="memory_limit, in bytes"):
         mn.compile(abs, "cpu", memory_limit=limit)
+
+
+@pytest.mark.slow
+def test_a_refusal_names_the_least_limit_though_later_repeats_raise_the_peak():
+    tn = torch.nn
+    first = tn.Conv2d(3, 16, 3, padding=1), tn.BatchNorm2d(16), tn.ReLU(), tn.MaxPool2d(2), tn.Dropout2d(0.1)
+    second = tn.Conv2d(16, 32, 3, padding=1), tn.BatchNorm2d(32), tn.ReLU(), tn.AdaptiveAvgPool2d(2)
+    trainer = mn.Trainer(
+        tn.Sequential(*first, *second, tn.Flatten(), tn.Linear(128, 3)), mn.cross_entropy, device="cpu"
+    )
+    graph = trainer._call(False, [np.ones((256, 3, 16, 16)), np.zeros(256, int)], {}).compiled.stages.fused
+    least, free = smallest(lambda n: schedule(graph, [CPU_TARGET], True, n)), schedule(graph, [CPU_TARGET], True).nbytes
+    assert least < 0.6 * free
+    for limit in np.linspace(least, free, 4).astype(int):
+        assert schedule(graph, [CPU_TARGET], True, limit).nbytes <= limit
+    for share in 0.8, 0.88, 0.96:
+        with pytest.raises(mn.Error, match=f"found takes {least:,},"):
+            schedule(graph, [CPU_TARGET], True, int(share * least))
