@@ -26,14 +26,20 @@ def work_of(purpose: str, module: str) -> str:
     return f"{purpose} of {module!r}" if module else purpose
 
 
+def without_numbers(path: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+
+
+def starred(paths: Iterable[str]) -> str:
+    """Paths that are equal `without_numbers`, as one. A star stands for numbers that differ, as in 'blocks.*.up'."""
+    return ".".join(x[0] if len(set(x)) == 1 else "*" for x in zip(*(path.split(".") for path in paths)))
+
+
 def summary_of(works: Iterable[tuple[str, str]]) -> str:
-    """Of purposes with their modules. A star stands for numbers that differ, as in 'blocks.*.up'."""
+    """Of purposes with their modules."""
     alike: dict[tuple[str, str], set[str]] = {}
     for purpose, module in works:
-        alike.setdefault((purpose, re.sub(r"(?<![^.])\d+(?![^.])", "*", module)), set()).add(module)
-    texts = []
-    for (purpose, _), modules in alike.items():
-        parts = (x[0] if len(set(x)) == 1 else "*" for x in zip(*(module.split(".") for module in modules)))
-        texts.append(work_of(purpose, ".".join(parts)))
+        alike.setdefault((purpose, without_numbers(module)), set()).add(module)
+    texts = [work_of(purpose, starred(modules)) for (purpose, _), modules in alike.items()]
     more = len(texts) - _MOST_LISTED
     return ", ".join(texts[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

@@ -6,7 +6,7 @@ import json
 import os
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ from typing import Any
 from ..cost import kernel_seconds, work
 from ..errors import UsageError
 from ..ir.kernel import Kernel
+from ..ir.origin import FORWARD, GRADIENT, UPDATE
 from ..ops.arguments import integer
 from ..pipeline.compiled import Compiled
 from ..process import collector_paused
 from ..runtime import Interpreted, Timing
-from .origins import lead_of, line_of, summary_of
+from .origins import lead_of, line_of, starred, summary_of, without_numbers
 
 _TRACE_FORMAT = 1
+_MOST_ROWS = 20  # of a printed table
+_PURPOSES = FORWARD, GRADIENT, UPDATE
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Measured:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Where a program's time goes. It prints as a table of the different kernels, the costliest first.
+    """Where a program's time goes. It prints as two tables: the costliest layers, and the costliest kernels.
 
     A GPU is timed by its own timestamps, which add 2 to 3 µs to each figure on an H100.
 
@@ -79,26 +82,24 @@ class Profile:
         return sum(x.seconds for x in self.dispatches)
 
     def __repr__(self) -> str:
-        runs: dict[str, list[Measured]] = {}
-        for x in self.kernels:
-            runs.setdefault(x.name, []).append(x)
-        totals = {name: max(sum(x.seconds for x in group), 1e-9) for name, group in runs.items()}
-        whole = sum(totals.values())
-        rows = [("kernel", "what", "runs", "µs each", "share", "GB/s", "GFLOP/s", "for", "line")]
-        for name in sorted(runs, key=lambda name: -totals[name]):
-            first, count = runs[name][0], len(runs[name])
-            each = totals[name] / count
-            figures = f"{each * 1e6:,.1f}", f"{totals[name] / whole:.1%}"
-            rates = f"{first.nbytes / each / 1e9:,.1f}", f"{first.flops / each / 1e9:,.1f}"
-            purposes = summary_of((x.purpose, x.module) for x in runs[name])
-            rows.append((name, first.what, str(count), *figures, *rates, purposes, line_of(first.source)))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["  ".join(f"{x:{align}{width}}" for x, align, width in zip(row, "<<>>>>><<", widths)) for row in rows]
+        whole = max(sum(x.seconds for x in self.kernels), 1e-9)
         summary = (
             f"{self.device}: {len(self.kernels):,} kernels take {whole * 1e3:,.3f} ms one by one, "
             f"and {self.seconds * 1e3:,.3f} ms as {len(self.dispatches):,} dispatches"
         )
-        return "\n".join([*map(str.rstrip, lines), summary])
+        layers: list[Sequence[str]] = [("layer", *_PURPOSES, "share")]
+        for group in _costliest(self.kernels, _kind_of_layer):
+            shares = (sum(x.seconds for x in group if x.purpose == purpose) / whole for purpose in _PURPOSES)
+            name = starred(map(_layer_of, group))
+            layers.append((repr(name)[1:-1] or "(none)", *(f"{x:.1%}" for x in [*shares, _total(group) / whole])))
+        kernels = [("kernel", "what", "runs", "µs each", "share", "GB/s", "GFLOP/s", "for", "line")]
+        for group in _costliest(self.kernels, lambda x: x.name):
+            first, each = group[0], max(_total(group), 1e-9) / len(group)
+            figures = str(len(group)), f"{each * 1e6:,.1f}", f"{_total(group) / whole:.1%}"
+            rates = f"{first.nbytes / each / 1e9:,.1f}", f"{first.flops / each / 1e9:,.1f}"
+            purposes = summary_of((x.purpose, x.module) for x in group)
+            kernels.append((first.name, first.what, *figures, *rates, purposes, line_of(first.source)))
+        return "\n\n".join([summary, _table(layers, "<>>>>"), _table(kernels, "<<>>>>><<")])
 
     def trace(self) -> str:
         """Returns the profile as JSON in the Trace Event Format, which Perfetto and chrome://tracing read.
@@ -125,6 +126,36 @@ class Profile:
             Path(path).write_text(self.trace(), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot write the trace {path}: {error.strerror}") from None
+
+
+def _total(group: Sequence[Measured]) -> float:
+    return sum(x.seconds for x in group)
+
+
+def _layer_of(kernel: Measured) -> str:
+    """An update is named by its parameter."""
+    return kernel.module.rpartition(".")[0] if kernel.purpose == UPDATE else kernel.module
+
+
+def _kind_of_layer(kernel: Measured) -> str:
+    """The same part of repeated blocks is one row, but the members of a Sequential are not."""
+    owner, dot, name = _layer_of(kernel).rpartition(".")
+    return without_numbers(owner) + dot + name
+
+
+def _costliest(kernels: Sequence[Measured], key: Callable[[Measured], str]) -> list[list[Measured]]:
+    groups: dict[str, list[Measured]] = {}
+    for x in kernels:
+        groups.setdefault(key(x), []).append(x)
+    return sorted(groups.values(), key=_total, reverse=True)
+
+
+def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """The first row is the heading."""
+    shown, more = rows[: 1 + _MOST_ROWS], len(rows) - 1 - _MOST_ROWS
+    widths = [max(map(len, column)) for column in zip(*shown)]
+    lines = ("  ".join(f"{x:{align}{width}}" for x, align, width in zip(row, alignments, widths)) for row in shown)
+    return "\n".join([*map(str.rstrip, lines), *[f"and {more:,} more"] * (more > 0)])
 
 
 def _what(kernel: Kernel) -> str:

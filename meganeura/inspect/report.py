@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..egraph.engine import SATURATED
 from ..pipeline.compiled import Compiled
 from ..pipeline.planned import figures_of
 from ..process import lock
@@ -63,9 +64,8 @@ class Report:
             *(split if self.on_cpu else ()),
             *((f"{what} in bfloat16", f"{count:,}") for what, count in self.rounded.items()),
             ("optimized in", f"{self.optimize_seconds:.2f} s{', by an earlier run' * self.cached}"),
-            *((f"  {stage}", reason) for stage, reason in self.stopped.items()),
-            ("rule matches", f"{sum(self.rules_fired.values()):,}"),
-            *((f"  {name}", f"{count:,}") for name, count in self.rules_fired.items()),
+            *((f"  {stage} stopped at its", why) for stage, why in self.stopped.items() if why != SATURATED),
+            ("rule matches", f"{sum(self.rules_fired.values()):,}, of {len(self.rules_fired):,} rules"),
         ]
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)

@@ -85,7 +85,7 @@ def test_report(device):
     assert report.rules_fired and min(report.rules_fired.values()) > 0
     assert (plain.rules_fired, plain.optimize_seconds) == ({}, 0)
     assert re.search(rf"^dispatches +{report.dispatches}$", str(report), re.M)
-    assert all(name in str(report) for name in report.rules_fired)
+    assert f"of {len(report.rules_fired)} rules" in str(report) and "saturated" not in str(report)
 
 
 def test_a_chain_is_one_dispatch_unless_optimizing_is_off(device, optimize):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -83,7 +84,11 @@ def test_the_profile_says_what_each_kernel_is_for():
     profile = stepped().profile(runs=1)
     products = [(x.module, x.purpose) for x in profile.kernels if x.what.startswith("matmul")]
     assert products[:2] == [("blocks.0.up", "forward"), ("blocks.0.down", "forward")]
-    assert "forward of 'blocks.*.up'" in str(profile) and "update of 'blocks.*.up.weight'" in str(profile)
+    timed = [replace(x, seconds=float(x.module.endswith(("up", "up.weight")))) for x in profile.kernels]
+    _, layers, kernels = str(replace(profile, kernels=timed)).split("\n\n")
+    assert "forward of 'blocks.*.up'" in kernels and "update of 'blocks.*.up.weight'" in kernels
+    name, *shares, whole = layers.splitlines()[1].split()
+    assert (name, whole) == ("blocks.*.up", "100.0%") and "0.0%" not in shares
     events = json.loads(profile.trace())["traceEvents"]
     assert ("blocks.2.down", "gradient") in {(x["args"].get("module"), x["args"].get("purpose")) for x in events}
 

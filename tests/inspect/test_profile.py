@@ -83,7 +83,8 @@ def test_the_table_and_the_trace(device, tmp_path):
     trainer = new_trainer(device=device)
     trainer.step(X, -X)
     profile, report = trainer.profile(runs=2), trainer.report
-    header, *rows, summary = str(profile).splitlines()
+    summary, _, table = str(profile).split("\n\n")
+    header, *rows = table.splitlines()
     assert {"kernel", "GB/s", "GFLOP/s", "line"} <= {*header.split()} and len(rows) == report.kernels
     assert f"{report.launches} kernels" in summary and f"{report.dispatches} dispatches" in summary
     source = trainer.dump(stage="source")
