@@ -101,8 +101,8 @@ class Loop:
                 try:
                     if not finished:
                         self._train()
-                    elif self._ranks.size == 1 and not self._data.once:
-                        self._trainer._unrun = self._first_call
+                    else:
+                        self._pass_finished()
                 except BaseException as error:
                     # Ctrl-C also ends the compiler and the loaders of data, which shows as their error.
                     asked = interrupts.signal or isinstance(error, Interrupted | KeyboardInterrupt)
@@ -173,6 +173,18 @@ class Loop:
                 else:
                     self._end_epoch()
         self._finish()
+
+    def _pass_finished(self) -> None:
+        """Who has edited a script and runs it again must not take the old results for new ones."""
+        assert self._saver
+        nothing = f"the run in {self._saver.folder.path} had finished, so nothing was trained"
+        if changes := self._saver.changes:
+            message = f"{nothing}. It had {', and '.join(changes)}. To train anew, choose another run_dir"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        else:
+            self._bar.say(nothing)
+        if self._ranks.size == 1 and not self._data.once:
+            self._trainer._unrun = self._first_call
 
     def _first_call(self) -> Call:
         for serving in self._data.epoch(0, None, 0, self._parts, False):

@@ -20,7 +20,7 @@ class _Terminal:
     """Each validation is a line above the bar."""
 
     def __init__(self, console: Any, steps: int | None, done: int) -> None:
-        progress, self.validation = imported("rich.progress"), console.print
+        progress, self.say = imported("rich.progress"), console.print
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}"
         times = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
         self._bar = progress.Progress(*columns, *times, console=console, auto_refresh=False, redirect_stdout=False)
@@ -35,7 +35,7 @@ class _Notebook:
     """One output that is updated in place, with the last validation. Rich's own would need widgets."""
 
     def __init__(self, steps: int | None, done: int) -> None:
-        self._steps, self._done, self._description, self._validation = steps, done, "compiling", ""
+        self._steps, self._done, self._description, self._line = steps, done, "compiling", ""
         self._began, self._drawn, self._running = time.monotonic(), 0.0, True
         self._first: tuple[float, int] | None = None  # the pace is taken from here on, so compiling does not count
 
@@ -46,7 +46,7 @@ class _Notebook:
         if self._running and steps and self._first and steps > done > self._first[1]:
             pace = (now - self._first[0]) / (done - self._first[1])
             words.append(f"{timedelta(seconds=round(pace * (steps - done)))} left")
-        text = "\n".join(filter(None, ["  ".join(filter(None, words)), self._validation]))
+        text = "\n".join(filter(None, ["  ".join(filter(None, words)), self._line]))
         bar = f'<progress value="{done}" max="{steps}" style="width: 20em"></progress>  ' if steps else ""
         return {"text/plain": text, "text/html": f"<pre>{bar}{escape(text)}</pre>"}
 
@@ -67,8 +67,8 @@ class _Notebook:
         self._done, self._description, self._first = done, description, self._first or (time.monotonic(), done)
         self._draw()
 
-    def validation(self, text: str) -> None:
-        self._validation = text
+    def say(self, text: str) -> None:
+        self._line = text
         self._draw()
 
 
@@ -97,6 +97,9 @@ class Progress:
             self._view.update(len(losses), _figure("loss", sum(recent) / len(recent)))
             self._drawn = len(losses)
 
-    def validation(self, figures: Mapping[str, float]) -> None:
+    def say(self, text: str) -> None:
         if self._view:
-            self._view.validation("validation: " + "  ".join(map(_figure, figures, figures.values())))
+            self._view.say(text)
+
+    def validation(self, figures: Mapping[str, float]) -> None:
+        self.say("validation: " + "  ".join(map(_figure, figures, figures.values())))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,17 @@ from .journal import Journal
 from .rates import AssignedRate
 from .stopping import Standing
 from .tokens import Tokens
+
+_OF_THE_RESULT = "optimizer", "batch_size", "accumulate", "drop_last", "clip_norm", "lr_scale", "ema"
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        old, new = then.get(name), now.get(name)
+        if name == "optimizer" and isinstance(old, dict) and isinstance(new, dict):
+            yield from _changes(old, new, [x for x in old if x in new])
+        elif old != new:
+            yield f"{name}={old}, not {new}"
 
 
 def _as_json(state: Any) -> Any:
@@ -58,6 +69,7 @@ class Saver:
         self.models: list[dict[str, Any]] = []  # fingerprints, from the first step of each start
         self._unsought: tuple[dict[str, Any], dict[str, np.ndarray]] | None = None
         self._other_data = False
+        self.changes: list[str] = []  # of the settings, since the start that wrote the resumed checkpoint
 
     def shuffling(self, wanted: bool) -> bool:
         """An epoch that is resumed keeps its order."""
@@ -145,6 +157,8 @@ class Saver:
             self.tokens.start_from(saved.under("run/freq"))
         self.journal.start_at(kept["t"])
         self.saved_at, self.shuffled, self.models = kept["t"], position["shuffled"], [] if anyway else kept["models"]
+        if any(x["build"] == build() for x in kept["models"]):  # another version may describe them in other words
+            self.changes = list(_changes(kept["config"], self.config, _OF_THE_RESULT))
         self._unsought = position, saved.under("run")
         self.rate.resume(saved.under("run"))
         if events:

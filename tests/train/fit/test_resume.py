@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -221,6 +222,16 @@ def test_a_finished_run_is_loaded_and_left_as_it_is(tmp_path):
     )
     assert contents(tmp_path) == before
     assert_equal(result(train(tmp_path, resume=True, steps=14)), result(train(None, steps=14)))
+
+
+def test_a_finished_run_says_that_it_trains_nothing(tmp_path, capsys):
+    train(tmp_path, optimizer=mn.AdamW(0.01))
+    with warnings.catch_warnings(action="error"):
+        train(tmp_path, optimizer=mn.AdamW(0.01), resume=True, progress=True, checkpoint_every=2)
+    assert "so nothing was trained" in " ".join(capsys.readouterr().err.split())
+    with pytest.warns(RuntimeWarning, match="trained. It had lr=0.01, not 0.1, and clip_norm=None, not 1.") as caught:
+        train(tmp_path, optimizer=mn.AdamW(0.1), clip_norm=1, resume=True)
+    assert caught[0].filename.endswith("job.py")
 
 
 def test_the_batch_size_may_change(tmp_path):
