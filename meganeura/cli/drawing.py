@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..train.fit.drawing import smoothed
 
 _MEANS = 100  # points of a smoothed curve
 
@@ -33,8 +34,4 @@ def legend(axes: Any, marks: Sequence[Any], names: Sequence[str]) -> None:
 
 
 def means(points: Any) -> np.ndarray:
-    """A curve's finite points, smoothed."""
-    points = np.array(points, float)
-    points = points[np.isfinite(points[:, 1])]
-    parts = np.array_split(points, min(len(points), _MEANS)) if len(points) else []
-    return np.reshape([part.mean(0) for part in parts], (-1, 2))
+    return smoothed(points, _MEANS)

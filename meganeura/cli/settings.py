@@ -64,6 +64,7 @@ SETTINGS = {
     "checkpoint_every": Setting(int, None, "steps between checkpoints; by default ten minutes", least=1),
     "watch_every": Setting(int, 100, "steps between statistics of each parameter; 0 for none", least=0),
     "watch_tokens": Setting(int, 0, "rows of the embedding whose drift is logged at those steps", least=0),
+    "tensorboard": Setting(bool, False, "also log for TensorBoard, in the run's folder"),
     "compare_with": Setting(str, None, "another run's folder, against which the log gets verdicts; '' for none"),
     "stop_behind": Setting(int, None, "stop after so many validations in a row behind that run; 0 for never", least=0),
     "seed": Setting(int, 0, "the seed of weights, batches and dropout", least=0),

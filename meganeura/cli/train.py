@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import sys
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..errors import UsageError
 from ..models.language import LanguageModel
 from ..ops.losses import cross_entropy
 from ..optim import AdamW, Muon, warmup_cosine
-from ..train.fit import Callback, Run, fit, load_weights
+from ..train.fit import Callback, Run, TensorBoard, fit, load_weights
 from ..train.fit.events import FILE, read_events
 from ..train.fit.folder import Folder
 from ..train.ranks import Ranks, world
@@ -24,6 +25,7 @@ from .language import KEY, build_model, vocabulary_of
 from .settings import FOR_CHATS, SETTINGS, add_flags, given_settings
 from .texts import are_chats
 
+_LINES = 10  # of progress, in a run without validations
 _SHAPE = ("model", "width", "layers", "heads")
 _IDENTITY = (*_SHAPE, "from", "lora", "quantize", "tokenizer", "context", "characters", "validation_batches")
 _OF_ONE_START = ("run_dir", "resume", "device", "threads", "distributed", "debug_nans")
@@ -58,13 +60,20 @@ class _Reporter(Callback):
             where = run.trainer._settings.device.name + f", from step {run.step}" * bool(run.step)
             chats = f" of {len(self._corpus.training):,} chats and {self._settings['held_out']:,} that are held out"
             print(
-                f"{self._model} on {self._corpus.tokens:,} tokens{chats * self._settings['chats']}, on {where}",
+                f"{self._model!r} on {self._corpus.tokens:,} tokens{chats * self._settings['chats']}, on {where}",
                 flush=True,
             )
 
-    def on_validation(self, run: Run, figures: dict[str, float]) -> None:
+    def on_step(self, run: Run) -> None:
+        if not self._corpus.held_out and run.step % math.ceil(self._settings["steps"] / _LINES) == 0:
+            self._say(run, f"loss {run.loss:.4f}")
+
+    def _say(self, run: Run, text: str) -> None:
         if run.trainer.rank == 0 and not sys.stderr.isatty():
-            print(f"step {run.step}: held-out loss {figures['loss']:.4f}", flush=True)
+            print(f"step {run.step}: {text}", flush=True)
+
+    def on_validation(self, run: Run, figures: dict[str, float]) -> None:
+        self._say(run, f"held-out loss {figures['loss']:.4f}")
         if run.trainer.rank == 0 and self._vocabulary and self._corpus.held_out:
             [inputs], [targets] = self._corpus.held_out[np.zeros(1, int)]
             prompt = inputs[: (targets != IGNORED).argmax() + 1 if self._settings["chats"] else 8]
@@ -162,6 +171,7 @@ def run(arguments: argparse.Namespace) -> None:
         model.stream([0], 0, device=settings["device"])  # which checks now what the first validation will need
     _check_length(model, settings, corpus)
 
+    boards = [TensorBoard(folder.path / "tensorboard")] if settings["tensorboard"] else []
     validating = {"validate_every": settings["validate_every"], "early_stopping": settings["patience"]}
     try:
         history = fit(
@@ -173,7 +183,7 @@ def run(arguments: argparse.Namespace) -> None:
             watch_every=settings["watch_every"] or None,
             stop_behind=(settings["compare_with"] and settings["stop_behind"]) or None,
             validation=corpus.held_out,
-            callbacks=[_Reporter(model, corpus, settings)],
+            callbacks=[_Reporter(model, corpus, settings), *boards],
             config={KEY: settings},
             **(validating if corpus.held_out else {}),
             **{name: settings[name] for name in _PASSED_ON},

@@ -23,15 +23,20 @@ def _is_module(value: Any) -> bool:
     return hasattr(type(value), "_children")
 
 
+def _holds_state(value: Any) -> bool:
+    return isinstance(value, State) or _is_module(value)
+
+
 def _parts(items: Iterable[tuple[Any, Any]], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     """Weights, modules and a Sequential's functions, also from inside lists and dicts."""
     for key, item in (pair for pair in items if id(pair[1]) not in above):
         name = str(key) if str(key).isprintable() else repr(key)
-        if isinstance(item, State) or _is_module(item) or (isinstance(key, int) and callable(item)):
+        if _holds_state(item) or (isinstance(key, int) and callable(item)):
             yield name, item
         elif isinstance(item, list | tuple | dict):
             inner = _parts(item.items() if isinstance(item, dict) else enumerate(item), (*above, id(item)))
-            yield from ((f"{name}.{rest}", x) for rest, x in inner)
+            is_record = hasattr(item, "_fields")  # whose functions are settings, not layers
+            yield from ((f"{name}.{rest}", x) for rest, x in inner if not is_record or _holds_state(x))
 
 
 def _described(state: State) -> str:
@@ -45,7 +50,7 @@ def _row(name: str, module: Any, path: str, above: tuple[int, ...], seen: dict[i
     """What is shared counts where it stands first. `seen` has those paths."""
     weights, children, above = list[_Row](), list[_Row](), (*above, id(module))
     for key, part in _parts(module._children(), above):
-        if not isinstance(part, State) and not _is_module(part):
+        if not _holds_state(part):
             children.append(_Row(key, getattr(part, "__name__", type(part).__name__)))
         elif (first := seen.setdefault(id(part), path + key)) != path + key:
             (weights if isinstance(part, State) else children).append(_Row(key, f"= {first}"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import meganeura as mn
-from meganeura.cli import demo, main, report
+from meganeura.cli import demo, drawing, main, report
 from tests.train.fit.job import contents, events, train
 
 SMALL = "--layers 1 --width 16 --heads 2 --context 16 --device reference --sample 0 --watch-every 0"
@@ -45,6 +45,19 @@ def test_train_resume_generate_and_report(command, tmp_path):
     assert command("generate run --tokens 30 --top-k 5 --device cpu --prompt", "The ") == f"The {expected}\n"
     assert command("report run").strip() == "run/report.png"
     assert (tmp_path / "run/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_without_validation_shows_its_progress_in_a_file_and_in_tensorboard(command, tmp_path):
+    first, *lines, _ = command(f"train text.txt {SMALL} --steps 20 --validation-batches 0 --tensorboard").splitlines()
+    assert re.fullmatch(r"GPT\([\d,]+ parameters\) on [\d,]+ tokens, on reference", first)
+    assert lines == [f"step {x['step']}: loss {x['loss']:.4f}" for x in events("run", "step")[1::2]]
+    assert [path for path in (tmp_path / "run/tensorboard").iterdir() if b"train/loss" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("count", [100, 128, 199, 250, 1001])
+def test_a_curve_is_smoothed_evenly(count):
+    gaps = np.diff(drawing.means([(step, 1.0) for step in range(count)])[:, 0])
+    assert 49 <= len(gaps) < 100 and len(set(gaps[:-1])) == 1
 
 
 def test_a_config_file_as_windows_saves_it_equals_the_flags(command, tmp_path):

@@ -1,6 +1,7 @@
 """How modules find, name, load, share and copy their state."""
 
 import copy
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -75,6 +76,12 @@ def test_a_printed_range_has_no_gap_and_a_name_no_control_character():
     net = nn.Module()
     net.a, net.b = [nn.ReLU(), None, nn.ReLU(), nn.ReLU()], {"\x1b[2J\n": nn.ReLU()}
     assert str(net).splitlines()[2:] == ["  a.0: ReLU", "  a.2-3: 2 x ReLU, each", r"  b.'\x1b[2J\n': ReLU"]
+
+
+def test_a_function_in_a_record_of_settings_is_not_printed_as_a_layer():
+    model = nn.Sequential(mn.relu)
+    model.form = namedtuple("Form", "activation head")(mn.silu, nn.Linear(2, 2))
+    assert "0: relu" in str(model) and "form.1: Linear" in str(model) and "silu" not in str(model)
 
 
 def test_arrays_are_copied_in_and_out():

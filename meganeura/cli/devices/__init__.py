@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check",
         nargs="*",
         metavar="DEVICE",
-        help="test these devices, or all, against the float64 reference, and print a report that you can send us",
+        help="test these devices, or all, against the float64 reference, and print the results for a bug report",
     )
 
 

@@ -136,5 +136,5 @@ def show(devices: Sequence[str]) -> None:
             failed += [device] * (not passed)
     if failed:
         print(f"\nFAILED: {', '.join(dict.fromkeys(failed))}", flush=True)
-        raise DeviceError("some checks failed; please send us the report")
+        raise DeviceError("some checks failed; please attach this output to a bug report")
     print("\nAll checks passed.")

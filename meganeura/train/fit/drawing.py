@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,19 @@ class _Curve(NamedTuple):
     points: np.ndarray  # step and value, all finite
 
 
-def _curve(label: str, colour: str, steps: Sequence[float], values: Sequence[float]) -> _Curve:
-    points = np.column_stack([steps, values]).astype(np.float64)
+def smoothed(points: Any, most: int) -> np.ndarray:
+    """A curve's finite points, as at most so many means. Their windows are equal, or a part would look noisier."""
+    points = np.array(points, np.float64).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]
-    if len(points) > _MOST_POINTS:
-        points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
-    return _Curve(label, colour, points)
+    if len(points) <= most:
+        return points
+    window = math.ceil(len(points) / most)
+    parts = np.split(points, range(window, len(points) - window + 1, window))
+    return np.array([part.mean(0) for part in parts])
+
+
+def _curve(label: str, colour: str, steps: Sequence[float], values: Sequence[float]) -> _Curve:
+    return _Curve(label, colour, smoothed(np.column_stack([steps, values]), _MOST_POINTS))
 
 
 def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
