@@ -49,3 +49,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
     longer = [x for x in known if len(word) > 2 and word in x]
     matches = difflib.get_close_matches(word, known, 1, 0.7) or difflib.get_close_matches(word, longer, 1, 0)
     return "".join(f"; did you mean {match!r}?" for match in matches)
+
+
+def amount(nbytes: float) -> str:
+    """Of memory, for a message."""
+    return f"{nbytes / 2**30:,.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.2f} MiB"

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from . import cgroups
-from .errors import DeviceError, Error
+from .errors import DeviceError, Error, amount
 
 # Held while a program runs and its results are read. Programs share variables and queues, so one thread runs at a time.
 lock = threading.RLock()
@@ -172,6 +172,6 @@ def require_memory(nbytes: int, purpose: str, advice: str = "use a smaller model
         free, limit = _tightest()
         if nbytes + _UNCHECKED > free:
             raise DeviceError(
-                f"{purpose} needs {nbytes + _UNCHECKED:,} more bytes, but only {free:,} of the container's {limit:,} "
-                f"are free; raise its memory limit, or {advice}"
+                f"{purpose} needs {amount(nbytes + _UNCHECKED)} more, but only {amount(free)} of the container's "
+                f"{amount(limit)} are free; raise its memory limit, or {advice}"
             )

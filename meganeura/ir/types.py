@@ -1,7 +1,7 @@
 """Element types, and how arrays from outside become one of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any, Self
 
@@ -141,6 +141,9 @@ def as_numeric(value: Any, what: str) -> np.ndarray:
     if array is not value and isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise UsageError(f"{what} is a masked array, whose hidden values would be used; fill them in first")
     if array.dtype.kind not in _BY_KIND:
+        if isinstance(value, Mapping):
+            keys = ", ".join(f"{key!r:.40}" for key in list(value)[:4])
+            raise DTypeError(f"{what} must be an array, not a dict of {keys}; if those are arguments, write **batch")
         if array.dtype == object:
             array = _unboxed(array, what)
         if array.dtype.kind not in _BY_KIND:

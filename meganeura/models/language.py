@@ -193,7 +193,9 @@ class LanguageModel(Savable, ABC):
         return (token for _, token in pairs)
 
     def _prompt(self, name: str, given: Any) -> list[int]:
-        if isinstance(given, str) or not np.size(prompt := as_numeric(given, name)) or prompt.ndim != 1:
+        if isinstance(given, str):
+            raise UsageError(f"generate: {name} must be a row of token ids, not a text; pass tokenizer.encode(text)")
+        if not np.size(prompt := as_numeric(given, name)) or prompt.ndim != 1:
             raise UsageError(f"generate: {name} must be a row of at least one token id")
         prompt = as_array(prompt, name, INT32)
         Bounds("generate", 0, len(self._embedding().weight)).verify(prompt, name, user_line())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DeviceError, UsageError
+from ..errors import DeviceError, UsageError, amount
 from ..ir import Variable
 from ..ir.variable import HOST_SPACE
 from ..process import lock, require_memory
@@ -43,7 +43,7 @@ class LoadedExecutable:
             if (nbytes := together.nbytes(device.space)) > device.capacity:
                 # The system would grant it, and kill the process once it is used.
                 raise DeviceError(
-                    f"the program needs {nbytes:,} bytes, but {device.name} has {device.capacity:,}; {_ADVICE}"
+                    f"the program needs {amount(nbytes)}, but {device.name} has {amount(device.capacity)}; {_ADVICE}"
                 )
             if device.space == HOST_SPACE:  # zeros take memory once they are written; other values only move
                 blank = sum(x.nbytes for x, written in plan.variables.items() if written and x._blank)

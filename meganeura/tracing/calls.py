@@ -242,12 +242,13 @@ def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Sequence
         function = function.__self__._in_its_mode(function)
     try:
         return function(*args, **kwargs)
-    except TypeError:
-        signature = _signature(function)
+    except (TypeError, UsageError):  # a PyTorch module's reader turns the one into the other
+        signature = signature_of(function)
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
-            name = getattr(function, "__name__", type(function).__name__)
+            own = getattr(function, "__name__", type(function).__name__)
+            name = function._shown_class() if hasattr(function, "_shown_class") else own
             takes, got = ", ".join(signature.parameters), _listed(args, kwargs)
             raise UsageError(f"{name} takes ({takes}), but it got {got}: {error}{hint}") from None
         raise

@@ -194,7 +194,9 @@ class Trainer(Inspectable):
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise UsageError(f"optimizer must be one such as mn.AdamW(lr=1e-3), not {optimizer!r}")
+            kind = type(optimizer)
+            given = f"PyTorch's {kind.__name__}" if kind.__module__.startswith("torch.") else repr(optimizer)
+            raise UsageError(f"optimizer must be one such as mn.AdamW(lr=1e-3), not {given}")
         self._recipe.optimizer = optimizer
 
     @property

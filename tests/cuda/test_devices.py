@@ -110,7 +110,7 @@ def test_a_fault_in_a_kernel_is_an_error_and_leaves_the_checkpoint(cuda, tmp_pat
 
 def test_a_full_card_is_an_error_and_stays_usable(cuda):
     if has_card():
-        with pytest.raises(mn.Error, match=r"bytes free, and [\d,]+ more are needed; use a smaller batch"):
+        with pytest.raises(mn.Error, match=r"iB free, and [\d,.]+ GiB more are needed; use a smaller batch"):
             open_device(cuda).allocate(2**41)
     from cuda.bindings.driver import CUresult
 

@@ -271,7 +271,7 @@ def test_the_models_end_tokens_and_penalty_are_the_defaults(tmp_path):
     ("attempt", "message"),
     [
         (lambda model: model.generate([[0], []], 1), "prompt 1 must be a row of at least one"),
-        (lambda model: model.generate(["a", "b"], 1), "prompt 0 must be a row"),
+        (lambda model: model.generate(["a", "b"], 1), "prompt 0 must be a row .*tokenizer.encode"),
         (lambda model: model.generate([[0], [1, 3]], 1), "prompt 1 holds 3"),
         (lambda model: model.generate([[0], [1]], 1, seed=[1]), "1 seeds for 2 prompts"),
         (lambda model: model.generate([[0]], 1, batch_size=0), "batch_size"),

@@ -75,9 +75,9 @@ def test_a_program_needs_room_beside_what_is_taken(container):
         return mn.compile(lambda x: x[:, None] * x, "cpu", optimize=False, threads=2)(np.ones(size))
 
     container({"memory.max": 300 * MIB, "memory.stat": f"inactive_anon {200 * MIB}\nactive_anon {90 * MIB}"})
-    with pytest.raises(mn.Error, match=r"the program needs [\d,]+ bytes, but cpu has 314,572,800; use a smaller"):
+    with pytest.raises(mn.Error, match=r"the program needs [\d.]+ [MG]iB, but cpu has 300.00 MiB; use a smaller"):
         run(2**14)
-    with pytest.raises(mn.Error, match=r"the program needs [\d,]+ more bytes, but only 10,485,760 of the container's"):
+    with pytest.raises(mn.Error, match=r"the program needs [\d.]+ MiB more, but only 10.00 MiB of the container's"):
         run(2**11)
     container({"memory.stat": f"active_anon {90 * MIB}\nactive_file {100 * MIB}\ninactive_file {100 * MIB}"})
     assert run(2**11).sum() == 2**22
@@ -86,7 +86,7 @@ def test_a_program_needs_room_beside_what_is_taken(container):
 def test_the_optimizer_needs_room(container, tmp_path, monkeypatch):
     monkeypatch.setenv("MEGANEURA_CACHE", str(tmp_path))
     container({"memory.max": 100 * MIB, "memory.stat": f"active_anon {80 * MIB}"})
-    with pytest.raises(mn.Error, match=r"optimizing the program needs [\d,]+ more bytes"):
+    with pytest.raises(mn.Error, match=r"optimizing the program needs [\d.]+ MiB more"):
         mn.compile(mn.exp, "cpu")(1.0)
 
 
@@ -102,7 +102,7 @@ def test_weights_and_moments_need_room(container):
         lambda: mn.nn.Parameter(values),
         lambda: model.load_state_dict({"weight": values, "bias": values[0]}),
     ):
-        with pytest.raises(mn.Error, match=r"a weight needs [\d,]+ more bytes.*raise its memory limit"):
+        with pytest.raises(mn.Error, match=r"a weight needs [\d.]+ MiB more.*raise its memory limit"):
             make()
-    with pytest.raises(mn.Error, match=r"the program needs [\d,]+ more bytes"):
+    with pytest.raises(mn.Error, match=r"the program needs [\d.]+ MiB more"):
         mn.Trainer(lambda: model.weight.sum(), optimizer=mn.AdamW(), device="cpu", optimize=False).step()

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...codegen import ceil_div, round_up
 from ...codegen.c.emit import CKernel, emit, prelude
-from ...errors import DeviceError
+from ...errors import DeviceError, amount
 from ...ir import Target
 from ...ir.kernel import Kernel
 from ...ir.variable import HOST_SPACE
@@ -67,7 +67,7 @@ class HostMemory(Memory):
         try:
             spare = np.zeros(nbytes + 64, np.uint8)
         except MemoryError:
-            raise DeviceError(f"the CPU cannot allocate {nbytes:,} more bytes") from None
+            raise DeviceError(f"the CPU cannot allocate {amount(nbytes)} more") from None
         self.bytes = spare[-spare.ctypes.data % 64 :][:nbytes]
         self.address: int = self.bytes.ctypes.data
         self.nbytes = nbytes

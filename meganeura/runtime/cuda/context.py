@@ -15,7 +15,7 @@ import numpy as np
 
 from ...codegen.triton.emit import TritonKernel
 from ...codegen.triton.writer import Descriptor
-from ...errors import CompileError, DeviceError
+from ...errors import CompileError, DeviceError, amount
 from ...process import lock
 from .branches import Span
 from .compiler import Cubin, cubins
@@ -119,8 +119,8 @@ class Context:
             if answer[0] == full:
                 free, _ = checked(cu.cuMemGetInfo())
                 raise DeviceError(
-                    f"{self.card.name} has {free:,} bytes free, and {nbytes:,} more are needed; use a smaller batch "
-                    'with accumulate, set memory_limit, or use precision="bfloat16"'
+                    f"{self.card.name} has {amount(free)} free, and {amount(nbytes)} more are needed; use a smaller "
+                    'batch with accumulate, set memory_limit, or use precision="bfloat16"'
                 )
             memory = Held(self, int(checked(answer)), "cuMemFree")
             checked(cu.cuMemsetD8Async(memory.handle, 0, nbytes, self._stream))

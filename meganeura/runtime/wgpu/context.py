@@ -12,7 +12,7 @@ import numpy as np
 import wgpu
 
 from ...codegen.wgsl.shader import with_prelude
-from ...errors import CompileError
+from ...errors import CompileError, amount
 from ..device import Memory
 from . import native
 from .arithmetic import sound_form
@@ -92,7 +92,7 @@ class GpuMemory(Memory):
         try:
             self.buffer = context.device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
-            what = f"the GPU cannot allocate {nbytes:,} more bytes (use a smaller batch, or set memory_limit)"
+            what = f"the GPU cannot allocate {amount(nbytes)} more (use a smaller batch, or set memory_limit)"
             raise explained(error, what) from None
 
     @guarded

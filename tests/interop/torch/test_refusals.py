@@ -176,3 +176,15 @@ def test_weights_must_be_float32_and_there():
     ):
         with pytest.raises(mn.Error, match=cause):
             mn.from_torch(module)
+
+
+def test_habits_of_a_pytorch_script_are_named():
+    model = nn.Linear(4, 4)
+    with pytest.raises(mn.Error, match=r"^Linear takes \(input\), but it got 2 by position.*pass loss=$"):
+        mn.fit(model, (X, X), device="reference")
+    with pytest.raises(mn.Error, match=r"not PyTorch's SGD$"):
+        mn.Trainer(model, mn.mse_loss, torch.optim.SGD(model.parameters()))
+    with pytest.raises(mn.Error, match=r"quantization need a module of meganeura.*from_torch"):
+        mn.nn.quantize(model, "int8")
+    with pytest.raises(mn.Error, match=r"not a dict of 'x'; if those are arguments, write \*\*batch"):
+        mn.trace(mn.nn.Linear(4, 4), {"x": X})
