@@ -26,7 +26,7 @@ def test_a_program_larger_than_the_memory_is_refused(device):
         pytest.skip("filling a real card would disturb the tests that run beside this one")
     count = int(Cpu(find_compiler()).capacity // 2**27) + 1
     buffers = [State(Variable.zeros((2**25,))) for _ in range(count)]
-    with pytest.raises(mn.Error, match=r"needs [\d,]+ bytes, but .* has [\d,]+; use a smaller batch"):
+    with pytest.raises(mn.Error, match=r"needs [\d,.]+ GiB, but .* has [\d,.]+ GiB; use a smaller batch"):
         mn.compile(lambda: sum(x[0] for x in buffers), device, optimize=False)()
 
 

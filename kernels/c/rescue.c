@@ -5,50 +5,38 @@
 typedef int64_t (*Function)(uintptr_t, uintptr_t, uintptr_t);
 
 #ifdef _WIN32
-// A library is built without the system's headers, so these repeat what it needs of kernel32.
-typedef struct {
-  uint32_t code, flags;
-  void *next, *address;
-  uint32_t count;
-  void *information[15];
-} Exception;
-typedef struct {
-  _Alignas(16) char bytes[1232];  // on x86-64; Arm's is smaller
-} Registers;
-__attribute__((returns_twice)) void RtlCaptureContext(Registers *);
-void RtlRestoreContext(Registers *, Exception *);  // unlike longjmp it does not unwind, which Rust answers with an abort
-void *AddVectoredExceptionHandler(uint32_t first, int32_t (*handler)(Exception **));
-void *RtlPcToFileHeader(const void *address, void **module);
-uint32_t TlsAlloc(void);
-void *TlsGetValue(uint32_t);
-int TlsSetValue(uint32_t, void *);
-
-static uint32_t landings;
-static void *wgpu_module;
+#include <windows.h>
 
 // A panic is thrown as C++ throws. Drivers throw too, and catch that themselves, so the thrower's module counts.
-static int32_t thrown(Exception **exception) {
-  if ((*exception)->code == 0xE06D7363 && (*exception)->information[3] == wgpu_module && TlsGetValue(landings))
-    RtlRestoreContext(TlsGetValue(landings), 0);
-  return 0;  // on to the other handlers
+#define THROWN 0xE06D7363
+// Not setjmp and longjmp, which unwind the stack. Rust answers that with an abort.
+__attribute__((returns_twice)) VOID NTAPI RtlCaptureContext(CONTEXT *);
+static DWORD landings;
+static HMODULE wgpu;
+
+static LONG CALLBACK thrown(EXCEPTION_POINTERS *pointers) {
+  const EXCEPTION_RECORD *record = pointers->ExceptionRecord;
+  if (record->ExceptionCode == THROWN && (HMODULE)record->ExceptionInformation[3] == wgpu && TlsGetValue(landings))
+    RtlRestoreContext(TlsGetValue(landings), NULL);
+  return EXCEPTION_CONTINUE_SEARCH;
 }
 
 EXPORT void install(const char *within_wgpu) {
-  RtlPcToFileHeader(within_wgpu, &wgpu_module);
+  GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, within_wgpu, &wgpu);
   landings = TlsAlloc();
   AddVectoredExceptionHandler(1, thrown);
 }
 
 // Calls the function, and gives -1 if it panics.
 EXPORT int64_t attempt(Function function, uintptr_t a, uintptr_t b, uintptr_t c) {
-  Registers landing;
+  CONTEXT landing;
   volatile int64_t result = -1;
   RtlCaptureContext(&landing);
   if (!TlsGetValue(landings)) {  // else this is the second return, after a panic
     TlsSetValue(landings, &landing);
     result = function(a, b, c);
   }
-  TlsSetValue(landings, 0);
+  TlsSetValue(landings, NULL);
   return result;
 }
 
