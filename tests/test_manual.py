@@ -70,7 +70,7 @@ def test_code_in_the_docs(page, code, tmp_path):
 
 
 def test_the_commands_in_the_docs_exist():
-    script = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    script = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
     commands = [shlex.split(line, comments=True) for line in re.findall("^meganeura (.*)", script, re.MULTILINE)]
     assert {"demo", "train", "generate", "report", "compare"} <= {cli._parse(words).command for words in commands}
 

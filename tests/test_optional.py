@@ -45,8 +45,8 @@ def test_only_what_uses_an_absent_package_is_skipped(options, lacking, tmp_path)
     (folder := tmp_path / "tests").mkdir()
     (folder / "test_it.py").write_text(TESTS)
     (folder / "optional.py").write_text((ROOT / "tests/optional.py").read_text() + "ABSENT.add('absent')\n")
-    (folder / "cuda").mkdir()
-    for name in "conftest.py", "support.py", "cuda/interpreter.py":
+    for name in "conftest.py", "support.py", "cuda/interpreter.py", "apple/sitecustomize.py":
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / "tests" / name, folder / name)
     command = "-m", "pytest", "-v", "-rs", "--import-mode=importlib", "--rootdir=.", "tests", *options
     _, output = finish(start_python(*command, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1))

@@ -29,7 +29,7 @@ def linear_layers(model: Module) -> dict[str, Linear]:
     """Each once, under its first name."""
     if not isinstance(model, Module):
         advice = "; pass mn.from_torch(model)" * is_torch_module(model)
-        raise UsageError(f"LoRA and quantization need a module of meganeura, not {type(model).__name__}{advice}")
+        raise UsageError(f"LoRA and quantization need an mn.nn.Module, not {type(model).__name__}{advice}")
     first: dict[int, tuple[str, Linear]] = {}
     for name, module in model._named_modules().items():
         if isinstance(module, Linear):

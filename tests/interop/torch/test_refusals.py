@@ -184,7 +184,7 @@ def test_habits_of_a_pytorch_script_are_named():
         mn.fit(model, (X, X), device="reference")
     with pytest.raises(mn.Error, match=r"not PyTorch's SGD$"):
         mn.Trainer(model, mn.mse_loss, torch.optim.SGD(model.parameters()))
-    with pytest.raises(mn.Error, match=r"quantization need a module of meganeura.*from_torch"):
+    with pytest.raises(mn.Error, match=r"quantization need an mn.nn.Module.*from_torch"):
         mn.nn.quantize(model, "int8")
     with pytest.raises(mn.Error, match=r"not a dict of 'x'; if those are arguments, write \*\*batch"):
         mn.trace(mn.nn.Linear(4, 4), {"x": X})
