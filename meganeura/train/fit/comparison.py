@@ -46,20 +46,28 @@ def _losses(other: str | os.PathLike[str], own: Folder) -> dict[str, dict[int, f
 class Comparison:
     """Its state follows from the history, so a checkpoint holds nothing of it. The other log is read once.
 
-    `validate_every` is None for a run without validation.
+    `validate_every` is None for a run without validation, and `last` is None for one whose last step is unknown.
     """
 
     def __init__(
-        self, other: str | os.PathLike[str], own: Folder, ranks: Ranks, patience: int | None, validate_every: int | None
+        self,
+        other: str | os.PathLike[str],
+        own: Folder,
+        ranks: Ranks,
+        patience: int | None,
+        validate_every: int | None,
+        last: int | None,
     ) -> None:
         shared = json.loads(ranks.share(json.dumps(_losses(other, own)).encode() if ranks.rank == 0 else b""))
         self._other = {phase: {int(step): x for step, x in losses.items()} for phase, losses in shared.items()}
         self._patience, self._validates = patience, validate_every is not None
         self._earliest = patience or 0  # validations, or else steps, before which the patience cannot run out
-        if patience and validate_every and all(step % validate_every for step in self._other["validation"]):
+        if not patience or not validate_every or (last and last <= validate_every):  # nothing to cut short
+            return
+        if all(step % validate_every for step in self._other["validation"]):
             raise UsageError(
-                f"stop_behind counts validations, but {other} has none at a step at which this run has one; "
-                "validate both at the same steps, or leave out validation= to count steps"
+                f"stop_behind counts validations, but {other} has none at a step at which this run has one before its "
+                "end; validate both at the same steps, or leave out validation= to count steps"
             )
 
     def events(self, phase: str, step: int, loss: float) -> list[dict[str, Any]]:

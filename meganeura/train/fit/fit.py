@@ -226,10 +226,10 @@ def fit(
         folder = None if run_dir is None else Folder(run_dir)
         comparison = None
         if folder and compare_with is not None:
-            every = (
-                None if validation is None else validate_every or training.steps(accumulate * trainer._ranks.size) or 1
-            )
-            comparison = Comparison(compare_with, folder, trainer._ranks, stop_behind, every)
+            epoch = training.steps(accumulate * trainer._ranks.size)
+            every = None if validation is None else validate_every or epoch or 1
+            last = min(filter(None, [steps, epoch and options.epochs and epoch * options.epochs]), default=None)
+            comparison = Comparison(compare_with, folder, trainer._ranks, stop_behind, every, last)
         with folder.held(bool(resume)) if folder and trainer.rank == 0 else nullcontext():
             evaluator = None
             if validation is not None:

@@ -95,6 +95,17 @@ def test_with_validation_those_are_counted_also_after_a_crash(tmp_path):
         assert ours == pytest.approx(theirs, abs=1e-6)
 
 
+@pytest.mark.parametrize("length", [{"steps": 3}, {"epochs": 1}])
+def test_a_run_that_validates_only_at_its_end_is_compared_there(length, tmp_path):
+    settings = {"validation": [np.array([1.0])], "validate_every": 100} | length
+    replay(tmp_path / "other", [1, 1, 1], **settings)
+    history = replay(tmp_path / "run", [1, 1, 1], compare_with=tmp_path / "other", stop_behind=3, **settings)
+    assert history.reason == "finished"
+    assert [(x["step"], x["verdict"]) for x in comparisons(tmp_path / "run") if x["phase"] == "validation"] == [
+        (3, "par")
+    ]
+
+
 RANKS = """
 import sys
 from tests.train.fit.test_comparison import train
