@@ -228,8 +228,7 @@ def fit(
         if folder and compare_with is not None:
             epoch = training.steps(accumulate * trainer._ranks.size)
             every = None if validation is None else validate_every or epoch or 1
-            last = min(filter(None, [steps, epoch and options.epochs and epoch * options.epochs]), default=None)
-            comparison = Comparison(compare_with, folder, trainer._ranks, stop_behind, every, last)
+            comparison = Comparison(compare_with, folder, trainer._ranks, stop_behind, every, options.last_step(epoch))
         with folder.held(bool(resume)) if folder and trainer.rank == 0 else nullcontext():
             evaluator = None
             if validation is not None:

@@ -52,6 +52,10 @@ class Options:
     progress: bool | None
     config: dict[str, Any]
 
+    def last_step(self, steps_an_epoch: int | None) -> int | None:
+        """None if only the end of the data will tell."""
+        return min(filter(None, [self.steps, (self.epochs or 0) * (steps_an_epoch or 0)]), default=None)
+
 
 def validated(trainer: Trainer, evaluator: Evaluator | None) -> list[str]:
     """The names of a validation's figures."""
@@ -94,9 +98,8 @@ class Loop:
             for callback in self._options.callbacks:
                 ending.callback(callback._after_run)
             finished = self._resume()
-            limits = self._options.steps, (self._options.epochs or 0) * (self._data.steps(self._parts) or 0)
             shown = self._options.progress if self._trainer.rank == 0 else False
-            self._last_step = min(filter(None, limits), default=None)
+            self._last_step = self._options.last_step(self._data.steps(self._parts))
             with Progress(self._last_step, shown, self._trainer.steps) as self._bar:
                 try:
                     if not finished:
